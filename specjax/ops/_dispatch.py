@@ -1,0 +1,48 @@
+"""Chooses among an operation's implementations."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+
+from specjax.ops import _native
+
+Implementation = Literal["xla", "ffi", "pallas"] | None
+T = TypeVar("T")
+
+
+def check_implementation(implementation: Implementation) -> None:
+    """Raises, with the reason, unless `implementation` can run here."""
+    if implementation not in (None, "xla", "ffi", "pallas"):
+        raise ValueError(
+            f"implementation must be 'xla', 'ffi', 'pallas' or None, got {implementation!r}"
+        )
+    if implementation == "pallas":
+        raise ValueError("implementation='pallas' has no kernels in this version; use 'xla'")
+    if implementation == "ffi":
+        _native.library()
+
+
+@functools.cache
+def ffi_available() -> bool:
+    """Whether `ffi` can run. Where it cannot and that costs speed, says so once."""
+    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms.split(","):
+        return False
+    reason = _native.why_missing()
+    if reason is not None and jax.default_backend() == "cpu":
+        warnings.warn(f"specjax runs on implementation='xla', slowly: {reason}", stacklevel=2)
+    return reason is None
+
+
+def dispatch(
+    implementation: Implementation, *arguments: Any, xla: Callable[..., T], ffi: Callable[..., T]
+) -> T:
+    """Runs the named implementation; for None, `ffi` when compiling for a CPU and else `xla`."""
+    check_implementation(implementation)
+    if implementation == "ffi":
+        return ffi(*arguments)
+    if implementation == "xla" or not ffi_available():
+        return xla(*arguments)
+    return jax.lax.platform_dependent(*arguments, cpu=ffi, default=xla)

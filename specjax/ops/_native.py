@@ -1,0 +1,59 @@
+"""Finds the compiled library and calls its handlers."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    """The library, or the reason why there is none."""
+    # An editable install keeps the library in another folder than the sources.
+    for folder in sys.modules["specjax.ops"].__path__:
+        path = Path(folder, "libspecjax.so")
+        if path.exists():
+            try:
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                return f"its C++ library does not load ({error})"
+    return "it was installed without its C++ library (install a C++17 compiler, then reinstall)"
+
+
+def why_missing() -> str | None:
+    """Why `ffi` cannot run, or None if it can."""
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else None
+
+
+def library() -> ctypes.CDLL:
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise RuntimeError(f"specjax cannot run implementation='ffi': {loaded}")
+    return loaded
+
+
+@functools.cache
+def _register(name: str) -> str:
+    # A handler that is refused while the backend starts takes the whole backend down with it.
+    jax.devices("cpu")
+    target = f"specjax_{name}"
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library()[target]), platform="cpu")
+    return target
+
+
+def call(
+    name: str,
+    results: Any,
+    *arguments: jax.Array,
+    in_place: Mapping[int, int] | None = None,
+    **attributes: Any,
+) -> Any:
+    """Calls a handler. `in_place` maps an argument's index to the result that reuses its buffer."""
+    return jax.ffi.ffi_call(
+        _register(name), results, vmap_method="sequential", input_output_aliases=dict(in_place or {})
+    )(*arguments, **attributes)
