@@ -1,0 +1,56 @@
+#include "algorithms/kv.h"
+
+#include "handlers/requests.h"
+
+namespace specjax {
+namespace {
+
+bool has_slot_axis(const ffi::AnyBuffer& buffer, int64_t axis) {
+  return axis >= 1 && extent(buffer, axis) >= 0;
+}
+
+DenseCache dense_cache(const ffi::AnyBuffer& buffer, int64_t axis) {
+  const auto shape = buffer.dimensions();
+  DenseCache cache{static_cast<char*>(buffer.untyped_data()), shape[0], 1, shape[axis],
+                   static_cast<int64_t>(ffi::ByteWidth(buffer.element_type()))};
+  for (int64_t i = 1; i < axis; ++i) cache.planes *= shape[i];
+  for (size_t i = axis + 1; i < shape.size(); ++i) cache.row_bytes *= shape[i];
+  return cache;
+}
+
+ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer new_rows, Ints start,
+                   Out<ffi::AnyBuffer> after, int64_t axis) {
+  SPECJAX_REQUIRE(before.untyped_data() == after->untyped_data() || before.size_bytes() == 0);
+  SPECJAX_REQUIRE(has_slot_axis(*after, axis) && has_slot_axis(new_rows, axis));
+  const DenseCache cache = dense_cache(*after, axis), rows = dense_cache(new_rows, axis);
+  SPECJAX_REQUIRE(rows.batch == cache.batch && rows.planes == cache.planes &&
+                  rows.row_bytes == cache.row_bytes && have_shape({cache.batch}, start));
+  write_kv(workers_of(pool), cache, rows, start.typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Ints path, Ints count,
+                    Out<ffi::AnyBuffer> after, int64_t axis) {
+  SPECJAX_REQUIRE(before.untyped_data() == after->untyped_data() || before.size_bytes() == 0);
+  SPECJAX_REQUIRE(has_slot_axis(*after, axis));
+  const DenseCache cache = dense_cache(*after, axis);
+  const int64_t width = extent(path, 1);
+  SPECJAX_REQUIRE(have_shape({cache.batch}, start, count) && have_shape({cache.batch, width}, path));
+  commit_kv(workers_of(pool), cache, start.typed_data(), path.typed_data(), width,
+            count.typed_data());
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+SPECJAX_HANDLER(write_kv, WriteKv,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
+                    .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
+
+SPECJAX_HANDLER(commit_kv, CommitKv,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                    .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
+
+}  // namespace specjax

@@ -1,0 +1,39 @@
+// For handlers whose buffers hold one row for each request.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "handlers/handler.h"
+
+namespace specjax {
+
+// The size of an axis, or -1 if there is no such axis, which no shape then matches.
+template <typename Buffer>
+int64_t extent(const Buffer& buffer, size_t axis) {
+  return axis < buffer.dimensions().size() ? buffer.dimensions()[axis] : -1;
+}
+
+template <typename... Buffers>
+bool have_shape(std::initializer_list<int64_t> shape, const Buffers&... buffers) {
+  const auto matches = [&](auto actual) {
+    return std::equal(shape.begin(), shape.end(), actual.begin(), actual.end());
+  };
+  return (matches(buffers.dimensions()) && ...);
+}
+
+// Runs `body` for each request, where one takes about `work` simple operations. Threads claim
+// runs of requests, since a claim costs as much as a small request.
+template <typename Body>
+void for_each_request(ffi::ThreadPool& pool, int64_t batch, int64_t work, const Body& body) {
+  constexpr int64_t kWorkPerRun = 1 << 12;
+  const int64_t run = kWorkPerRun / (work + 1) + 1;
+  const auto run_from = [&](int64_t first) {
+    for (int64_t b = first; b < std::min(batch, first + run); ++b) body(b);
+  };
+  if (batch <= run) return run_from(0);
+  parallel_for(workers_of(pool), (batch + run - 1) / run, batch * work,
+               [&](int64_t item) { run_from(item * run); });
+}
+
+}  // namespace specjax

@@ -1,0 +1,44 @@
+"""Indexing in which -1 means none, where `jax.numpy` would wrap around or clamp."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+Indices = ArrayLike | Sequence[Any]
+
+
+def ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def within(index: jax.Array, size: int) -> jax.Array:
+    return (index >= 0) & (index < size)
+
+
+def take(values: jax.Array, index: jax.Array) -> jax.Array:
+    """`values[b, index[b, j]]`, or -1 where the index is out of range."""
+    if values.size == 0:
+        return jnp.full_like(index, -1)
+    return jnp.take_along_axis(
+        values, index, axis=-1, mode="fill", fill_value=-1, wrap_negative_indices=False
+    )
+
+
+def first_true(flags: jax.Array) -> jax.Array:
+    """The index of the first true entry along the last axis, or -1."""
+    size = flags.shape[-1]
+    index = jax.lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1)
+    first = jnp.where(flags, index, size).min(axis=-1, initial=size)
+    return jnp.where(first < size, first, -1)
+
+
+def follow(successor: jax.Array, length: int) -> jax.Array:
+    """The first `length` nodes on the way from node 0, then -1, in log(length) steps."""
+    path = jnp.zeros_like(successor[:, :1])
+    while path.shape[1] < length:
+        path = jnp.concatenate([path, take(successor, path)], axis=1)
+        successor = take(successor, successor)
+    return path[:, :length]

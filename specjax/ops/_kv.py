@@ -1,0 +1,167 @@
+"""Writing a block's rows into a dense cache, and keeping only the accepted ones."""
+
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.ops import _native
+from specjax.ops._checks import Arguments, static_int
+from specjax.ops._dispatch import Implementation, check_implementation, dispatch
+from specjax.ops._indexing import Indices, within
+
+Cache = TypeVar("Cache")
+
+
+def write_kv(
+    cache: Cache,
+    rows: Cache,
+    start: Indices,
+    *,
+    axis: int = 1,
+    implementation: Implementation = None,
+) -> Cache:
+    """Stores row t of request b in slot `start[b] + t`; in place if the cache is donated.
+
+    A row whose slot is out of range is dropped. (`dynamic_update_slice` would shift the whole
+    block back instead, over live slots.)
+
+    Args:
+        cache: an array or a pytree of arrays, with requests on axis 0 and S slots on `axis`.
+        rows: the same, with T in place of S. Floats are rounded to the cache's dtype.
+        start: integers [B].
+        axis: the axis of the slots.
+    """
+    check_implementation(implementation)
+    start = Arguments().indices("start", start, "B")
+    if jax.tree.structure(rows) != jax.tree.structure(cache):
+        raise ValueError(
+            f"rows must have the cache's structure, {jax.tree.structure(cache)}, "
+            f"got {jax.tree.structure(rows)}"
+        )
+
+    def write(leaf: Any, new: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        slot_axis = _slot_axis(leaf, len(start), axis)
+        return dispatch(
+            _supported(implementation, leaf),
+            leaf,
+            _checked_rows(jnp.asarray(new), leaf, slot_axis),
+            start,
+            xla=functools.partial(_write_xla, axis=slot_axis),
+            ffi=functools.partial(_update_ffi, "write_kv", axis=slot_axis),
+        )
+
+    return jax.tree.map(write, cache, rows)
+
+
+def commit_kv(
+    cache: Cache,
+    start: Indices,
+    path: Indices,
+    count: Indices,
+    *,
+    axis: int = 1,
+    implementation: Implementation = None,
+) -> Cache:
+    """Moves slot `start + path[j]` to `start + j` for j below `count`; in place if donated.
+
+    Everything is read before anything is written. A move is dropped if its node is negative or
+    either slot is out of range. Slots from `start + count` on keep what rejected nodes wrote, so
+    attention must mask them.
+
+    Args:
+        cache: an array or a pytree of arrays, with requests on axis 0 and slots on `axis`.
+        start: integers [B], the slot of each root.
+        path: integers [B, A], the accepted nodes.
+        count: integers [B].
+        axis: the axis of the slots.
+    """
+    check_implementation(implementation)
+    arguments = Arguments()
+    start = arguments.indices("start", start, "B")
+    path = arguments.indices("path", path, "B A")
+    count = arguments.indices("count", count, "B")
+
+    def commit(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        slot_axis = _slot_axis(leaf, len(start), axis)
+        return dispatch(
+            _supported(implementation, leaf),
+            leaf,
+            start,
+            path,
+            count,
+            xla=functools.partial(_commit_xla, axis=slot_axis),
+            ffi=functools.partial(_update_ffi, "commit_kv", axis=slot_axis),
+        )
+
+    return jax.tree.map(commit, cache)
+
+
+def _slot_axis(leaf: jax.Array, batch: int, axis: int) -> int:
+    if leaf.ndim < 2 or len(leaf) != batch:
+        raise ValueError(
+            f"cache must have B={batch} requests on axis 0 and an axis of slots, "
+            f"got shape {list(leaf.shape)}"
+        )
+    axis = static_int("axis", axis, 1 - leaf.ndim, leaf.ndim - 1) % leaf.ndim
+    if axis == 0:
+        raise ValueError("axis must be the axis of the slots, got 0, which holds the requests")
+    return axis
+
+
+def _checked_rows(rows: jax.Array, leaf: jax.Array, axis: int) -> jax.Array:
+    shape = " ".join("T" if i == axis else str(size) for i, size in enumerate(leaf.shape))
+    Arguments().shape("rows", rows.shape, shape)
+    both_floats = all(jnp.issubdtype(array.dtype, jnp.floating) for array in (rows, leaf))
+    if rows.dtype != leaf.dtype and not both_floats:
+        raise TypeError(f"rows must hold {leaf.dtype} as the cache does, got {rows.dtype}")
+    return rows.astype(leaf.dtype)
+
+
+def _supported(implementation: Implementation, leaf: jax.Array) -> Implementation:
+    """The C++ moves whole bytes, and XLA packs narrower elements."""
+    if leaf.dtype == bool or jax.dtypes.itemsize_bits(leaf.dtype) >= 8:
+        return implementation
+    if implementation == "ffi":
+        raise TypeError(f"implementation='ffi' needs a cache of whole bytes, got {leaf.dtype}")
+    return "xla"
+
+
+def _index(cache: jax.Array, slots: jax.Array, axis: int) -> tuple[jax.Array, ...]:
+    """Selects `slots` [B, T]. XLA would transpose the cache if a leading axis were a slice."""
+    leading = jnp.indices((*cache.shape[:axis], 1), jnp.int32, sparse=True)[:-1]
+    return *leading, jnp.expand_dims(slots, range(1, axis))
+
+
+def _store(cache: jax.Array, slots: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
+    at = cache.at[_index(cache, slots, axis)]
+    return at.set(rows, mode="drop", wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _write_xla(cache: jax.Array, rows: jax.Array, start: jax.Array, axis: int) -> jax.Array:
+    # A sum that overflows comes out negative, and is dropped like any slot out of range.
+    slots = start[:, None] + jnp.arange(rows.shape[axis], dtype=jnp.int32)[None]
+    return _store(cache, slots, rows, axis)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _commit_xla(
+    cache: jax.Array, start: jax.Array, path: jax.Array, count: jax.Array, axis: int
+) -> jax.Array:
+    if cache.size == 0:
+        return cache
+    step = jnp.arange(path.shape[1], dtype=jnp.int32)[None]
+    sources = start[:, None] + path
+    moves = (step < count[:, None]) & (path >= 0) & within(sources, cache.shape[axis])
+    rows = cache.at[_index(cache, sources, axis)].get(mode="clip", wrap_negative_indices=False)
+    return _store(cache, jnp.where(moves, start[:, None] + step, -1), rows, axis)
+
+
+def _update_ffi(name: str, cache: jax.Array, *rest: jax.Array, axis: int) -> jax.Array:
+    result = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
+    return _native.call(name, result, cache, *rest, in_place={0: 0}, axis=np.int64(axis))

@@ -1,0 +1,126 @@
+"""From parent pointers to links, depths and the attention mask."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from specjax.ops import _native
+from specjax.ops._checks import MAX_NODES, Arguments
+from specjax.ops._dispatch import Implementation, dispatch
+from specjax.ops._indexing import Indices, first_true, ints
+
+
+class Tree(NamedTuple):
+    """A batch of draft trees. Node 0 is the root, and -1 means none.
+
+    Attributes:
+        parents: int32 [B, N], each below its own index.
+        valid: bool [B, N].
+        depths: int32 [B, N], 0 at the root.
+        first_child: int32 [B, N], the lowest-numbered child.
+        next_sibling: int32 [B, N], the next node with the same parent.
+        visible: bool [B, N, N]; row v marks v's ancestors and v itself.
+    """
+
+    parents: jax.Array
+    valid: jax.Array
+    depths: jax.Array
+    first_child: jax.Array
+    next_sibling: jax.Array
+    visible: jax.Array
+
+
+def build_tree(
+    parents: Indices, valid: ArrayLike | None = None, *, implementation: Implementation = None
+) -> Tree:
+    """Derives a tree from its parent pointers, dropping whatever does not hang from the root.
+
+    A node is kept if it is valid, its parent comes before it, and its parent is kept. A dropped
+    node has no parent, no links and depth 0, and sees only itself, so no mask row is empty.
+
+    Args:
+        parents: integers [B, N]. The root's entry is ignored.
+        valid: bool [B, N]; by default every node is.
+    """
+    arguments = Arguments()
+    parents = arguments.indices("parents", parents, "B N")
+    check_nodes("parents", parents.shape[1])
+    if valid is None:
+        valid = jnp.ones(parents.shape, bool)
+    valid = arguments.flags("valid", valid, "B N")
+    return dispatch(implementation, parents, valid, xla=_build_tree_xla, ffi=_build_tree_ffi)
+
+
+def check_nodes(name: str, nodes: int) -> None:
+    if not 1 <= nodes <= MAX_NODES:
+        raise ValueError(f"{name} must have from 1 to {MAX_NODES} nodes, got {nodes}")
+
+
+class Climb(NamedTuple):
+    """For each node, a walk towards the root that begins with the node itself."""
+
+    seen: jax.Array  # bool [B, N, N]
+    length: jax.Array  # int32 [B, N], repeats included
+    beyond: jax.Array  # int32 [B, N]: the node that would come next, or -1
+
+
+def climb(parents: jax.Array, limit: int) -> Climb:
+    """Follows `parents` (-1 or a node) for at most `limit` nodes, in log(limit) steps."""
+    batch, nodes = parents.shape
+
+    def join(first: Climb, then: Climb) -> Climb:
+        at = jnp.arange(batch, dtype=jnp.int32)[:, None], jnp.maximum(first.beyond, 0)
+        goes_on = first.beyond >= 0
+        return Climb(
+            first.seen | (goes_on[..., None] & then.seen[at]),
+            first.length + jnp.where(goes_on, then.length[at], 0),
+            jnp.where(goes_on, then.beyond[at], -1),
+        )
+
+    itself = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (batch, nodes, nodes))
+    total = one = Climb(itself, jnp.ones_like(parents), parents)
+    for bit in f"{limit:b}"[1:]:
+        total = join(total, total)
+        if bit == "1":
+            total = join(total, one)
+    return total
+
+
+def first_children(parents: jax.Array) -> jax.Array:
+    node = jnp.arange(parents.shape[1], dtype=jnp.int32)
+    return first_true(parents[:, None, :] == node[None, :, None])
+
+
+def next_siblings(parents: jax.Array) -> jax.Array:
+    node = jnp.arange(parents.shape[1], dtype=jnp.int32)
+    same_parent = (parents[:, None, :] == parents[:, :, None]) & (parents[:, :, None] >= 0)
+    return first_true(same_parent & (node[None, None] > node[None, :, None]))
+
+
+@jax.jit
+def _build_tree_xla(parents: jax.Array, valid: jax.Array) -> Tree:
+    nodes = parents.shape[1]
+    node = jnp.arange(nodes, dtype=jnp.int32)
+    parents = jnp.where(valid & (parents >= 0) & (parents < node[None]), parents, -1)
+    seen, length, _ = climb(parents, 1 << (nodes - 1).bit_length())
+    valid = seen[:, :, 0] & valid[:, :1]
+    parents = jnp.where(valid, parents, -1)
+    return Tree(
+        parents,
+        valid,
+        jnp.where(valid, length - 1, 0),
+        first_children(parents),
+        next_siblings(parents),
+        jnp.where(valid[..., None], seen, jnp.eye(nodes, dtype=bool)[None]),
+    )
+
+
+def _build_tree_ffi(parents: jax.Array, valid: jax.Array) -> Tree:
+    batch, nodes = parents.shape
+    index = ints(batch, nodes)
+    flag = jax.ShapeDtypeStruct((batch, nodes), bool)
+    mask = jax.ShapeDtypeStruct((batch, nodes, nodes), bool)
+    results = index, flag, index, index, index, mask
+    return Tree(*_native.call("build_tree", results, parents, valid))

@@ -1,0 +1,161 @@
+"""Greedy verification of a draft tree, and cutting what it accepted."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from specjax.ops import _native
+from specjax.ops._checks import MAX_NODES, Arguments, static_int
+from specjax.ops._dispatch import Implementation, dispatch
+from specjax.ops._indexing import Indices, first_true, follow, ints, take
+from specjax.ops._tree import check_nodes
+
+
+class Accepted(NamedTuple):
+    """What one round emits. Both lists hold `count` entries, then -1.
+
+    Attributes:
+        tokens: int32 [B, A], the accepted drafts, then one token from the target.
+        count: int32 [B].
+        path: int32 [B, A]; `path[j]` is the node that *predicted* `tokens[j]`, so it starts at 0.
+    """
+
+    tokens: jax.Array
+    count: jax.Array
+    path: jax.Array
+
+
+def verify_greedy(
+    tokens: Indices,
+    parents: Indices,
+    target_tokens: Indices,
+    *,
+    valid: Indices | None = None,
+    forced: ArrayLike | None = None,
+    max_depth: int | None = None,
+    implementation: Implementation = None,
+) -> Accepted:
+    """Walks from the root for as long as a child holds the token that the target chose.
+
+    Among siblings with the same token the lowest-numbered wins, with no backtracking. A node
+    that `build_tree` would drop is never entered, and an invalid root gives a count of 0.
+
+    Args:
+        tokens: integers [B, N], the token at each node.
+        parents: integers [B, N].
+        target_tokens: integers [B, N], the target's choice *after* each node. A negative one
+            matches no child, and is emitted as the last token.
+        valid: bool [B, N], or integers [B] for how many leading nodes are valid.
+        forced: bool [B, N]. A flagged child is accepted whatever the target chose.
+        max_depth: the most drafts to accept; A is `max_depth + 1`, by default N.
+    """
+    arguments = Arguments()
+    tokens = arguments.indices("tokens", tokens, "B N")
+    parents = arguments.indices("parents", parents, "B N")
+    target_tokens = arguments.indices("target_tokens", target_tokens, "B N")
+    nodes = tokens.shape[1]
+    check_nodes("tokens", nodes)
+    if valid is None:
+        valid = jnp.ones(tokens.shape, bool)
+    elif jnp.asarray(valid).ndim == 1:
+        counts = arguments.indices("valid", valid, "B")
+        valid = jnp.arange(nodes, dtype=jnp.int32)[None] < counts[:, None]
+    if forced is None:
+        forced = jnp.zeros(tokens.shape, bool)
+    if max_depth is None:
+        max_depth = nodes - 1
+    width = static_int("max_depth", max_depth, 0, MAX_NODES - 1) + 1
+    return dispatch(
+        implementation,
+        tokens,
+        parents,
+        target_tokens,
+        arguments.flags("valid", valid, "B N"),
+        arguments.flags("forced", forced, "B N"),
+        xla=functools.partial(_verify_xla, width=width),
+        ffi=functools.partial(_verify_ffi, width=width),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _verify_xla(
+    tokens: jax.Array,
+    parents: jax.Array,
+    target_tokens: jax.Array,
+    valid: jax.Array,
+    forced: jax.Array,
+    width: int,
+) -> Accepted:
+    node = jnp.arange(tokens.shape[1], dtype=jnp.int32)
+    parents = jnp.where(valid & (parents < node[None]), parents, -1)
+    is_child = parents[:, None] == node[None, :, None]
+    agrees = (tokens[:, None] == target_tokens[..., None]) & (tokens[:, None] >= 0)
+    forced_child = first_true(is_child & forced[:, None])
+    successor = jnp.where(forced_child >= 0, forced_child, first_true(is_child & agrees))
+    emitted = jnp.where(forced_child >= 0, take(tokens, forced_child), target_tokens)
+    path = jnp.where(valid[:, :1], follow(successor, width), -1)
+    return Accepted(take(emitted, path), (path >= 0).sum(axis=1, dtype=jnp.int32), path)
+
+
+def _verify_ffi(*arrays: jax.Array, width: int) -> Accepted:
+    batch = len(arrays[0])
+    results = ints(batch, width), ints(batch), ints(batch, width)
+    return Accepted(*_native.call("verify_greedy", results, *arrays))
+
+
+def truncate(
+    accepted: Accepted,
+    budget: Indices,
+    eos_token_ids: Indices = (),
+    *,
+    implementation: Implementation = None,
+) -> tuple[Accepted, jax.Array]:
+    """Cuts each request's tokens at its budget and after its first EOS.
+
+    Call it before `commit_kv`, so that the cache never runs ahead of the text.
+
+    Args:
+        accepted: from `verify_greedy`.
+        budget: integers [B], how many more tokens each request may emit.
+        eos_token_ids: integers [E]. Negative ids match nothing, so they can serve as padding.
+
+    Returns:
+        What is left, and bool [B]: whether its last token is an EOS.
+    """
+    if not isinstance(accepted, Accepted):
+        raise TypeError(f"accepted must be an Accepted, got {type(accepted).__name__}")
+    arguments = Arguments()
+    return dispatch(
+        implementation,
+        arguments.indices("accepted.tokens", accepted.tokens, "B A"),
+        arguments.indices("accepted.count", accepted.count, "B"),
+        arguments.indices("accepted.path", accepted.path, "B A"),
+        arguments.indices("budget", budget, "B"),
+        arguments.indices("eos_token_ids", eos_token_ids, "E"),
+        xla=_truncate_xla,
+        ffi=_truncate_ffi,
+    )
+
+
+@jax.jit
+def _truncate_xla(
+    tokens: jax.Array, count: jax.Array, path: jax.Array, budget: jax.Array, eos: jax.Array
+) -> tuple[Accepted, jax.Array]:
+    column = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    count = jnp.minimum(count, budget).clip(0, tokens.shape[1])
+    is_eos = (tokens[..., None] == eos[None, None]).any(axis=-1) & (tokens >= 0)
+    first_eos = first_true(is_eos & (column < count[:, None]))
+    count = jnp.where(first_eos >= 0, first_eos + 1, count)
+    kept = column < count[:, None]
+    return Accepted(jnp.where(kept, tokens, -1), count, jnp.where(kept, path, -1)), first_eos >= 0
+
+
+def _truncate_ffi(tokens: jax.Array, *rest: jax.Array) -> tuple[Accepted, jax.Array]:
+    batch, width = tokens.shape
+    flag = jax.ShapeDtypeStruct((batch,), bool)
+    results = ints(batch, width), ints(batch), ints(batch, width), flag
+    *accepted, hit_eos = _native.call("truncate", results, tokens, *rest)
+    return Accepted(*accepted), hit_eos
