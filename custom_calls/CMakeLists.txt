@@ -9,20 +9,37 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0], end='')"
   OUTPUT_VARIABLE JAXLIB_DIR)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS handlers/*.cc algorithms/*.cc)
-add_library(specjax MODULE ${SOURCES})
-set_target_properties(specjax PROPERTIES
-  CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
-target_include_directories(specjax PRIVATE .)
-target_include_directories(specjax SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(.)
+include_directories(SYSTEM "${JAXLIB_DIR}/include")
 # The compiler may not fuse a multiply with an add on its own: results must not depend on which
-# loop shape it chose.
-target_compile_options(specjax PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+# loop shape it chose. The kernels read the same scratch as words, floats and bfloat16.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
 if(SPECJAX_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(specjax PRIVATE ${SANITIZERS} -O1 -g1)
-  target_link_options(specjax PRIVATE ${SANITIZERS})
+  add_compile_options(${SANITIZERS} -O1 -g1)
+  add_link_options(${SANITIZERS})
+endif()
+
+file(GLOB SOURCES CONFIGURE_DEPENDS handlers/*.cc algorithms/*.cc)
+add_library(specjax MODULE ${SOURCES})
+set_target_properties(specjax PROPERTIES SUFFIX ".so")
+
+function(add_kernel_set name)
+  add_library(${name} OBJECT algorithms/simd/kernel_set.cc)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(specjax PRIVATE ${name})
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(specjax PRIVATE SPECJAX_X86)
+  add_kernel_set(avx2 -DSPECJAX_AVX2 -mavx2 -mfma)
+  add_kernel_set(avx512 -DSPECJAX_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
 endif()
 
 install(TARGETS specjax LIBRARY DESTINATION specjax/ops)

@@ -2,12 +2,22 @@
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+
+
+def use_instruction_set(loaded: ctypes.CDLL, name: str) -> None:
+    loaded.specjax_use_instruction_set.restype = ctypes.c_bool
+    if not loaded.specjax_use_instruction_set(name.encode()):
+        raise ValueError(
+            "SPECJAX_CPU must be one of 'avx512', 'avx2' and 'portable' that this CPU runs, "
+            f"got {name!r}"
+        )
 
 
 @functools.cache
@@ -18,9 +28,12 @@ def _load() -> ctypes.CDLL | str:
         path = Path(folder, "libspecjax.so")
         if path.exists():
             try:
-                return ctypes.CDLL(str(path))
+                loaded = ctypes.CDLL(str(path))
             except OSError as error:
                 return f"its C++ library does not load ({error})"
+            if name := os.environ.get("SPECJAX_CPU"):
+                use_instruction_set(loaded, name)
+            return loaded
     return "it was installed without its C++ library (install a C++17 compiler, then reinstall)"
 
 

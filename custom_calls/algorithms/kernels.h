@@ -1,0 +1,69 @@
+// The kernels that are compiled once for each instruction set, and the choice among them.
+//
+// Every kernel computes a row's result in an order that depends on that row alone, never on how
+// many rows there are or which thread took it. That is what makes logits bit-identical whatever
+// the shape of the pass.
+#pragma once
+
+#include <cstdint>
+
+#include "algorithms/parallel.h"
+
+namespace specjax {
+
+// Weights are packed in panels of this many output columns: [panel][step][column] 32-bit words,
+// where a word is one float or two neighbouring bfloat16 inputs.
+constexpr int kPanel = 32;
+
+// out = gate(norm(x) @ weights + bias) + residual, for the listed rows. Null means "leave out".
+struct Linear {
+  const float* x;  // [.., inputs]
+  const void* weights;
+  const float* norm;      // [inputs], the scale of an RMS norm
+  const float* bias;      // [panels * kPanel], in the weights' column order
+  const float* residual;  // like out
+  float* out;             // [.., outputs]
+  const int32_t* rows;
+  int64_t row_count, inputs, outputs, panels, steps;
+  float epsilon;
+  bool bf16;
+  bool gated;  // a panel is 16 gates, then their 16 values; the result is silu(gate) * value
+};
+
+// One layer's attention over a dense cache, for the valid nodes of a block.
+struct Attention {
+  const float* qkv;  // [batch, nodes, heads + 2 * kv_heads, dim]
+  const float* cos;  // [batch, nodes, dim / 2]
+  const float* sin;
+  const float* query_norm;  // [dim], or null
+  const float* key_norm;
+  const int32_t* start;  // [batch]
+  const bool* visible;   // [batch, nodes, nodes]
+  void* cache;           // [batch, layers, 2, kv_heads, slots, dim]
+  float* out;            // [batch, nodes, heads, dim]
+  const int32_t* rows;   // the valid nodes as request * nodes + node, ascending
+  int64_t row_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots;
+  float epsilon;
+  bool bf16;
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const Workers&, const Linear&);
+  void (*attention)(const Workers&, const Attention&);
+  // The lowest index of the largest value, or -1 given a NaN or no finite value.
+  int32_t (*argmax)(const float* row, int64_t size);
+  // The k largest in descending order, ties to the lower index. NaN counts as -inf.
+  void (*top_k)(const float* row, int64_t size, int64_t k, float* values, int32_t* indices);
+};
+
+extern const Kernels kAvx512, kAvx2, kPortable;
+
+// The best set that this CPU runs, unless `specjax_use_instruction_set` named another.
+const Kernels& kernels();
+
+// At least `bytes` of 64-byte aligned memory that belongs to the calling thread. The contents
+// last until the thread asks for more than it has.
+void* thread_scratch(int64_t bytes);
+
+}  // namespace specjax

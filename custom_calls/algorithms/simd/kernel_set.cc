@@ -1,0 +1,17 @@
+// Compiled once for each instruction set. Everything that it includes has internal linkage, so
+// that the linker cannot hand one set's code to a CPU that only runs another's.
+#include "algorithms/simd/attention.h"
+#include "algorithms/simd/linear.h"
+#include "algorithms/simd/ranking.h"
+
+namespace specjax {
+
+#if defined(SPECJAX_AVX512)
+const Kernels kAvx512 = {"avx512", linear, attention, argmax, top_k};
+#elif defined(SPECJAX_AVX2)
+const Kernels kAvx2 = {"avx2", linear, attention, argmax, top_k};
+#else
+const Kernels kPortable = {"portable", linear, attention, argmax, top_k};
+#endif
+
+}  // namespace specjax

@@ -1,0 +1,107 @@
+// A matmul whose first dozen rows cost what one does: the weights cross the memory bus once, and
+// are fetched while the previous ones are multiplied.
+#pragma once
+
+#include "algorithms/kernels.h"
+#include "algorithms/simd/tile.h"
+
+namespace specjax {
+namespace {
+
+// A panel is taken this many steps at a time, so that every row tile finds them in the L1 cache.
+constexpr int64_t kBlockSteps = 128;
+constexpr int64_t kBlockBytes = kBlockSteps * kPanel * sizeof(Word);
+// Rows are taken this many at a time, so that they stay in the L2 cache while the panels pass.
+constexpr int64_t kBandRows = 168;
+constexpr int kTileRows = kLanes == 16 ? 14 : 4;
+
+// Normalises and rounds the rows into [block][row][kBlockSteps] words.
+template <typename Element>
+void pack_rows(const Linear& a, Word* packed) {
+  constexpr int64_t kBlockInputs = kBlockSteps * kPerWord<Element>;
+  for (int64_t row = 0; row < a.row_count; ++row) {
+    const float* x = a.x + a.rows[row] * a.inputs;
+    const float scale = a.norm ? inverse_rms(x, a.inputs, a.epsilon) : 1;
+    for (int64_t i = 0; i < a.inputs; i += kLanes) {
+      Vec v = load(x + i, a.inputs - i);
+      if (a.norm) v = v * scale * load(a.norm + i, a.inputs - i);
+      Word* block = packed + (i / kBlockInputs * a.row_count + row) * kBlockSteps;
+      store(reinterpret_cast<Element*>(block) + i % kBlockInputs, v);
+    }
+  }
+}
+
+template <typename Element, int Rows>
+__attribute__((noinline)) void multiply_block(const Word* x, const Word* weights, int64_t steps,
+                                              float* sums, bool resume, Prefetch ahead) {
+  // With few rows, more columns at once keep the multipliers busy.
+  constexpr int kVectors = least(kPanel / kLanes, Rows == 1 ? 4 : 2);
+  constexpr int kColumns = kVectors * kLanes;
+  ahead.stride = ceil_div(ahead.stride * kColumns, kPanel);
+  for (int column = 0; column < kPanel; column += kColumns) {
+    multiply_tile<Element, Rows, kVectors, kPanel>(x, kBlockSteps, weights + column, steps,
+                                                   sums + column, resume, ahead);
+    ahead.address += 2 * ahead.stride * steps;
+  }
+}
+
+inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
+  const int width = a.gated ? kPanel / 2 : kPanel;
+  for (int64_t row = 0; row < a.row_count; ++row, sums += kPanel) {
+    const auto biased = [&](int i) {
+      return a.bias ? load(sums + i) + load(a.bias + panel * kPanel + i) : load(sums + i);
+    };
+    for (int i = 0; i < width && panel * width + i < a.outputs; i += kLanes) {
+      const int64_t column = panel * width + i, at = a.rows[row] * a.outputs + column;
+      Vec v = biased(i);
+      if (a.gated) v = v / (1.0f + exponential(-v)) * biased(width + i);
+      if (a.residual) v += load(a.residual + at, a.outputs - column);
+      store(a.out + at, v, a.outputs - column);
+    }
+  }
+}
+
+template <typename Element>
+void multiply_panel(const void* context, int64_t panel, bool first) {
+  const Linear& a = *static_cast<const Linear*>(context);
+  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kBlockSteps;
+  Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
+  // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
+  if (first) pack_rows<Element>(a, packed);
+
+  alignas(64) float sums[kBandRows * kPanel];
+  const int tiles = ceil_div(a.row_count, kTileRows);
+  const int short_tile = a.row_count / tiles, long_tiles = a.row_count % tiles;
+  const int stride = (64 + tiles - 1) / tiles;
+  for (int64_t step = 0; step < a.steps; step += kBlockSteps) {
+    const int64_t steps = least(kBlockSteps, a.steps - step);
+    const Word* weights = static_cast<const Word*>(a.weights) + (panel * a.steps + step) * kPanel;
+    // The tiles share the fetching of the next block, so that the bus is never idle.
+    const bool one_sweep = kLanes == 16 && tiles == 1;
+    Prefetch ahead{reinterpret_cast<uintptr_t>(weights) + (one_sweep ? 4096 : kBlockBytes), stride};
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = short_tile + (tile < long_tiles);
+      with_constant<kTileRows>(rows, [&](auto constant) {
+        multiply_block<Element, constant.value>(packed + step * a.row_count + row * kBlockSteps,
+                                                weights, steps, sums + row * kPanel, step > 0, ahead);
+      });
+      ahead.address += 2 * stride * steps;
+      row += rows;
+    }
+  }
+  finish_panel(a, panel, sums);
+}
+
+inline void linear(const Workers& workers, const Linear& a) {
+  const int64_t bands = ceil_div(a.row_count, kBandRows);
+  for (int64_t i = 0; i < bands; ++i) {
+    Linear band = a;
+    band.rows += a.row_count * i / bands;
+    band.row_count = a.row_count * (i + 1) / bands - a.row_count * i / bands;
+    parallel_for(workers, a.panels, a.panels * a.steps * (8 + band.row_count),
+                 a.bf16 ? multiply_panel<Bf16> : multiply_panel<float>, &band);
+  }
+}
+
+}  // namespace
+}  // namespace specjax

@@ -1,0 +1,72 @@
+// The register tile under both matmul and attention scores: a few rows times a few vectors of
+// columns, accumulated one 32-bit word of the inner dimension at a time.
+#pragma once
+
+#include "algorithms/simd/vector.h"
+
+namespace specjax {
+namespace {
+
+using Word = uint32_t;
+
+template <typename Element>
+constexpr int kPerWord = sizeof(Word) / sizeof(Element);
+
+template <typename Element>
+SPECJAX_INLINE Vec add_product(Vec sum, Bits a, Bits b) {
+  if constexpr (kPerWord<Element> == 1) {
+    return multiply_add(Vec(a), Vec(b), sum);
+  } else {
+#if defined(SPECJAX_AVX512)
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else
+    sum = multiply_add(Vec(a << 16), Vec(b << 16), sum);
+    return multiply_add(Vec(a & 0xffff0000), Vec(b & 0xffff0000), sum);
+#endif
+  }
+}
+
+// Memory to ask for while a tile computes: two lines a step, `stride` bytes apart. An integer,
+// because it runs past the end of its buffer, which only a prefetch may do.
+struct Prefetch {
+  uintptr_t address;
+  int64_t stride;
+};
+
+// sums[row][column] (+)= the sum over steps of x[row][step] * columns[step][column], for Rows rows
+// and Vectors vectors of columns. `columns` and `sums` are both Width wide.
+template <typename Element, int Rows, int Vectors, int Width>
+SPECJAX_INLINE void multiply_tile(const Word* x, int64_t x_stride, const Word* columns,
+                                  int64_t steps, float* sums, bool resume, Prefetch ahead) {
+  Vec held[Rows][Vectors];
+  SPECJAX_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    SPECJAX_UNROLL
+    for (int v = 0; v < Vectors; ++v) held[r][v] = resume ? load(sums + r * Width + v * kLanes) : Vec{};
+  }
+  for (const Word* end = x + steps; x != end; ++x, columns += Width) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + ahead.stride), 0, 2);
+    ahead.address += 2 * ahead.stride;
+    Bits weights[Vectors];
+    SPECJAX_UNROLL
+    for (int v = 0; v < Vectors; ++v) weights[v] = read<Bits>(columns + v * kLanes, kLanes);
+    SPECJAX_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      Word word;
+      memcpy(&word, x + r * x_stride, sizeof(word));
+      SPECJAX_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        held[r][v] = add_product<Element>(held[r][v], weights[v], word + Bits{});
+      }
+    }
+  }
+  SPECJAX_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    SPECJAX_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(sums + r * Width + v * kLanes, held[r][v]);
+  }
+}
+
+}  // namespace
+}  // namespace specjax

@@ -1,0 +1,56 @@
+// Handlers that rank rows of logits. Rows that are not live are never read.
+#include <algorithm>
+#include <limits>
+
+#include "algorithms/kernels.h"
+#include "handlers/handler.h"
+
+namespace specjax {
+namespace {
+
+int64_t work_of(const Bools& live, int64_t size) {
+  return std::count(live.typed_data(), live.typed_data() + live.element_count(), true) * size / 4;
+}
+
+ffi::Error argmax(ffi::ThreadPool pool, Floats logits, Bools live, Out<Ints> best) {
+  const int64_t rows = live.element_count();
+  SPECJAX_REQUIRE(logits.dimensions().size() == 2 && logits.dimensions()[0] == rows);
+  const int64_t size = logits.dimensions()[1];
+  SPECJAX_REQUIRE(size > 0 && best->element_count() == live.element_count());
+  parallel_for(workers_of(pool), rows, work_of(live, size), [&](int64_t row) {
+    best->typed_data()[row] =
+        live.typed_data()[row] ? kernels().argmax(logits.typed_data() + row * size, size) : -1;
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error top_k(ffi::ThreadPool pool, Floats logits, Bools live, Out<Floats> values,
+                 Out<Ints> indices) {
+  const int64_t rows = live.element_count();
+  SPECJAX_REQUIRE(logits.dimensions().size() == 2 && logits.dimensions()[0] == rows);
+  SPECJAX_REQUIRE(values->dimensions().size() == 2 && values->dimensions()[0] == rows);
+  const int64_t size = logits.dimensions()[1], k = values->dimensions()[1];
+  SPECJAX_REQUIRE(k > 0 && k <= size && indices->element_count() == values->element_count());
+  parallel_for(workers_of(pool), rows, work_of(live, size), [&](int64_t row) {
+    float* row_values = values->typed_data() + row * k;
+    int32_t* row_indices = indices->typed_data() + row * k;
+    if (live.typed_data()[row]) {
+      kernels().top_k(logits.typed_data() + row * size, size, k, row_values, row_indices);
+    } else {
+      std::fill_n(row_values, k, -std::numeric_limits<float>::infinity());
+      std::fill_n(row_indices, k, -1);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+SPECJAX_HANDLER(argmax, argmax,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Bools>().Ret<Ints>());
+
+SPECJAX_HANDLER(top_k, top_k,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<Floats>().Arg<Bools>().Ret<Floats>().Ret<Ints>());
+
+}  // namespace specjax

@@ -1,0 +1,24 @@
+"""Which of the CPU kernel sets runs: "avx512" (with BF16), "avx2" or "portable"."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+from specjax.ops import _native
+
+
+def instruction_set() -> str:
+    name = _native.library().specjax_instruction_set
+    name.restype = ctypes.c_char_p
+    return name().decode()
+
+
+@contextlib.contextmanager
+def forced(name: str) -> Iterator[None]:
+    """Runs kernels from another set. Programs need not be recompiled, but must have finished."""
+    before = instruction_set()
+    _native.use_instruction_set(_native.library(), name)
+    try:
+        yield
+    finally:
+        _native.use_instruction_set(_native.library(), before)

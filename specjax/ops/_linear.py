@@ -1,0 +1,139 @@
+"""A decoder's matmul, with the norm before it and the gate or residual after it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.ops import _native
+from specjax.ops._dispatch import Implementation, dispatch
+
+PANEL = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A matrix in the layout that `ops/_packing.py` gave it.
+
+    `matrix` is `[columns, inputs]` for XLA, or for the CPU kernel `[columns / 32, inputs / n, 32,
+    n]`, where n elements fill 32 bits. A gated matrix alternates gate and value columns: in two
+    halves if plain, in runs of 16 if packed. `bias` is float32 `[columns]`, in the same order.
+    """
+
+    matrix: jax.Array
+    bias: jax.Array | None
+    inputs: int = dataclasses.field(metadata={"static": True})
+    outputs: int = dataclasses.field(metadata={"static": True})
+    gated: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def packed(self) -> bool:
+        return self.matrix.ndim == 4
+
+
+def linear(
+    x: jax.Array,
+    weights: Weights,
+    live: jax.Array,
+    *,
+    norm: jax.Array | None = None,
+    epsilon: float = 0.0,
+    residual: jax.Array | None = None,
+    zero_rest: bool = False,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`gate(rms_norm(x) @ weights + bias) + residual`: float32 `[..., outputs]`.
+
+    The matmul's input is rounded to the weights' dtype; all else is float32. `ffi` spends nothing
+    on rows that are not `live` and leaves anything in them, unless `zero_rest` is set.
+    """
+    if not weights.packed:
+        if implementation == "ffi":
+            raise ValueError("implementation='ffi' needs weights that were packed for it")
+        implementation = implementation or "xla"
+    rows = live.size
+    out = dispatch(
+        implementation,
+        x.reshape(rows, weights.inputs),
+        weights,
+        live.reshape(rows),
+        norm,
+        None if residual is None else residual.reshape(rows, weights.outputs),
+        xla=functools.partial(_xla, epsilon=epsilon, zero_rest=zero_rest),
+        ffi=functools.partial(_ffi, epsilon=epsilon, zero_rest=zero_rest),
+    )
+    return out.reshape(*live.shape, weights.outputs)
+
+
+def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
+    """The matrix's columns for `tokens`, as float32 `[..., inputs]`."""
+    if not weights.packed:
+        return weights.matrix.at[tokens].get(mode="clip").astype(jnp.float32)
+    rows = weights.matrix.at[tokens // PANEL, :, tokens % PANEL].get(mode="clip")
+    return rows.reshape(*tokens.shape, -1)[..., : weights.inputs].astype(jnp.float32)
+
+
+def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
+    if scale is None:
+        return x
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+
+
+def or_empty(array: jax.Array | None) -> Any:
+    """How a handler is told to leave a step out."""
+    return np.zeros(0, np.float32) if array is None else array
+
+
+def _xla(
+    x: jax.Array,
+    weights: Weights,
+    live: jax.Array,
+    norm: jax.Array | None,
+    residual: jax.Array | None,
+    *,
+    epsilon: float,
+    zero_rest: bool,
+) -> jax.Array:
+    matrix = weights.matrix
+    if weights.packed:
+        matrix = matrix.swapaxes(1, 2).reshape(len(matrix) * PANEL, -1)[:, : weights.inputs]
+    x = rms_norm(x, norm, epsilon).astype(matrix.dtype)
+    out = jnp.einsum(
+        "mk,nk->mn", x, matrix, precision="highest", preferred_element_type=jnp.float32
+    )
+    if weights.bias is not None:
+        out += weights.bias
+    if weights.gated:
+        runs = out.reshape(len(x), -1, 2, PANEL // 2 if weights.packed else weights.outputs)
+        out = (jax.nn.silu(runs[:, :, 0]) * runs[:, :, 1]).reshape(len(x), -1)
+    out = out[:, : weights.outputs]
+    if residual is not None:
+        out += residual
+    return jnp.where(live[:, None], out, 0) if zero_rest else out
+
+
+def _ffi(
+    x: jax.Array,
+    weights: Weights,
+    live: jax.Array,
+    norm: jax.Array | None,
+    residual: jax.Array | None,
+    *,
+    epsilon: float,
+    zero_rest: bool,
+) -> jax.Array:
+    return _native.call(
+        "linear",
+        jax.ShapeDtypeStruct((len(x), weights.outputs), jnp.float32),
+        x,
+        weights.matrix,
+        live,
+        *map(or_empty, (norm, weights.bias, residual)),
+        epsilon=np.float32(epsilon),
+        gated=weights.gated,
+        zero_rest=zero_rest,
+    )

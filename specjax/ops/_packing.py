@@ -1,0 +1,74 @@
+"""Lays out a checkpoint's matrices for `linear`, on the host."""
+
+import contextlib
+import math
+import mmap
+
+import jax
+import numpy as np
+
+from specjax.ops._linear import PANEL, Weights
+
+_HUGE_PAGE = 2 << 20
+_REGION = 256 << 20
+
+
+class Packer:
+    """Makes `Weights`, packed for the CPU kernel or plain for XLA.
+
+    Packed matrices lie one after another on huge pages, and JAX uses them where they lie. With
+    small pages the prefetcher stalls on address translation.
+    """
+
+    def __init__(self, dtype: np.dtype, *, packed: bool) -> None:
+        self._dtype = np.dtype(dtype)
+        self._packed = packed
+        self._free = np.empty(0, np.uint8)
+
+    def __call__(
+        self, matrix: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False
+    ) -> Weights:
+        """From `[columns, inputs]`. If `gated`, the first half are gates for the second."""
+        columns, inputs = matrix.shape
+        matrix = matrix.astype(self._dtype, copy=False)
+        bias = None if bias is None else bias.astype(np.float32)
+        if self._packed:
+            device = jax.local_devices(backend="cpu")[0]
+            with jax.default_device(device):
+                arrays = jax.device_put(
+                    (self._pack(matrix, gated), None if bias is None else _panels(bias, gated).ravel())
+                )
+        else:
+            arrays = jax.device_put((matrix, bias))
+        return Weights(*arrays, inputs, columns // 2 if gated else columns, gated)
+
+    def _pack(self, matrix: np.ndarray, gated: bool) -> np.ndarray:
+        per_word = 4 // self._dtype.itemsize
+        if spare := -matrix.shape[1] % per_word:
+            matrix = np.pad(matrix, ((0, 0), (0, spare)))
+        words = _panels(np.ascontiguousarray(matrix).view(np.uint32), gated)
+        panels, runs, run, steps = words.shape
+        packed = self._allocate((panels, steps, runs, run))
+        packed[...] = words.transpose(0, 3, 1, 2)
+        return packed.view(self._dtype).reshape(panels, steps, PANEL, per_word)
+
+    def _allocate(self, shape: tuple[int, ...]) -> np.ndarray:
+        size = 4 * math.prod(shape)
+        if size > self._free.size:
+            # Pages that are never touched take no memory.
+            region = mmap.mmap(-1, max(size, _REGION) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # not on every system
+                region.madvise(mmap.MADV_HUGEPAGE)
+            whole = np.frombuffer(region, np.uint8)
+            self._free = whole[-whole.ctypes.data % _HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken.view(np.uint32).reshape(shape)
+
+
+def _panels(columns: np.ndarray, gated: bool) -> np.ndarray:
+    """Splits the first axis into `[panels, runs, 32 / runs]`, where a gated panel has two runs."""
+    runs, rest = 1 + gated, columns.shape[1:]
+    parts = columns.reshape(runs, -1, *rest)
+    if spare := -parts.shape[1] % (PANEL // runs):
+        parts = np.pad(parts, [(0, 0), (0, spare)] + [(0, 0)] * len(rest))
+    return parts.reshape(runs, -1, PANEL // runs, *rest).swapaxes(0, 1)
