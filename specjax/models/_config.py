@@ -74,6 +74,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "num_experts": (0,),
     "num_local_experts": (0,),
+    "attention_chunk_size": (0,),
     "dual_chunk_attention_config": ({},),
     "per_layer_config": ({},),
     "quantization": ({},),

@@ -1,0 +1,179 @@
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from specjax._checkpoint import Checkpoint
+from specjax.models._config import Config, read_config
+
+GOLDEN = Path(__file__).parent / "golden"
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(model_type="llama", generation=None, **keys):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **keys}))
+        if generation is not None:
+            (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        return read_config(Checkpoint(tmp_path))
+
+    return read
+
+
+def test_reads_every_field():
+    config = read_config(Checkpoint(GOLDEN / "llama_tied_bf16"))
+    assert config == Config(
+        vocab_size=101,
+        hidden_size=60,
+        intermediate_size=75,
+        layers=3,
+        heads=6,
+        kv_heads=2,
+        head_dim=10,
+        norm_eps=1e-2,
+        max_context=256,
+        tied=True,
+        qkv_bias=False,
+        output_bias=False,
+        mlp_bias=False,
+        qk_norm=False,
+        rope_frequencies=pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)),
+        eos_token_ids=(2,),
+        dtype="bfloat16",
+    )
+    assert hash(config) == hash(dataclasses.replace(config))
+
+
+@pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
+def test_agrees_with_what_transformers_built(folder):
+    checkpoint = Checkpoint(folder)
+    config = read_config(checkpoint)
+    expected = np.load(folder / "expected.npz")["rope_frequencies"]
+    assert config.rope_frequencies == tuple(expected.tolist())
+
+    names = {name.removeprefix("model.layers.0.") for name in checkpoint.tensor_names}
+    assert config.qkv_bias == ("self_attn.q_proj.bias" in names)
+    assert config.output_bias == ("self_attn.o_proj.bias" in names)
+    assert config.mlp_bias == ("mlp.up_proj.bias" in names)
+    assert config.qk_norm == ("self_attn.q_norm.weight" in names)
+    assert config.tied == ("lm_head.weight" not in names)
+    shape = (config.kv_heads * config.head_dim, config.hidden_size)
+    assert checkpoint.tensor("model.layers.0.self_attn.k_proj.weight", shape).dtype == config.dtype
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", (32000, 11008, 64, 64, 2048, (2,))),
+        ("qwen2", (151936, 22016, 32, 64, 32768, ())),
+        ("qwen3", (151936, 22016, 32, 128, 32768, ())),
+    ],
+)
+def test_absent_keys_take_the_defaults_of_their_family(read, family, expected):
+    config = read(family, num_attention_heads=64)
+    fields = "vocab_size intermediate_size kv_heads head_dim max_context eos_token_ids"
+    assert tuple(getattr(config, field) for field in fields.split()) == expected
+
+
+def test_null_sizes_are_derived(read):
+    config = read("qwen2", num_attention_heads=64, num_key_value_heads=None, head_dim=None)
+    assert (config.kv_heads, config.head_dim) == (64, 64)
+
+
+def test_qwen_ignores_the_bias_keys_that_transformers_ignores(read):
+    qwen2 = read("qwen2", attention_bias=True, mlp_bias=True)
+    assert (qwen2.qkv_bias, qwen2.output_bias, qwen2.mlp_bias) == (True, False, False)
+    assert read("qwen2", attention_bias=False).qkv_bias
+    assert not read("qwen3", mlp_bias=True).mlp_bias
+
+
+def test_both_layouts_read_alike(read):
+    new = read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, dtype="bfloat16")
+    assert new == read(rope_scaling=LLAMA3, rope_theta=5e5, torch_dtype="bfloat16")
+    assert new == read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, rope_theta=7, dtype="bfloat16")
+    assert new != read(rope_theta=5e5, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        (None, (7,)),
+        ({}, (7,)),
+        ({"eos_token_id": 0}, (0,)),
+        ({"eos_token_id": []}, ()),
+        ({"eos_token_id": [9, 4, 9, -1, 32000]}, (9, 4)),
+    ],
+)
+def test_generation_config_decides_eos(read, generation, expected):
+    assert read(generation=generation, eos_token_id=7).eos_token_ids == expected
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"architectures": ["LLaMAForCausalLM"]},
+        {"pretraining_tp": 2, "attention_dropout": 0.1, "hidden_act": "swish"},
+        {"rope_scaling": None, "quantization_config": None, "partial_rotary_factor": 1.0},
+        {"sliding_window": 2048},
+        {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 32},
+        {"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["full_attention"] * 32},
+    ],
+    ids=str,
+)
+def test_options_without_effect_are_accepted(read, keys):
+    assert read(**keys) == read(keys.get("model_type", "llama"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model_type": "mistral"}, "model_type='mistral'"),
+        ({"model_type": "qwen3_moe"}, "model_type='qwen3_moe'"),
+        ({"model_type": None}, "model_type=None"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"num_local_experts": 8}, "num_local_experts=8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
+        ({"quantization": {"bits": 4}}, "quantization is not"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type='linear'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters="),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"sliding_window": 512}, "sliding_window=512"),
+        ({"attention_chunk_size": 512}, "attention_chunk_size=512"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window=4096"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "'sliding_attention'"),
+        ({"hidden_size": "960"}, "hidden_size must be an integer"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers must be an integer of at least 1"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads=5 must divide"),
+        ({"head_dim": 7}, "head_dim must be even"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be"),
+        ({"rope_theta": -1}, "rope_theta must be"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor must be"),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "must exceed low_freq_factor"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refuses_by_name(read, tmp_path, keys, named):
+    with pytest.raises(ValueError, match=f"^cannot load {tmp_path}: .*{re.escape(named)}"):
+        read(**keys)
+
+
+def test_folder_without_a_config(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        read_config(Checkpoint(tmp_path))

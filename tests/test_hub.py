@@ -1,0 +1,172 @@
+"""Checkpoints on the hub, through the real client and a small hub on the loopback interface."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+import time
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, hf_api
+from safetensors.numpy import save
+
+from specjax._checkpoint import Checkpoint
+
+NAME = "someone/model"
+FIRST, SECOND = "1" * 40, "2" * 40
+WEIGHTS = save({"a": np.arange(3, dtype=np.float32)})
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        path = self.path.partition("?")[0]
+        listing = re.fullmatch(rf"/api/models/{NAME}(?:/revision/(\w+))?", path)
+        download = re.fullmatch(rf"/{NAME}/resolve/(\w+)/(.+)", path)
+        if not (listing or download):
+            return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        revision = (listing or download)[1]
+        commit = hub.main if revision in (None, "main") else revision
+        files = hub.commits[commit]
+        if listing:
+            siblings = [{"rfilename": filename} for filename in files]
+            body = json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
+            return self.answer(200, body, {})
+        if hub.gated:
+            return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        body = files[download[2]]
+        self.answer(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {FIRST: {"config.json": b'{"a": 1}', "model.safetensors": WEIGHTS}}
+        self.main = FIRST
+        self.gated = False
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub()
+    url = f"http://127.0.0.1:{hub.server_port}"
+    # The client read its environment variables when it was imported.
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield hub
+    hub.stop()
+
+
+def load(checkpoint):
+    assert checkpoint.json("config.json") == {"a": 1}
+    assert checkpoint.json("generation_config.json") is None
+    assert checkpoint.tensor("a", (3,)).tolist() == [0, 1, 2]
+
+
+def test_weights_are_downloaded_with_the_first_tensor(hub):
+    checkpoint = Checkpoint(NAME)
+    checkpoint.json("config.json")
+    assert not any("safetensors" in path for path in hub.requests)
+    load(checkpoint)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_downloaded_model_makes_no_request(hub, sharded):
+    if sharded:
+        files = hub.commits[FIRST]
+        files["one.safetensors"] = files.pop("model.safetensors")
+        files["model.safetensors.index.json"] = b'{"weight_map": {"a": "one.safetensors"}}'
+    load(Checkpoint(NAME))
+    hub.requests.clear()
+    load(Checkpoint(NAME))
+    assert hub.requests == []
+
+
+def test_listing_left_by_the_client_saves_the_request(hub, tmp_path):
+    Checkpoint(NAME).file("config.json")
+    trees = tmp_path / "models--someone--model/trees"
+    trees.mkdir(exist_ok=True)
+    (trees / f"{FIRST}.json").write_text('{"files": {"config.json": {}}}')
+    hub.requests.clear()
+    assert Checkpoint(NAME).file("chat_template.jinja") is None
+    assert hub.requests == []
+
+
+def test_files_come_from_one_commit_when_the_branch_moves(hub):
+    checkpoint = Checkpoint(NAME)
+    checkpoint.json("config.json")
+    hub.commits[SECOND] = {"generation_config.json": b"{}", "model.safetensors": b"other"}
+    hub.main = SECOND
+    load(checkpoint)
+    load(Checkpoint(NAME))
+
+
+def test_model_that_another_program_downloaded_loads_offline(hub):
+    for filename in hub.commits[FIRST]:
+        Checkpoint(NAME).file(filename)
+    hub.stop()
+    load(Checkpoint(NAME))
+
+
+def test_partly_downloaded_model_offline(hub):
+    Checkpoint(NAME).file("config.json")
+    hub.stop()
+    with pytest.raises(ConnectionError, match=r"only partly downloaded.*cannot be reached"):
+        Checkpoint(NAME).tensor("a", (3,))
+
+
+def test_unknown_model(hub):
+    with pytest.raises(FileNotFoundError, match=r"^'no/such' is neither a folder nor a model.*$"):
+        Checkpoint("no/such").json("config.json")
+
+
+def test_gated_model(hub):
+    hub.gated = True
+    with pytest.raises(PermissionError, match="is gated"):
+        Checkpoint(NAME).json("config.json")
+
+
+def test_no_network_fails_without_retrying(hub):
+    hub.stop()
+    start = time.monotonic()
+    with pytest.raises(ConnectionError, match=r"^'someone/model' .* cannot be reached \(.*\)$"):
+        Checkpoint(NAME).json("config.json")
+    assert time.monotonic() - start < 10
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE is set"):
+        Checkpoint(NAME).json("config.json")
+    assert hub.requests == []
