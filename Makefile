@@ -1,0 +1,95 @@
+# Every target sets up what it needs. docs/contributing.md describes the variables.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+WORKERS ?= 2
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+TOOLS := build/tools
+SANITIZED := build/sanitize/package
+KERNEL_TESTS := tests/ops tests/sglang
+CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
+
+# Speculation pays where the answer repeats what the model has seen, as in an edit.
+define DEMO_PROMPT
+Rename the function to `summarize` and give the whole code again, with no explanation.
+
+def stats(values):
+    if not values:
+        raise ValueError("values must not be empty")
+    ordered = sorted(values)
+    middle = len(ordered) // 2
+    if len(ordered) % 2 == 1:
+        median = ordered[middle]
+    else:
+        median = (ordered[middle - 1] + ordered[middle]) / 2
+    mean = sum(ordered) / len(ordered)
+    return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
+endef
+
+.PHONY: setup library test test-sanitized lint format demo clean
+
+setup: $(INSTALLED) library
+
+test: setup
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+demo: export PROMPT := $(DEMO_PROMPT)
+demo: setup
+	$(BIN)/specjax generate --compare $(ARGS) "$$PROMPT"
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# $(call compile,FOLDER,OPTIONS,PREFIX) builds in FOLDER and installs into PREFIX/specjax/ops.
+define compile
+	@test -f $(1)/build.ninja || $(CMAKE) -S custom_calls -B $(1) -G Ninja $(2) \
+		-DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
+	@$(CMAKE) --build $(1)
+	@$(CMAKE) --install $(1) --prefix "$(CURDIR)/$(3)"
+endef
+
+# CMake runs here and not under pip, which would rebuild every file and hide a compile error.
+ifneq ($(shell command -v $(firstword $(CXX))),)
+library: $(TOOLS)/.installed
+	$(call compile,build/release,-DCMAKE_BUILD_TYPE=Release,.)
+else
+library:
+	@echo "There is no C++ compiler ($(CXX)), so the library is not built."
+endif
+
+# The sanitized library goes into a copy of the package, since it aborts an ordinary Python.
+# ASan must be loaded first, and needs libstdc++ by then to intercept jaxlib's exceptions.
+test-sanitized: $(INSTALLED) $(TOOLS)/.installed
+	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -R specjax $(SANITIZED)
+	@rm -f $(SANITIZED)/specjax/ops/libspecjax.so
+	$(call compile,build/sanitize,-DSPECJAX_SANITIZE=ON,$(SANITIZED))
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	PYTHONPATH="$(CURDIR)/$(SANITIZED)" \
+	$(BIN)/pytest -n $(WORKERS) --capture=sys $(ARGS) $(KERNEL_TESTS) \
+		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS) \
+		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	@touch $@
+
+# The library is built on the headers that pyproject.toml pins, whichever jax the tests run on.
+$(TOOLS)/.installed: pyproject.toml
+	test -x $(TOOLS)/bin/pip || $(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/pip install --quiet --no-deps cmake ninja $$(grep -o 'jaxlib==[0-9.]*' $<)
+	@touch $@
+
+clean:
+	rm -rf build $(VENV) specjax/ops/libspecjax.so
