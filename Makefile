@@ -8,8 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := build/tools
-SANITIZED := build/sanitize/package
-KERNEL_TESTS := tests/ops tests/sglang
+KERNEL_TESTS ?= tests/ops tests/sglang
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 
 # Speculation pays where the answer repeats what the model has seen, as in an edit.
@@ -44,38 +43,36 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-# $(call compile,FOLDER,OPTIONS,PREFIX) builds in FOLDER and installs into PREFIX/specjax/ops.
+# $(call compile,FOLDER,OPTIONS) brings FOLDER/libspecjax.so up to date.
 define compile
 	@test -f $(1)/build.ninja || $(CMAKE) -S custom_calls -B $(1) -G Ninja $(2) \
 		-DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
 	@$(CMAKE) --build $(1)
-	@$(CMAKE) --install $(1) --prefix "$(CURDIR)/$(3)"
 endef
 
 # CMake runs here and not under pip, which would rebuild every file and hide a compile error.
 ifneq ($(shell command -v $(firstword $(CXX))),)
 library: $(TOOLS)/.installed
-	$(call compile,build/release,-DCMAKE_BUILD_TYPE=Release,.)
+	$(call compile,build/release,-DCMAKE_BUILD_TYPE=Release)
+	@$(CMAKE) --install build/release --prefix "$(CURDIR)"
 else
 library:
 	@echo "There is no C++ compiler ($(CXX)), so the library is not built."
 endif
 
-# The sanitized library goes into a copy of the package, since it aborts an ordinary Python.
+# The sanitized library stays out of the package, since it aborts an ordinary Python.
 # ASan must be loaded first, and needs libstdc++ by then to intercept jaxlib's exceptions.
 test-sanitized: $(INSTALLED) $(TOOLS)/.installed
-	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -R specjax $(SANITIZED)
-	@rm -f $(SANITIZED)/specjax/ops/libspecjax.so
-	$(call compile,build/sanitize,-DSPECJAX_SANITIZE=ON,$(SANITIZED))
+	$(call compile,build/sanitize,-DSPECJAX_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-	PYTHONPATH="$(CURDIR)/$(SANITIZED)" \
+	SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
 	$(BIN)/pytest -n $(WORKERS) --capture=sys $(ARGS) $(KERNEL_TESTS) \
 		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
 

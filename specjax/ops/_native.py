@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,11 @@ def use_instruction_set(loaded: ctypes.CDLL, name: str) -> None:
 def _load() -> ctypes.CDLL | str:
     """The library, or the reason why there is none."""
     # An editable install keeps the library in another folder than the sources.
-    for folder in sys.modules["specjax.ops"].__path__:
+    folders = sys.modules["specjax.ops"].__path__
+    # The tests name another folder to run on a sanitized build.
+    if override := os.environ.get("SPECJAX_LIBRARY_DIR"):
+        folders = [override]
+    for folder in folders:
         path = Path(folder, "libspecjax.so")
         if path.exists():
             try:
