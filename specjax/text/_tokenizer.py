@@ -1,0 +1,72 @@
+"""A checkpoint's tokenizer, the same on tokenizers 0.22 and 1.0."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from specjax._checkpoint import Checkpoint
+from specjax.text._chat_template import ChatTemplate, Message
+
+
+class Tokenizer:
+    """Turns text or a conversation into token ids, and ids into text."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        file = checkpoint.file("tokenizer.json")
+        if file is None:
+            raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")
+        try:
+            self._backend, added = _load(file)
+        except Exception as error:  # tokenizers raises the base class.
+            raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
+        self._special = {token for token, entry in added.items() if entry.special}
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate.from_checkpoint(self._checkpoint)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of bare text, with the BOS token if the model expects one."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of `{"role": ..., "content": ...}` messages, ready for the answer."""
+        if self.chat_template is None:
+            raise ValueError(f"{self._checkpoint.name} has no chat template")
+        # The template writes its own BOS, and a second one degrades the answer.
+        return self._encode(self.chat_template.render(messages), add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of the tokens that have any."""
+        return self._backend.decode([token for token in tokens if self.spelling(token)])
+
+    def spelling(self, token: int) -> str | None:
+        """How the vocabulary writes a token; None for a special token or an id that it lacks."""
+        # Models pad their logits beyond the vocabulary, and results are padded with -1.
+        if token < 0 or token in self._special:
+            return None
+        return self._backend.id_to_token(token)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the text is not valid UTF-8") from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+def _load(file: Path) -> tuple[Any, dict[int, tokenizers.AddedToken]]:
+    """What encodes and decodes, and the added tokens by id."""
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(file))
+    # A file can ask to pad or truncate, left over from training.
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0
+        tokenizer.padding = tokenizer.truncation = None
+        compiled = tokenizer.compile()
+        return compiled, compiled.added_tokens
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, tokenizer.get_added_tokens_decoder()

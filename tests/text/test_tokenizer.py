@@ -1,0 +1,46 @@
+import pytest
+from tiny_text import BOS, EOS, VOCABULARY, byte_ids, write_byte_level_tokenizer
+
+from specjax._checkpoint import Checkpoint
+from specjax.text._tokenizer import Tokenizer
+
+HELLO = [{"role": "user", "content": "hé"}]
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(**config):
+        write_byte_level_tokenizer(tmp_path, **config)
+        return Tokenizer(Checkpoint(tmp_path))
+
+    return make
+
+
+def test_bare_text_gets_a_bos_and_is_never_truncated(make):
+    assert make().encode("hello there") == [BOS, *byte_ids(b"hello there")]
+
+
+def test_a_chat_has_only_the_templates_bos(make):
+    assert make().encode_chat(HELLO) == [BOS, *byte_ids("[user]hé[bot]".encode())]
+
+
+def test_special_unknown_and_padding_ids_have_no_text(make):
+    assert make().decode([BOS, *byte_ids(b"ok"), VOCABULARY - 1, EOS, -1]) == "ok"
+
+
+def test_text_that_is_not_unicode_is_refused(make):
+    with pytest.raises(ValueError, match="not valid UTF-8"):
+        make().encode("caf\udce9")
+
+
+def test_a_base_model_cannot_chat(make):
+    with pytest.raises(ValueError, match="has no chat template"):
+        make(chat_template=None).encode_chat(HELLO)
+
+
+def test_a_missing_or_damaged_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no tokenizer\.json"):
+        Tokenizer(Checkpoint(tmp_path))
+    (tmp_path / "tokenizer.json").write_text('{"version": "1.0", "mod')
+    with pytest.raises(ValueError, match=r"tokenizer\.json is not a valid tokenizer"):
+        Tokenizer(Checkpoint(tmp_path))
