@@ -35,11 +35,15 @@ class Arguments:
 
     def indices(self, name: str, value: Any, shape: str) -> jax.Array:
         """An integer array as int32. Values that do not fit saturate; they never wrap."""
+        return jnp.asarray(self.narrowed(name, value, shape))
+
+    def narrowed(self, name: str, value: Any, shape: str) -> Any:
+        """Like `indices`, but what is on the host stays there."""
         array = self._checked(name, value, shape, jnp.integer, "integers")
         if array.dtype != np.int32:
             limits = np.iinfo(array.dtype)
             array = array.clip(max(limits.min, INT32.min), min(limits.max, INT32.max))
-        return jnp.asarray(array.astype(np.int32))
+        return array.astype(np.int32)
 
     def flags(self, name: str, value: Any, shape: str) -> jax.Array:
         return jnp.asarray(self._checked(name, value, shape, jnp.bool_, "booleans"))

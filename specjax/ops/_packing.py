@@ -31,16 +31,20 @@ class Packer:
         """From `[columns, inputs]`. If `gated`, the first half are gates for the second."""
         columns, inputs = matrix.shape
         matrix = matrix.astype(self._dtype, copy=False)
-        bias = None if bias is None else bias.astype(np.float32)
         if self._packed:
-            device = jax.local_devices(backend="cpu")[0]
-            with jax.default_device(device):
-                arrays = jax.device_put(
-                    (self._pack(matrix, gated), None if bias is None else _panels(bias, gated).ravel())
-                )
-        else:
-            arrays = jax.device_put((matrix, bias))
-        return Weights(*arrays, inputs, columns // 2 if gated else columns, gated)
+            matrix = self._pack(matrix, gated)
+            bias = None if bias is None else _panels(bias, gated).ravel()
+        on_device = None if bias is None else self.vector(bias)
+        return Weights(self._put(matrix), on_device, inputs, columns // 2 if gated else columns, gated)
+
+    def vector(self, values: np.ndarray) -> jax.Array:
+        """A bias or a norm's scale, as float32 beside the matrices."""
+        return self._put(values.astype(np.float32))
+
+    def _put(self, array: np.ndarray) -> jax.Array:
+        # On a CPU backend the array stays uncommitted, like any other that a user makes.
+        elsewhere = self._packed and jax.default_backend() != "cpu"
+        return jax.device_put(array, jax.local_devices(backend="cpu")[0] if elsewhere else None)
 
     def _pack(self, matrix: np.ndarray, gated: bool) -> np.ndarray:
         per_word = 4 // self._dtype.itemsize

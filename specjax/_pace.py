@@ -1,0 +1,146 @@
+"""How much of a proposal is worth running: the most expected tokens for a pass's cost."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax._protocols import Block, Target, record
+from specjax.ops._checks import Arguments, is_traced
+
+_MEMORY = 0.9  # the weight that the record so far keeps after each round
+_BENEFIT_OF_DOUBT = 0.25  # hits that a drafter is credited with at the start
+_IDLE_TRUST = 0.05  # below this the drafter is not even asked, but for probes
+_PROBE_EVERY = 8
+
+
+@record
+class Cost:
+    """The time of a round by the number of nodes in its pass, over the whole batch.
+
+    Only ratios matter. Times between two entries are interpolated, and past the last one they
+    continue along the last slope.
+
+    Attributes:
+        rows: [K], ascending; K is at least 2.
+        seconds: [K].
+    """
+
+    rows: Any
+    seconds: Any
+
+
+# Without a measurement: XLA's CPU matmul pays for every row, an accelerator's hardly for the first
+# hundred.
+_XLA_ON_CPU = Cost((1, 4, 8, 16, 32), (1.0, 1.2, 1.4, 1.8, 2.7))
+_ACCELERATOR = Cost((1, 16, 64, 128, 256), (1.0, 1.05, 1.15, 1.4, 2.4))
+_MOST_ROWS = 2048
+
+
+def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
+    """The time for every row count up to `_MOST_ROWS`, so that no cost changes a shape."""
+    if cost is None:
+        cost = getattr(target, "cost", None)
+    if cost is None:
+        cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    if not isinstance(cost, Cost):
+        raise TypeError(f"cost must be a specjax.Cost, got {type(cost).__name__}")
+    if is_traced(cost):
+        raise TypeError("cost must be concrete: close over it instead of passing it through jit")
+    rows, seconds = np.asarray(cost.rows, float), np.asarray(cost.seconds, float)
+    arguments = Arguments()
+    arguments.shape("cost.rows", rows.shape, "K")
+    arguments.shape("cost.seconds", seconds.shape, "K")
+    if len(rows) < 2 or not (np.diff(rows) > 0).all():
+        raise ValueError(f"cost.rows must be two or more ascending counts, got {rows.tolist()}")
+    if not (np.isfinite(seconds) & (seconds > 0)).all():
+        raise ValueError(f"cost.seconds must be positive and finite, got {seconds.tolist()}")
+    every = np.arange(_MOST_ROWS + 1)
+    slope = max(0, (seconds[-1] - seconds[-2]) / (rows[-1] - rows[-2]))
+    table = np.interp(every, rows, seconds) + slope * (every - rows[-1]).clip(0)
+    return (table / seconds[0]).astype(np.float32)
+
+
+def tree_sizes(target: Target, nodes: int) -> tuple[int, ...]:
+    """The shapes of pass that a round compiles."""
+    if getattr(target, "skips_padding", False):
+        return (nodes,)
+    return (*(size for size in (1, 4, 16, 64, 256) if size < nodes), nodes)
+
+
+@record
+class Pace:
+    """How often the drafter's first guesses have lately been right, against its own estimate.
+
+    Checking a first guess needs only the emitted token, so it goes on while no draft is run.
+    """
+
+    costs: jax.Array  # float32, by row count
+    hits: jax.Array  # float32 []
+    expected: jax.Array  # float32 []
+    clock: jax.Array  # int32 []: rounds so far
+    guesses: jax.Array  # int32 [B, N]: the root's children in the last proposal, else -1
+    confidence: jax.Array  # float32 [B]: the chance that one of them is right
+
+    @classmethod
+    def start(cls, costs: jax.Array, batch: int, nodes: int) -> "Pace":
+        credit = jnp.float32(_BENEFIT_OF_DOUBT)
+        guesses = jnp.full((batch, nodes), -1, jnp.int32)
+        return cls(costs, credit, credit, jnp.int32(0), guesses, jnp.zeros(batch, jnp.float32))
+
+    @property
+    def trust(self) -> jax.Array:
+        return jnp.minimum(self.hits / self.expected, 1)
+
+    @property
+    def drafting(self) -> jax.Array:
+        """False while the drafter has been wrong for long, except in a probing round."""
+        return (self.trust >= _IDLE_TRUST) | (self.clock % _PROBE_EVERY == 0)
+
+    def choose(
+        self, target: Target, block: Block, chances: jax.Array | None
+    ) -> tuple["Pace", jax.Array]:
+        """Notes the first guesses, and returns how many leading nodes the batch should run."""
+        depths, (batch, nodes) = block.depths, block.valid.shape
+        if chances is None:
+            # The nodes of a level split its chance, and trust is the chance of each step.
+            level = (depths[..., None] == depths[:, None]) & block.valid[:, None]
+            chances = 1 / level.sum(-1, dtype=jnp.float32).clip(1)
+            discount = self.trust ** depths.astype(jnp.float32)
+        else:
+            chances = jnp.where(chances > 0, chances.clip(max=1), 0).astype(jnp.float32)
+            discount = self.trust
+        gains = jnp.where(block.valid, jnp.where(depths == 0, 1, chances * discount), 0)
+
+        if getattr(target, "skips_padding", False):
+            sizes = np.arange(1, nodes + 1, dtype=np.int32)
+            rows = block.valid.sum(0, dtype=jnp.int32).cumsum(dtype=jnp.int32)
+        else:
+            sizes = np.array(tree_sizes(target, nodes), np.int32)
+            rows = jnp.asarray(batch * sizes)
+        cost = self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
+        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / cost)
+        probing = (self.trust < _IDLE_TRUST) & self.drafting
+        size = jnp.asarray(sizes)[jnp.maximum(best, probing).clip(max=len(sizes) - 1)]
+
+        first = block.parents == 0
+        return dataclasses.replace(
+            self,
+            guesses=jnp.where(first, block.tokens, -1),
+            confidence=jnp.where(first, chances, 0).sum(1).clip(max=1),
+        ), size
+
+    def after(self, emitted: jax.Array) -> "Pace":
+        """Learns from the first token [B] that each request emitted, or -1."""
+        judged = (emitted >= 0) & (self.confidence > 0)
+        hits = (judged & (self.guesses == emitted[:, None]).any(1)).sum(dtype=jnp.float32)
+        keep = jnp.where(judged.any(), jnp.float32(_MEMORY), 1)
+        return dataclasses.replace(
+            self,
+            hits=keep * self.hits + hits,
+            expected=keep * self.expected + jnp.where(judged, self.confidence, 0).sum() + 1e-9,
+            clock=self.clock + 1,
+            confidence=jnp.zeros_like(self.confidence),
+        )

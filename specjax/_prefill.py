@@ -1,0 +1,60 @@
+"""Runs the prompts in chunks, and emits each request's first token."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from specjax._emit import accept, emit
+from specjax._protocols import Drafter, Pass, Target, text_at
+from specjax._state import State
+from specjax._targets import chain, forward, forward_at, limit, logits_at
+
+_WIDEST_CHUNK = 128
+_NARROWEST_CHUNK = 16
+_CHUNK_ROWS = 512  # over the batch, which bounds the memory of a chunk's logits
+
+
+def chunk_width(target: Target, batch: int, capacity: int) -> int:
+    width = max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
+    return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+def prefill(target: Target, drafter: Drafter | None, state: State) -> State:
+    return jax.lax.while_loop(
+        lambda state: (_unread(state) > 0).any(),
+        functools.partial(_run_chunk, target, drafter),
+        state,
+    )
+
+
+def _unread(state: State) -> jax.Array:
+    return jnp.where(state.running, state.requests.prompt_lengths - state.committed, 0).clip(0)
+
+
+def _run_chunk(target: Target, drafter: Drafter | None, state: State) -> State:
+    width, start, unread = chunk_width(target, *state.text.shape), state.committed, _unread(state)
+    count = unread.clip(max=width)
+    block = chain(text_at(state.text, start, width), start, count)
+    last = count[:, None] - 1
+    if drafter is not None and getattr(drafter, "reads_prompt_logits", True):
+        output, cache = forward(target, state.cache, block)
+        logits = logits_at(output.logits, last)
+    else:
+        logits, output, cache = forward_at(target, state.cache, block, last)
+        output = dataclasses.replace(output, logits=None)  # type: ignore[arg-type]
+
+    # A prompt's last token is a tree of one node, for the requests that this chunk completes.
+    completes = ((count > 0) & (count == unread)).astype(jnp.int32)
+    root = chain(text_at(state.text, start + count - 1, 1), start + count - 1, completes)
+    state, _ = emit(state, accept(state, root, logits))
+
+    node = jnp.arange(width, dtype=jnp.int32)[None]
+    path = jnp.where(block.valid, node, -1)
+    cache = target.commit(cache, block, path, count)
+    tokens = jnp.where(block.valid, text_at(state.text, start + 1, width), -1)
+    seen = Pass(block, output, path, count, tokens, state.text, prompt=True)
+    draft = None if drafter is None else drafter.observe(state.draft, seen)
+    return dataclasses.replace(state, cache=cache, draft=draft, committed=start + count)

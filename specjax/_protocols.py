@@ -1,0 +1,220 @@
+"""What the round knows of a target and of a drafter, and the records that pass between them."""
+
+import dataclasses
+from typing import Any, Protocol, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from specjax import ops
+from specjax.ops._attention import slot_mask
+from specjax.ops._checks import Arguments
+from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import Indices, take
+
+T = TypeVar("T")
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a `record` that is part of the compiled program, not data."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Makes a frozen dataclass that is a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+@record
+class Block:
+    """The nodes that a target runs in one pass.
+
+    Attributes:
+        tokens: int32 [B, T]; always ids of the target, padding too.
+        start: int32 [B], the committed length. Node t is written to slot `start + t`.
+        positions: int32 [B, T], `start` plus depth: siblings share a position, never a slot.
+        parents: int32 [B, T], each below its own index; -1 for node 0 and for padding.
+        valid: bool [B, T].
+        visible: bool [B, T, T], ancestors and self. Padding sees itself, so no row is empty.
+        scored: int32 [B, R] or None. If set, only these nodes' logits will be read, and a target
+            may return just those, as [B, R, V]. R is below T. A target may ignore it.
+    """
+
+    tokens: jax.Array
+    start: jax.Array
+    positions: jax.Array
+    parents: jax.Array
+    valid: jax.Array
+    visible: jax.Array
+    scored: jax.Array | None = None
+
+    @classmethod
+    def from_tree(
+        cls,
+        tokens: Indices,
+        parents: Indices,
+        start: Indices,
+        valid: ArrayLike | None = None,
+        *,
+        implementation: Implementation = None,
+    ) -> "Block":
+        """From `tokens` and `parents` [B, T] and `start` [B]. Dropped nodes get token 0."""
+        arguments = Arguments()
+        tokens = arguments.indices("tokens", tokens, "B T")
+        parents = arguments.indices("parents", parents, "B T")
+        start = arguments.indices("start", start, "B")
+        tree = ops.build_tree(parents, valid, implementation=implementation)
+        tokens, positions = jnp.where(tree.valid, tokens, 0), start[:, None] + tree.depths
+        return cls(tokens, start, positions, tree.parents, tree.valid, tree.visible)
+
+    @property
+    def depths(self) -> jax.Array:
+        """int32 [B, T], 0 at the root and for padding."""
+        return self.positions - self.start[:, None]
+
+    def mask(self, slots: int) -> jax.Array:
+        """bool [B, T, slots]: the slots below `start`, and from there on `visible`."""
+        return slot_mask(self.start, self.visible, slots)
+
+
+@record
+class Output:
+    """What a target computed: `logits` [B, T, V], and any hidden states for draft heads."""
+
+    logits: jax.Array
+    features: Any = None
+
+
+class Target(Protocol):
+    """A model, as a pytree whose leaves are its weights.
+
+    It may also state any of these static attributes:
+
+    - `eos_token_ids`: the default for `generate`.
+    - `vocab_size`: the width of its logits, which saves tracing it to find out.
+    - `max_context`: every position stays below this.
+    - `max_block`: no block is wider.
+    - `chains_only`: no node has a sibling.
+    - `skips_padding`: a pass costs what its valid nodes cost, so one shape serves every tree size.
+    - `cost`: a `Cost` to assume where the caller gives none.
+    """
+
+    def init_cache(self, batch: int, slots: int) -> Any:
+        """A cache of any form. `start + T <= slots` holds in every call."""
+
+    def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
+        """Runs the block. Where `start` is 0, whatever the row held is to be ignored."""
+
+    def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
+        """Leaves in slot `start + j` what node `path[j]` wrote, for j below `count` (maybe 0)."""
+
+
+@record
+class Proposal:
+    """A drafter's tree. Node 0 is the root, and the round fills it in.
+
+    The round may run only a prefix, so put the likeliest nodes first.
+
+    Attributes:
+        tokens: int32 [B, N].
+        parents: int32 [B, N], each below its own index.
+        valid: bool [B, N].
+        chances: float32 [B, N] or None: the estimated probability that each node is accepted.
+    """
+
+    tokens: jax.Array
+    parents: jax.Array
+    valid: jax.Array
+    chances: jax.Array | None = None
+
+
+@record
+class Setup:
+    """What a drafter needs to make its state.
+
+    Attributes:
+        batch: B.
+        capacity: the most tokens that a request holds.
+        vocab_size: the target's V.
+        max_block: the widest block that the drafter will be shown.
+        implementation: the round's, for any ops that the drafter calls.
+        memory: an earlier call's `result.memory`, or None.
+    """
+
+    batch: int = static()
+    capacity: int = static()
+    vocab_size: int = static()
+    max_block: int = static()
+    implementation: Implementation = static()
+    memory: Any = None
+
+
+@record
+class Context:
+    """The requests, as a drafter sees them.
+
+    Attributes:
+        text: int32 [B, capacity], prompt and output, then -1.
+        lengths: int32 [B]. The token at `lengths - 1` is pending: the root of the next tree.
+        wanted: bool [B]. Where it is false no draft will be run, so none need be made.
+    """
+
+    text: jax.Array
+    lengths: jax.Array
+    wanted: jax.Array
+
+    def last(self, count: int) -> jax.Array:
+        """int32 [B, count]: the newest tokens, ending with the root; -1 before the text begins."""
+        return text_at(self.text, self.lengths - count, count)
+
+
+@record
+class Pass:
+    """One target pass, after its commit.
+
+    Attributes:
+        block: what was run.
+        output: what came out. Its logits are None in a prompt if `reads_prompt_logits` is false.
+        path: int32 [B, A], the committed nodes.
+        count: int32 [B], how many.
+        tokens: int32 [B, A], the token that followed each: emitted, or the prompt's next.
+        text: int32 [B, capacity], with those tokens in it.
+        prompt: whether the block is a chunk of the prompts.
+    """
+
+    block: Block
+    output: Output
+    path: jax.Array
+    count: jax.Array
+    tokens: jax.Array
+    text: jax.Array
+    prompt: bool = static()
+
+
+class Drafter(Protocol):
+    """A source of drafts, as a pytree. Nothing that it does can change the output.
+
+    It may also state `depth`, the most drafts on one path, and `reads_prompt_logits = False`,
+    which spares the target most of the prompt's logits. If its state has a `memory` attribute,
+    that becomes `result.memory`.
+    """
+
+    @property
+    def nodes(self) -> int:
+        """N, the root included."""
+
+    def init(self, setup: Setup) -> Any:
+        """Its state: a pytree of arrays."""
+
+    def observe(self, state: Any, seen: Pass) -> Any:
+        """Its state after a target pass, prompt chunks included."""
+
+    def propose(self, state: Any, context: Context) -> tuple[Any, Proposal]:
+        """Its state, and a tree for each request."""
+
+
+def text_at(text: jax.Array, start: jax.Array, count: int) -> jax.Array:
+    """`count` tokens of each request from `start` on, with -1 outside the text."""
+    return take(text, start[:, None] + jnp.arange(count, dtype=jnp.int32)[None])

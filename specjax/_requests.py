@@ -1,0 +1,119 @@
+"""Checks what a caller asked for, and pads it to shapes that similar calls share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax._protocols import record
+from specjax.ops._checks import INT32, Arguments, is_traced, static_int
+
+_SMALLEST_BUCKET = 128
+
+
+@record
+class Requests:
+    """What stays the same while the requests run."""
+
+    prompt_lengths: jax.Array  # int32 [B]
+    budgets: jax.Array  # int32 [B]
+    eos_token_ids: jax.Array  # int32 [E], padded with -1
+
+
+def read_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[Any, Any]:
+    """int32 [B, P] and [B], on the host where they are concrete."""
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be lists of token ids, got {type(prompts).__name__}")
+    arguments = Arguments()
+    if prompt_lengths is None and not isinstance(prompts, jax.Array | np.ndarray):
+        rows = [integers(Arguments(), f"prompts[{i}]", row, "P") for i, row in enumerate(prompts)]
+        prompt_lengths = [len(row) for row in rows]
+        width = max(prompt_lengths, default=0)
+        padded = [padded_to(row, width) for row in rows]
+        prompts = padded if rows else np.zeros((0, 0), np.int32)
+    prompts = integers(arguments, "prompts", prompts, "B P")
+    batch, width = prompts.shape
+    if batch == 0:
+        raise ValueError("prompts must hold at least one prompt, got none")
+    if prompt_lengths is None:
+        prompt_lengths = [width] * batch
+    lengths = integers(arguments, "prompt_lengths", prompt_lengths, "B")
+    if width == 0 or (not is_traced(lengths) and (lengths == 0).any()):
+        row = 0 if width == 0 else np.argmax(lengths == 0)
+        raise ValueError(f"prompts[{row}] is empty; a prompt needs at least one token")
+    check_range("prompt_lengths", lengths, 1, width)
+    if not is_traced((prompts, lengths)):
+        used = np.where(np.arange(width) < lengths[:, None], prompts, 0)
+        check_range("prompts", used, 0, vocab_size - 1, "an id in the vocabulary, ")
+    return prompts, lengths
+
+
+def read_budgets(max_new_tokens: Any, batch: int) -> Any:
+    shape = "B" if isinstance(max_new_tokens, list | tuple) or np.ndim(max_new_tokens) else ""
+    budgets = integers(Arguments(B=batch), "max_new_tokens", max_new_tokens, shape)
+    check_range("max_new_tokens", budgets, 0, INT32.max)
+    return _numpy_for(budgets).broadcast_to(budgets, batch)
+
+
+def read_eos(eos_token_ids: Any, vocab_size: int) -> Any:
+    if isinstance(eos_token_ids, set | frozenset):
+        eos_token_ids = sorted(eos_token_ids)
+    elif isinstance(eos_token_ids, int | np.integer):
+        eos_token_ids = [eos_token_ids]
+    ids = integers(Arguments(), "eos_token_ids", eos_token_ids, "E")
+    check_range("eos_token_ids", ids, 0, vocab_size - 1, "an id in the vocabulary, ")
+    # Padding is -1, so a traced negative id is moved to where it still counts as bad.
+    ids = _numpy_for(ids).where(ids < 0, vocab_size, ids)
+    return padded_to(ids, bucket(len(ids), 4))
+
+
+def choose_capacity(capacity: Any, width: int, lengths: Any, budgets: Any, context: int) -> int:
+    """The caller's capacity or a bucket that is enough; never more than the model's context."""
+    traced = is_traced(lengths)
+    if capacity is None:
+        if is_traced(budgets):
+            raise ValueError("a traced max_new_tokens needs capacity=, to fix the cache's size")
+        needed = int((budgets.astype(np.int64) + (width if traced else lengths)).max())
+        capacity = bucket(needed, _SMALLEST_BUCKET)
+    else:
+        capacity = static_int("capacity", capacity, 1)
+    for name, most in (("the model's context", context), ("the capacity", capacity)):
+        if not traced and lengths.max() > most:
+            raise ValueError(
+                f"prompts[{lengths.argmax()}] has {lengths.max()} tokens, more than {name} of {most}"
+            )
+    return min(capacity, context)
+
+
+def bucket(size: int, smallest: int) -> int:
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
+def padded_to(ids: Any, width: int) -> Any:
+    """The last axis, cut or filled with -1."""
+    ids = ids[..., :width]
+    spare = [(0, 0)] * (ids.ndim - 1) + [(0, width - ids.shape[-1])]
+    return _numpy_for(ids).pad(ids, spare, constant_values=-1)
+
+
+def integers(arguments: Arguments, name: str, value: Any, shape: str) -> Any:
+    """Checked int32. Concrete values stay concrete, even under the caller's `jit`."""
+    return arguments.narrowed(name, value if is_traced(value) else _on_host(value), shape)
+
+
+def check_range(name: str, values: Any, low: int, high: int, what: str = "") -> None:
+    """Raises for a concrete value out of range. A traced one becomes `INVALID_INPUT` later."""
+    if not is_traced(values) and (bad := (values < low) | (values > high)).any():
+        where = np.unravel_index(np.argmax(bad), bad.shape)
+        index = "".join(f"[{i}]" for i in where)
+        raise ValueError(f"{name}{index} must be {what}from {low} to {high}, got {values[where]}")
+
+
+def _on_host(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, jax.Array) else value
+
+
+def _numpy_for(value: Any) -> Any:
+    return jnp if is_traced(value) else np

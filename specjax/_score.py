@@ -1,0 +1,26 @@
+"""A target's logits after a given text."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from specjax._generate import init
+from specjax._protocols import Target
+from specjax._state import State
+from specjax._targets import chain, forward
+
+
+def logits_after(target: Target, tokens: Sequence[int]) -> np.ndarray:
+    """float32 [V], from a pass of one node, as in plain decoding."""
+    if len(tokens) == 1:
+        state = init(target, None, [tokens], max_new_tokens=0)
+    else:
+        state = init(target, None, [tokens[:-1]], max_new_tokens=1)
+    return np.asarray(_logits(target, state, np.int32([[tokens[-1]]])), np.float32)
+
+
+@jax.jit
+def _logits(target: Target, state: State, token: jax.Array) -> jax.Array:
+    block = chain(token, state.committed, state.committed * 0 + 1)
+    return forward(target, state.cache, block)[0].logits[0, 0]

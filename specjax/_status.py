@@ -1,0 +1,43 @@
+"""Why a request ended."""
+
+import enum
+
+import numpy as np
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntEnum):
+    """A request keeps the status that ended it."""
+
+    RUNNING = 0
+    EOS = 1
+    """It emitted an EOS id, which is its last token."""
+    STOP = 2
+    """It emitted a stop sequence."""
+    LENGTH = 3
+    """It spent its budget."""
+    CACHE_FULL = 4
+    """It holds `capacity` tokens, with budget left."""
+    NON_FINITE = 5
+    """The target gave a NaN, or no finite logit, where a token was to be chosen."""
+    INVALID_INPUT = 6
+    """A traced id, length or option was out of range. It has no tokens."""
+    CANCELLED = 7
+    """`finish` ended it."""
+
+
+_REMEDIES = {
+    Status.CACHE_FULL: "raise `capacity`, within the model's context, or lower `max_new_tokens`",
+    Status.NON_FINITE: "the target gave NaN or no finite logit; check its weights and dtype",
+    Status.INVALID_INPUT: "call once outside `jit` to see which value is out of range",
+}
+
+
+def raise_for_status(status: ArrayLike) -> None:
+    faults = [
+        f"{fault.name} in rows {rows} ({remedy})"
+        for fault, remedy in _REMEDIES.items()
+        if (rows := np.flatnonzero(np.asarray(status) == fault).tolist())
+    ]
+    if faults:
+        raise RuntimeError("; ".join(faults))

@@ -1,0 +1,99 @@
+"""Calling any target: its optional attributes, and the shapes that it must keep to."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax._protocols import Block, Output, Target
+from specjax.ops._checks import INT32, static_int
+
+
+def check_pytree(name: str, value: Any, methods: tuple[str, ...]) -> None:
+    """Raises unless `value` has the protocol's methods and can be an argument of `jit`."""
+    kind = type(value).__name__
+    if isinstance(value, type):
+        raise TypeError(f"{name} must be an instance, got the class {value.__name__}")
+    if missing := [method for method in methods if not callable(getattr(value, method, None))]:
+        raise TypeError(f"{name} must have the methods {', '.join(methods)}; {kind} lacks {missing[0]}")
+    if jax.tree_util.all_leaves([value]):
+        raise TypeError(
+            f"{name} must be a pytree, and {kind} is not: make it a NamedTuple, an nnx.Module or a"
+            " dataclass under jax.tree_util.register_dataclass"
+        )
+
+
+def check_target(name: str, target: Any) -> None:
+    check_pytree(name, target, ("init_cache", "forward", "commit"))
+
+
+def limit(target: Target, name: str) -> int:
+    """`max_context` or `max_block`; for a target that states none, the largest int32."""
+    stated = getattr(target, name, None)
+    return INT32.max if stated is None else static_int(f"the target's {name}", stated, 1)
+
+
+def vocab_size(target: Target) -> int:
+    stated = getattr(target, "vocab_size", None)
+    if stated is not None:
+        return static_int("the target's vocab_size", stated, 1)
+    return _one_pass.eval_shape(target).shape[-1]
+
+
+@jax.jit
+def _one_pass(target: Target) -> jax.Array:
+    zero = jnp.zeros(1, jnp.int32)
+    return forward(target, target.init_cache(1, 2), chain(zero[:, None], zero, zero + 1))[0].logits
+
+
+def chain(tokens: jax.Array, start: jax.Array, count: jax.Array) -> Block:
+    """A block whose first `count` nodes follow one another."""
+    node = np.arange(tokens.shape[1], dtype=np.int32)[None]
+    valid = node < count[:, None]
+    before = jnp.tri(node.size, dtype=bool)[None] & valid[..., None]
+    return Block(
+        jnp.where(valid, tokens, 0),
+        start,
+        start[:, None] + jnp.where(valid, node, 0),
+        jnp.where(valid, node - 1, -1),
+        valid,
+        before | jnp.eye(node.size, dtype=bool)[None],
+    )
+
+
+def forward(target: Target, cache: Any, block: Block) -> tuple[Output, Any]:
+    """`target.forward`, with its result checked."""
+    result = target.forward(cache, block)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Output)):
+        raise TypeError("a target's forward must return (specjax.Output(logits), cache)")
+    logits, allowed = result[0].logits, [block.tokens.shape]
+    if block.scored is not None:
+        allowed.append(block.scored.shape)
+    stated = getattr(target, "vocab_size", None)
+    if logits.ndim != 3 or logits.shape[:2] not in allowed or stated not in (None, logits.shape[2]):
+        batch, nodes = block.tokens.shape
+        raise ValueError(
+            f"a target's logits must have shape [B={batch}, T={nodes}, V={stated or 'any'}], "
+            f"got {list(logits.shape)}"
+        )
+    if not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise TypeError(f"a target's logits must hold floats, got {logits.dtype}")
+    return result
+
+
+def forward_at(
+    target: Target, cache: Any, block: Block, nodes: jax.Array
+) -> tuple[jax.Array, Output, Any]:
+    """Runs the block for the logits [B, R, V] at `nodes` [B, R] alone; -1 reads node 0."""
+    nodes = nodes.clip(0, block.tokens.shape[1] - 1)
+    if nodes.shape[1] < block.tokens.shape[1]:
+        block = dataclasses.replace(block, scored=nodes)
+    output, cache = forward(target, cache, block)
+    whole = output.logits.shape[1] == block.tokens.shape[1]
+    return logits_at(output.logits, nodes) if whole else output.logits, output, cache
+
+
+def logits_at(logits: jax.Array, nodes: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, nodes.clip(0)[..., None], axis=1, mode="clip")

@@ -1,0 +1,6 @@
+"""Sources of drafts. None of them can change the output; a better one makes it come sooner."""
+
+from specjax.drafters._draft_model import DraftModel
+from specjax.drafters._lookup import Lookup
+
+__all__ = ["DraftModel", "Lookup"]

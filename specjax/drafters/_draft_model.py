@@ -1,0 +1,136 @@
+"""A smaller model as the drafter."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax import _targets, ops
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, record, static, text_at
+from specjax.ops._checks import MAX_NODES, static_int
+from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import within
+from specjax.ops._ranking import top_k
+
+
+@record
+class _State:
+    cache: Any  # holds the text but for the pending token, like the target's
+    logits: jax.Array  # float32 [B, V'], after the pending token, for the ids that both models have
+    vocab_size: int = static()  # the draft model's
+    implementation: Implementation = static()
+
+
+@jax.tree_util.register_pytree_node_class
+class DraftModel:
+    """Drafts the likeliest tree under another model, in `depth` passes of that model a round.
+
+    Args:
+        model: any `Target` whose ids mean what the target's do. Its vocabulary may be larger or
+            smaller. Past its own context it drafts nothing.
+        width: how many nodes are expanded at each depth, and how many children each is offered.
+        depth: the most drafts on one path.
+        nodes: the tree's size, the root included. By default `1 + width * depth`.
+    """
+
+    reads_prompt_logits = False
+
+    def __init__(
+        self, model: Target, *, width: int = 1, depth: int = 4, nodes: int | None = None
+    ) -> None:
+        _targets.check_target("model", model)
+        self.model = model
+        self.width = static_int("width", width, 1, MAX_NODES - 1)
+        self.depth = static_int("depth", depth, 1, MAX_NODES - 1)
+        self.nodes = static_int("nodes", 1 + width * depth if nodes is None else nodes, 1, MAX_NODES)
+        if width > 1 and getattr(model, "chains_only", False):
+            raise ValueError(f"width must be 1 for a model that takes only chains, got {width}")
+        if depth > 1 and self.nodes > (widest := _targets.limit(model, "max_block")):
+            raise ValueError(f"nodes must be at most the model's max_block, {widest}, got {self.nodes}")
+
+    def tree_flatten(self) -> tuple[tuple[Target], tuple[int, int, int]]:
+        return (self.model,), (self.width, self.depth, self.nodes)
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, int, int], children: tuple[Target]) -> "DraftModel":
+        drafter = object.__new__(cls)
+        (drafter.model,), (drafter.width, drafter.depth, drafter.nodes) = children, shape
+        return drafter
+
+    def init(self, setup: Setup) -> _State:
+        vocab_size = _targets.vocab_size(self.model)
+        held = min(setup.capacity, _targets.limit(self.model, "max_context"))
+        cache = self.model.init_cache(setup.batch, held + max(setup.max_block + 1, self.nodes))
+        logits = jnp.zeros((setup.batch, min(vocab_size, setup.vocab_size)), jnp.float32)
+        return _State(cache, logits, vocab_size, setup.implementation)
+
+    def observe(self, state: _State, seen: Pass) -> _State:
+        """Commits what the target did, and runs the new pending token in the same pass."""
+        last = _targets.limit(self.model, "max_context") - 1
+        end = (seen.block.start + seen.count).clip(max=last)
+        needed = seen.path.shape[1] + 1
+        width = min(needed, _targets.limit(self.model, "max_block"))
+
+        def feed(chunk: jax.Array, state: _State) -> _State:
+            first = seen.block.start + chunk.astype(jnp.int32) * width
+            count = jnp.where(seen.count > 0, end + 1 - first, 0).clip(0, width)
+            start = jnp.minimum(first, end)
+            block = _targets.chain(_known(state, text_at(seen.text, start, width)), start, count)
+            logits, _, cache = _targets.forward_at(self.model, state.cache, block, count[:, None] - 1)
+            path = jnp.where(block.valid, block.depths, -1)
+            cache = self.model.commit(cache, block, path, jnp.minimum(count, end - start))
+            logits = logits[:, 0, : state.logits.shape[1]].astype(jnp.float32)
+            logits = jnp.where(count[:, None] > 0, logits, state.logits)
+            return dataclasses.replace(state, cache=cache, logits=logits)
+
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-needed // width)), feed, state)
+
+    def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
+        positions = _targets.limit(self.model, "max_context")
+        start = (context.lengths - 1).clip(0, positions - 1)
+
+        def grow(beam: ops.Beam, logits: jax.Array, depth: jax.Array | int) -> ops.Beam:
+            """Adds the children of the frontier, whose nodes are at `depth`."""
+            logits = logits[..., : state.logits.shape[1]].astype(jnp.float32)
+            rows, children = logits.shape[1], min(self.width, logits.shape[2])
+            live = context.wanted & (context.lengths + depth <= positions)
+            live = live[:, None] & (beam.frontier[:, :rows] >= 0)
+            best, tokens = top_k(logits, children, live, implementation=state.implementation)
+            probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
+            shape = len(logits), self.width, children
+            beam = ops.grow_beam(beam, jnp.broadcast_to(tokens, shape), jnp.broadcast_to(probs, shape))
+            in_context = (context.lengths + depth < positions)[:, None]
+            return beam._replace(frontier=jnp.where(in_context, beam.frontier, -1))
+
+        def deepen(carry: tuple[jax.Array, ops.Beam, Any]) -> tuple[jax.Array, ops.Beam, Any]:
+            depth, beam, cache = carry
+            block = _frontier_block(state, beam, start)
+            logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
+            cache = self.model.commit(cache, block, block.parents[:, :1], jnp.zeros_like(start))
+            return depth + 1, grow(beam, logits, depth), cache
+
+        beam = ops.start_beam(context.last(1)[:, 0], nodes=self.nodes, width=self.width)
+        beam, cache = grow(beam, state.logits[:, None], 0), state.cache
+        if self.depth > 1:
+            _, beam, cache = jax.lax.while_loop(
+                lambda carry: (carry[0] < self.depth) & (carry[1].frontier >= 0).any(),
+                deepen,
+                (jnp.int32(1), beam, cache),
+            )
+        # The draft's probabilities rank its nodes well, but understate how often they are accepted.
+        proposal = Proposal(beam.tokens, beam.parents, beam.chances > 0)
+        return dataclasses.replace(state, cache=cache), proposal
+
+
+def _known(state: _State, tokens: jax.Array) -> jax.Array:
+    return jnp.where(within(tokens, state.vocab_size), tokens, 0)
+
+
+def _frontier_block(state: _State, beam: ops.Beam, start: jax.Array) -> Block:
+    """The frontier and its ancestors: a model that keeps nothing between levels must rerun them."""
+    tree = ops.build_tree(beam.parents, implementation=state.implementation)
+    in_frontier = (beam.frontier[..., None] == jnp.arange(tree.valid.shape[1])[None, None]).any(1)
+    needed = (tree.visible & in_frontier[..., None]).any(1)
+    tokens = _known(state, beam.tokens)
+    return Block.from_tree(tokens, beam.parents, start, needed, implementation=state.implementation)
