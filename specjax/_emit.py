@@ -68,4 +68,6 @@ def _budget_left(state: State) -> jax.Array:
 
 def _first(accepted: ops.Accepted, count: jax.Array) -> ops.Accepted:
     kept = jnp.arange(accepted.tokens.shape[1])[None] < count[:, None]
-    return ops.Accepted(jnp.where(kept, accepted.tokens, -1), count, jnp.where(kept, accepted.path, -1))
+    return ops.Accepted(
+        jnp.where(kept, accepted.tokens, -1), count, jnp.where(kept, accepted.path, -1)
+    )

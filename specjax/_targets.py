@@ -17,7 +17,9 @@ def check_pytree(name: str, value: Any, methods: tuple[str, ...]) -> None:
     if isinstance(value, type):
         raise TypeError(f"{name} must be an instance, got the class {value.__name__}")
     if missing := [method for method in methods if not callable(getattr(value, method, None))]:
-        raise TypeError(f"{name} must have the methods {', '.join(methods)}; {kind} lacks {missing[0]}")
+        raise TypeError(
+            f"{name} must have the methods {', '.join(methods)}; {kind} lacks {missing[0]}"
+        )
     if jax.tree_util.all_leaves([value]):
         raise TypeError(
             f"{name} must be a pytree, and {kind} is not: make it a NamedTuple, an nnx.Module or a"

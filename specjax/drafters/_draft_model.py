@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _targets, ops
-from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, record, static, text_at
+from specjax._protocols import (
+    Block,
+    Context,
+    Pass,
+    Proposal,
+    Setup,
+    Target,
+    record,
+    static,
+    text_at,
+)
 from specjax.ops._checks import MAX_NODES, static_int
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import within
@@ -43,11 +53,15 @@ class DraftModel:
         self.model = model
         self.width = static_int("width", width, 1, MAX_NODES - 1)
         self.depth = static_int("depth", depth, 1, MAX_NODES - 1)
-        self.nodes = static_int("nodes", 1 + width * depth if nodes is None else nodes, 1, MAX_NODES)
+        self.nodes = static_int(
+            "nodes", 1 + width * depth if nodes is None else nodes, 1, MAX_NODES
+        )
         if width > 1 and getattr(model, "chains_only", False):
             raise ValueError(f"width must be 1 for a model that takes only chains, got {width}")
         if depth > 1 and self.nodes > (widest := _targets.limit(model, "max_block")):
-            raise ValueError(f"nodes must be at most the model's max_block, {widest}, got {self.nodes}")
+            raise ValueError(
+                f"nodes must be at most the model's max_block, {widest}, got {self.nodes}"
+            )
 
     def tree_flatten(self) -> tuple[tuple[Target], tuple[int, int, int]]:
         return (self.model,), (self.width, self.depth, self.nodes)
@@ -77,7 +91,9 @@ class DraftModel:
             count = jnp.where(seen.count > 0, end + 1 - first, 0).clip(0, width)
             start = jnp.minimum(first, end)
             block = _targets.chain(_known(state, text_at(seen.text, start, width)), start, count)
-            logits, _, cache = _targets.forward_at(self.model, state.cache, block, count[:, None] - 1)
+            logits, _, cache = _targets.forward_at(
+                self.model, state.cache, block, count[:, None] - 1
+            )
             path = jnp.where(block.valid, block.depths, -1)
             cache = self.model.commit(cache, block, path, jnp.minimum(count, end - start))
             logits = logits[:, 0, : state.logits.shape[1]].astype(jnp.float32)
@@ -99,7 +115,9 @@ class DraftModel:
             best, tokens = top_k(logits, children, live, implementation=state.implementation)
             probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
             shape = len(logits), self.width, children
-            beam = ops.grow_beam(beam, jnp.broadcast_to(tokens, shape), jnp.broadcast_to(probs, shape))
+            beam = ops.grow_beam(
+                beam, jnp.broadcast_to(tokens, shape), jnp.broadcast_to(probs, shape)
+            )
             in_context = (context.lengths + depth < positions)[:, None]
             return beam._replace(frontier=jnp.where(in_context, beam.frontier, -1))
 

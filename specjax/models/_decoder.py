@@ -113,7 +113,9 @@ class Decoder(nnx.Module):
         )
         return Output(logits), cache
 
-    def commit(self, cache: jax.Array, block: Block, path: jax.Array, count: jax.Array) -> jax.Array:
+    def commit(
+        self, cache: jax.Array, block: Block, path: jax.Array, count: jax.Array
+    ) -> jax.Array:
         return ops.commit_kv(
             cache, block.start, path, count, axis=SLOT_AXIS, implementation=self.implementation
         )

@@ -104,7 +104,9 @@ def _read_layer(reader: _Reader, config: Config, prefix: str) -> Layer:
         qkv=reader.matrix(attention, qkv, hidden, queries, keys, keys, bias=config.qkv_bias),
         query_norm=reader.scale(f"{attention}q_norm", dim) if config.qk_norm else None,
         key_norm=reader.scale(f"{attention}k_norm", dim) if config.qk_norm else None,
-        attention_out=reader.matrix(attention, ["o_proj"], queries, hidden, bias=config.output_bias),
+        attention_out=reader.matrix(
+            attention, ["o_proj"], queries, hidden, bias=config.output_bias
+        ),
         mlp_norm=reader.scale(f"{prefix}post_attention_layernorm", hidden),
         gate_up=reader.matrix(mlp, gate_up, hidden, wide, wide, bias=config.mlp_bias, gated=True),
         down=reader.matrix(mlp, ["down_proj"], wide, hidden, bias=config.mlp_bias),

@@ -60,7 +60,9 @@ def _xla(
 ) -> tuple[jax.Array, jax.Array]:
     batch, _, _, kv_heads, slots, dim = cache.shape
     nodes = qkv.shape[1]
-    queries, keys, values = jnp.split(qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], 2)
+    queries, keys, values = jnp.split(
+        qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], 2
+    )
     queries = _rotate(rms_norm(queries, query_norm, epsilon), placement).astype(cache.dtype)
     keys = _rotate(rms_norm(keys, key_norm, epsilon), placement)
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,5 +72,8 @@ def call(
 ) -> Any:
     """Calls a handler. `in_place` maps an argument's index to the result that reuses its buffer."""
     return jax.ffi.ffi_call(
-        _register(name), results, vmap_method="sequential", input_output_aliases=dict(in_place or {})
+        _register(name),
+        results,
+        vmap_method="sequential",
+        input_output_aliases=dict(in_place or {}),
     )(*arguments, **attributes)

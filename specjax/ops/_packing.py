@@ -35,7 +35,9 @@ class Packer:
             matrix = self._pack(matrix, gated)
             bias = None if bias is None else _panels(bias, gated).ravel()
         on_device = None if bias is None else self.vector(bias)
-        return Weights(self._put(matrix), on_device, inputs, columns // 2 if gated else columns, gated)
+        return Weights(
+            self._put(matrix), on_device, inputs, columns // 2 if gated else columns, gated
+        )
 
     def vector(self, values: np.ndarray) -> jax.Array:
         """A bias or a norm's scale, as float32 beside the matrices."""
