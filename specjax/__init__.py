@@ -1,13 +1,8 @@
 """Speculative decoding for JAX: several tokens a pass, and the same output."""
 
-from specjax import drafters, ops
-from specjax._generate import generate, init
-from specjax._pace import Cost
-from specjax._protocols import Block, Context, Drafter, Output, Pass, Proposal, Setup, Target
-from specjax._round import propose, step, verify
-from specjax._state import Info, Result, State, finish
-from specjax._status import Status
-from specjax._tune import tune
+# ruff: noqa: F403, F405
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "Block",
@@ -33,3 +28,18 @@ __all__ = [
     "tune",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from specjax import drafters, ops
+    from specjax._api import *
+else:
+    # JAX takes a second to import, which the command's help and its errors should not wait for.
+    def __getattr__(name: str) -> Any:
+        if name in ("drafters", "ops"):
+            return importlib.import_module(f"specjax.{name}")
+        if name in __all__:
+            return getattr(importlib.import_module("specjax._api"), name)
+        raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -9,7 +9,7 @@ from specjax.ops import _native
 
 IMPORT = """
 import json, sys
-import specjax
+from specjax import *
 from jax._src import xla_bridge
 print(json.dumps({"modules": list(sys.modules), "started": xla_bridge.backends_are_initialized()}))
 """

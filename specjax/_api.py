@@ -1,0 +1,10 @@
+"""What `specjax` exports, imported on first use."""
+
+# ruff: noqa: F401
+from specjax._generate import generate, init
+from specjax._pace import Cost
+from specjax._protocols import Block, Context, Drafter, Output, Pass, Proposal, Setup, Target
+from specjax._round import propose, step, verify
+from specjax._state import Info, Result, State, finish
+from specjax._status import Status
+from specjax._tune import tune
