@@ -1,0 +1,83 @@
+"""The command's flags."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from specjax._cli import _terminal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MAX_NODES = 1024
+_MAX_INT32 = 2**31 - 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _terminal.note(f"specjax: error: {message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="specjax", description="Speculative decoding for JAX.", allow_abbrev=False)
+    commands = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a flag is added.
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument(
+            "--model", default=DEFAULT_MODEL, help="hub id or folder (default: %(default)s)"
+        )
+        return sub
+
+    generate = command("generate", "Answer a prompt.")
+    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    _add_decoding(generate, default_budget=256, least_budget=0)
+    generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    generate.add_argument(
+        "--compare", action="store_true", help="also decode plainly; compare speed and output"
+    )
+
+    bench = command("bench", "Time speculative against plain decoding on a file of prompts.")
+    bench.add_argument(
+        "file", metavar="FILE", type=Path, help='JSON lines, each with "prompt" or "turns"'
+    )
+    _add_decoding(bench, default_budget=128, least_budget=2)
+    bench.add_argument(
+        "--nodes",
+        metavar="N",
+        type=_integer(2, _MAX_NODES),
+        help="the largest tree, root included (default: the drafter's own)",
+    )
+    bench.add_argument(
+        "--fresh", action="store_true", help="empty the drafter's tables before each prompt"
+    )
+    bench.add_argument("--fixed", action="store_true", help="run the whole tree in every round")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    command("tune", "Measure what a pass costs on this machine, for generate and bench to use.")
+    return root
+
+
+def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budget: int) -> None:
+    sub.add_argument(
+        "--drafter",
+        default="recycle",
+        help="recycle, lookup, none, or a draft model's hub id or folder (default: %(default)s)",
+    )
+    sub.add_argument(
+        "--max-new-tokens",
+        metavar="N",
+        type=_integer(least_budget, _MAX_INT32),
+        default=default_budget,
+        help="the longest answer (default: %(default)s)",
+    )
+
+
+def _integer(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected {least} to {most}, got {text}")
+        return int(text)
+
+    return integer

@@ -1,0 +1,32 @@
+"""The user's cache folder, and JAX's compiled programs in it."""
+
+import os
+import sys
+from pathlib import Path
+
+import jax
+
+
+def folder() -> Path:
+    if os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")):
+        return Path(base, "specjax")
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "specjax"
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up or turned it off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    try:
+        programs = folder() / "programs"
+        # JAX runs what it finds here, so nobody else may write to it.
+        programs.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home.
+        return
+    if not os.access(programs, os.W_OK):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(programs))
+    # By default JAX skips programs that compile in under a second, and those add up.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,77 @@
+"""Keeps what `specjax tune` measured: one JSON file for each model on each kind of machine."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import specjax
+from specjax import _pace
+from specjax._cli import _cache, _terminal
+from specjax.ops import _cpu, _native
+
+_VERSION = 1
+
+
+def setup(model: str, target: Any) -> dict[str, Any]:
+    """What the time of a pass depends on."""
+    folder = Path(os.path.expanduser(model))
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return {
+        "model": str(folder.resolve()) if folder.is_dir() else model,
+        "dtype": str(target.dtype),
+        "device": jax.devices()[0].device_kind,
+        "instruction_set": None if _native.why_missing() else _cpu.instruction_set(),
+        "cores": len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count(),
+    }
+
+
+def save(key: dict[str, Any], cost: specjax.Cost) -> Path:
+    record = {
+        "version": _VERSION,
+        "setup": key,
+        "rows": np.asarray(cost.rows).tolist(),
+        "seconds": np.asarray(cost.seconds).tolist(),
+    }
+    path = _path(key)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A reader sees the old file or the new one, never half of it.
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        partial.write_text(json.dumps(record, indent=2) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path
+
+
+def load(key: dict[str, Any], target: Any) -> specjax.Cost | None:
+    """The stored cost, or None for the platform's default. A bad file is reported and skipped."""
+    try:
+        path = _path(key)
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, RuntimeError):  # RuntimeError: no home.
+        return None
+    except OSError as error:
+        _terminal.note(f"specjax: warning: not using {error.filename}: {error.strerror}")
+        return None
+    try:
+        record = json.loads(data)
+        if record["version"] <= _VERSION:
+            cost = specjax.Cost(np.array(record["rows"]), np.array(record["seconds"]))
+            _pace.cost_table(cost, target)  # Raises now what `init` would raise later.
+            return cost
+        problem = "a newer specjax wrote it"
+    except (ValueError, TypeError, KeyError):
+        problem = "it is damaged"
+    _terminal.note(f"specjax: warning: not using {path}: {problem}. Run specjax tune again.")
+    return None
+
+
+def _path(key: dict[str, Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return _cache.folder() / "costs" / f"{digest[:16]}.json"

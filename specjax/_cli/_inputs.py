@@ -1,0 +1,51 @@
+"""What can be read and checked in a moment, before JAX is imported and weights are fetched."""
+
+import os
+
+from specjax._checkpoint import Checkpoint
+from specjax._cli import _terminal
+from specjax.text._tokenizer import Tokenizer
+
+_BUILT_IN_DRAFTERS = ("recycle", "lookup", "none")
+
+
+class PromptEncoder:
+    """Turns a prompt into ids that the model has room for."""
+
+    def __init__(self, model: str, raw: bool = False) -> None:
+        checkpoint = Checkpoint(model)
+        self._context = _config(checkpoint).get("max_position_embeddings")
+        self.tokenizer = Tokenizer(checkpoint)
+        self._raw = raw or self.tokenizer.chat_template is None
+        if self._raw and not raw:
+            _terminal.note(f"{model} has no chat template, so it will continue the bare text.")
+
+    def __call__(self, text: str) -> list[int]:
+        if self._raw:
+            tokens = self.tokenizer.encode(text)
+        else:
+            tokens = self.tokenizer.encode_chat([{"role": "user", "content": text}])
+        if isinstance(self._context, int) and len(tokens) >= self._context:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, and the model's context holds"
+                f" {self._context}, answer included"
+            )
+        return tokens
+
+
+def check_drafter(name: str) -> None:
+    if name in _BUILT_IN_DRAFTERS:
+        return
+    # A misspelt built-in name is far likelier than a hub id with no owner.
+    if "/" not in name and not os.path.isdir(name):
+        raise ValueError(
+            f"--drafter must be {', '.join(_BUILT_IN_DRAFTERS)}, a hub id or a folder, got {name!r}"
+        )
+    _config(Checkpoint(name))
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, object]:
+    config = checkpoint.json("config.json")
+    if config is None:
+        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
+    return config

@@ -1,0 +1,25 @@
+"""Loads the target and the drafter that the flags name."""
+
+from typing import Any
+
+from specjax import drafters, models
+from specjax._cli import _cache, _terminal
+
+
+def load_model(name: str) -> Any:
+    _cache.keep_compiled_programs()
+    _terminal.progress(f"Loading {name}...")
+    return models.from_pretrained(name)
+
+
+def load_drafter(name: str, nodes: int | None = None) -> Any:
+    size: dict[str, Any] = {} if nodes is None else {"nodes": nodes}
+    match name:
+        case "none":
+            return None
+        case "recycle":
+            return drafters.Recycle(**size)
+        case "lookup":
+            return drafters.Lookup(**size)
+        case _:
+            return drafters.DraftModel(load_model(name), **size)

@@ -1,0 +1,75 @@
+"""Reads prompts from what people type and save."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Prompt(NamedTuple):
+    text: str
+    category: str
+    line: int
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """UTF-8, or what a byte order mark names, with every line ending as a newline."""
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(f"{source}, line {line}: not valid text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """One JSON object a line, with a `prompt` or Spec-Bench's `turns` (the first is used)."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    prompts = []
+    # Not `splitlines`, which also breaks at separators that a JSON string may hold.
+    for number, line in enumerate(decode_text(data, str(path)).split("\n"), start=1):
+        # Files that were joined have byte order marks in the middle.
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                prompts.append(_prompt(_parse(line), number))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+    if not prompts:
+        raise ValueError(f"{path} has no prompts")
+    return prompts
+
+
+def _parse(line: str) -> dict[str, Any]:
+    expected = 'expected one object a line, such as {"prompt": "Hello"}'
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON at column {error.colno}; {expected}") from None
+    if not isinstance(record, dict):
+        raise ValueError(expected)
+    return record
+
+
+def _prompt(record: dict[str, Any], line: int) -> Prompt:
+    text, turns = record.get("prompt"), record.get("turns")
+    if text is None and isinstance(turns, list) and turns:
+        text = turns[0]
+    if not isinstance(text, str):
+        raise ValueError('expected a string in "prompt", or a list of strings in "turns"')
+    if not text.strip():
+        raise ValueError("the prompt is empty")
+    category = record.get("category")
+    name = "" if category is None else str(category).strip()
+    return Prompt(text, name or "uncategorised", line)

@@ -1,0 +1,37 @@
+"""Writes text that came from a model, a file or a server without letting it drive the terminal."""
+
+import re
+import sys
+
+# C0 and C1 controls other than tab and newline. Every escape sequence starts with one of them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Spells out control characters. It has no state, so it can be applied piece by piece."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    return harmless(" ".join(text.split()))
+
+
+def write(text: str) -> None:
+    """Sends text to stdout at once: unchanged and as UTF-8 to a file or pipe, tamed to a person."""
+    if sys.stdout.isatty():
+        data = harmless(text).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode(errors="replace")
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def note(message: str) -> None:
+    """One line of statistics, a warning or an error."""
+    print(one_line(message), file=sys.stderr, flush=True)
+
+
+def progress(message: str) -> None:
+    """A note that matters only to a person who is waiting."""
+    if sys.stderr.isatty():
+        note(message)

@@ -1,0 +1,23 @@
+"""`specjax tune`: measures what a pass costs, and keeps it."""
+
+import argparse
+
+import numpy as np
+
+import specjax
+from specjax._cli import _costs, _loading, _terminal
+
+
+def run(arguments: argparse.Namespace) -> None:
+    target = _loading.load_model(arguments.model)
+    _terminal.progress("Timing passes...")
+    cost = specjax.tune(target)
+    rows, seconds = np.asarray(cost.rows), np.asarray(cost.seconds)
+    _terminal.write("rows  ms a pass  relative\n")
+    for count, time in zip(rows, seconds, strict=True):
+        _terminal.write(f"{count:4.0f}  {time * 1e3:9.2f}  {time / seconds[0]:8.2f}\n")
+    try:
+        path = _costs.save(_costs.setup(arguments.model, target), cost)
+    except OSError as error:
+        raise OSError(f"cannot save the costs ({error}); set XDG_CACHE_HOME") from error
+    _terminal.note(f"Saved to {path}; generate and bench will use it.")

@@ -1,0 +1,59 @@
+import json
+import time
+
+import jax
+import pytest
+
+import specjax
+from specjax import drafters, models
+from specjax._cli import _decoder
+
+
+@pytest.fixture
+def bench(command, tmp_path):
+    def bench(prompts, *flags):
+        path = tmp_path / "prompts.jsonl"
+        path.write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+        return command("bench", path, "--max-new-tokens", 24, *flags)
+
+    return bench
+
+
+def test_the_table_has_each_category_and_a_total(bench):
+    outcome = bench([{"prompt": "hi", "category": "chat"}, {"turns": ["yo"], "category": "qa"}])
+    rows = [line.split() for line in outcome.out.splitlines()[3:] if line[0] != "-"]
+    assert [(row[0], row[-1]) for row in rows] == [("chat", "1/1"), ("qa", "1/1"), ("total", "2/2")]
+
+
+def test_tables_are_carried_unless_fresh_and_never_warmed_by_the_prompt_itself(bench):
+    twice = [{"prompt": "hi", "category": name} for name in ("first", "second")]
+
+    def tokens_per_round(*flags):
+        categories = json.loads(bench(twice, "--json", "--fixed", *flags).out)["categories"]
+        return [summary["speculative"]["tokens_per_round"] for summary in categories.values()]
+
+    first, second = tokens_per_round()  # This one compiles.
+    assert second > first
+    assert tokens_per_round("--fresh") == [first, first]
+
+
+def test_a_prompt_that_is_too_long_is_reported_by_line(bench):
+    outcome = bench([{"prompt": "hi"}, {"prompt": "x" * 200}])
+    assert outcome.status == 1
+    assert "line 2: the prompt has 212 tokens" in outcome.err
+
+
+def test_compilation_is_not_timed(model, monkeypatch):
+    init = specjax.init
+
+    @jax.jit
+    def slow_to_compile():
+        time.sleep(1)
+
+    def slow_init(*arguments, **options):
+        slow_to_compile()
+        return init(*arguments, **options)
+
+    monkeypatch.setattr(specjax, "init", slow_init)
+    run = _decoder.Decoder(models.from_pretrained(model), drafters.Lookup(), 24).measure([5] * 14)
+    assert run.prefill_seconds + run.decode_seconds < 0.5

@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+
+import specjax
+from specjax._cli import _costs
+
+KEY = {"model": "a/b", "cores": 2}
+COST = specjax.Cost(np.array([1.0, 8.0]), np.array([0.25, 0.5]))
+
+
+def test_generate_uses_what_tune_measured(command, monkeypatch):
+    costs, init = [], specjax.init
+
+    def spy(*arguments, cost, **options):
+        costs.append(cost)
+        return init(*arguments, cost=cost, **options)
+
+    monkeypatch.setattr(specjax, "init", spy)
+    command("generate", "hi", "--max-new-tokens", 24)
+    table = command("tune").out.splitlines()[1:]
+    assert command("generate", "hi", "--max-new-tokens", 24).status == 0
+    assert costs[0] is None
+    assert costs[1].rows.tolist() == [float(line.split()[0]) for line in table]
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return _costs.save(KEY, COST)
+
+
+def test_costs_belong_to_one_setup(saved):
+    assert _costs.load(KEY, None).seconds.tolist() == [0.25, 0.5]
+    assert _costs.load(KEY | {"cores": 4}, None) is None
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"version": 2}, "a newer specjax wrote it"),
+        ({"version": None}, "it is damaged"),
+        ({"seconds": [0.25]}, "it is damaged"),
+        ({"seconds": [0.25, float("nan")]}, "it is damaged"),
+        ({"rows": [8, 1]}, "it is damaged"),
+        (None, "it is damaged"),
+    ],
+)
+def test_a_bad_file_is_reported_and_not_used(saved, capsys, change, problem):
+    text = saved.read_text()
+    saved.write_text(json.dumps(json.loads(text) | change) if change else text[:-9])
+    assert _costs.load(KEY, None) is None
+    assert f"{saved}: {problem}" in capsys.readouterr().err
