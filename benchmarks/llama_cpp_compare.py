@@ -1,0 +1,208 @@
+"""Runs specjax beside llama.cpp, prompt by prompt, on the same weights, token ids and cores.
+
+    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl --sweep   # finds llama.cpp's best settings
+    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl           # compares, using them
+
+The first use builds llama.cpp and converts the model, which needs CMake, a C++20 compiler and room
+for PyTorch. Both sides use every core that the process may run on; restrict them with `taskset`.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import llama_cpp_setup
+from llama_cpp_peer import Peer, Setting
+from llama_cpp_sweep import sweep
+
+from specjax._cli import _arguments, _costs, _inputs, _loading, _prompts
+from specjax._cli._decoder import Decoder
+from specjax._cli._run import Run, ratio, speed
+
+# Used until a sweep has chosen better ones.
+LLAMA_MODES = {
+    "llama": Setting(),
+    "llama-lookup": Setting(lookup="cache", drafts=3),
+    "llama-q8": Setting("q8_0"),
+}
+# The drafter, and whether it keeps its tables from prompt to prompt.
+SPECJAX_MODES = {
+    "plain": ("none", False),
+    "recycle": ("recycle", True),
+    "recycle-fresh": ("recycle", False),
+    "lookup": ("lookup", False),
+}
+BUDGET = 128
+SWEEP_PROMPTS = 6
+# Threads spin for a moment after their last job before they sleep.
+SETTLE_SECONDS = 0.1
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    modes = [*LLAMA_MODES, *SPECJAX_MODES]
+    parser.add_argument("prompts", type=Path, help="a file that `specjax bench` reads")
+    parser.add_argument("--model", default=_arguments.DEFAULT_MODEL)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--limit", type=int, help="use this many prompts, evenly spaced")
+    parser.add_argument("--sweep", action="store_true", help="choose llama.cpp's settings and stop")
+    parser.add_argument("--work", type=Path, default=Path("build/llama.cpp"))
+    parser.add_argument("--output", type=Path, help="default: MODEL.results.json in --work")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    model, work = arguments.model, arguments.work.resolve()
+    prompts = _prompts.read_prompts(arguments.prompts)
+    count = min(
+        len(prompts), arguments.limit or (SWEEP_PROMPTS if arguments.sweep else sys.maxsize)
+    )
+    prompts = [prompts[(2 * i + 1) * len(prompts) // (2 * count)] for i in range(count)]
+    encode = _inputs.PromptEncoder(model)
+    encoded = [encode(prompt.text) for prompt in prompts]
+
+    jax.config.update("jax_platforms", "cpu")
+    target = _loading.load_model(model)
+    setup = _costs.setup(model, target)
+    work.mkdir(parents=True, exist_ok=True)
+    start_peer = functools.partial(
+        Peer, work, model, setup["cores"], max(map(len, encoded)), BUDGET, target.eos_token_ids
+    )
+    stem = llama_cpp_setup.file_stem(model)
+    sweep_file = work / f"{stem}.sweep.json"
+    if arguments.sweep:
+        write_json(sweep_file, swept := sweep(start_peer, encoded))
+        print(json.dumps(swept["chosen"], indent=2))
+        return
+
+    settings = LLAMA_MODES | {"prefill": Setting()}
+    swept = json.loads(sweep_file.read_text()) if sweep_file.exists() else {}
+    settings |= {mode: Setting(**fields) for mode, fields in swept.get("chosen", {}).items()}
+    if not swept:
+        print("No --sweep has been run for this model: llama.cpp may be slow.", file=sys.stderr)
+    cost = _costs.load(setup, target)
+    record: dict[str, Any] = {
+        "setup": setup | {"jax": jax.__version__, "tuned": cost is not None, "budget": BUDGET},
+        "llama_cpp": {
+            "vendored_by": f"llama-cpp-python {llama_cpp_setup.VERSION}",
+            "settings": {mode: setting._asdict() for mode, setting in settings.items()},
+            "sweep": swept,
+        },
+    }
+
+    with contextlib.closing(start_peer()) as peer:
+        measures: dict[str, Callable[[list[int]], Run]] = {}
+        for mode in arguments.modes:
+            if mode in LLAMA_MODES:
+                measures[mode] = functools.partial(measure_llama, peer, settings, mode)
+            else:
+                name, carry = SPECJAX_MODES[mode]
+                drafter = _loading.load_drafter(name)
+                measures[mode] = Decoder(target, drafter, BUDGET, cost, carry=carry).measure
+        for done, (runs, idle) in enumerate(interleave(measures, encoded, peer), start=1):
+            record |= {
+                "prompts": [{"line": p.line, "category": p.category} for p in prompts[:done]],
+                "summary": summarise(runs),
+                "idle_side_cpu_seconds": idle,
+                "runs": {mode: [run._asdict() for run in runs[mode]] for mode in runs},
+            }
+            write_json(arguments.output or work / f"{stem}.results.json", record)
+            print(f"{done} of {len(prompts)} prompts", file=sys.stderr)
+    print_summary(summarise(runs), len(prompts))
+    print("CPU seconds used while the other side was timed:", idle)
+
+
+def measure_llama(peer: Peer, settings: dict[str, Setting], mode: str, prompt: list[int]) -> Run:
+    """Each mode is credited with llama.cpp's fastest bf16 prefill."""
+    prefill_seconds, _ = peer.prefill(settings["prefill"], prompt)
+    return peer.measure(settings[mode], prompt)._replace(prefill_seconds=prefill_seconds)
+
+
+def interleave(
+    measures: dict[str, Callable[[list[int]], Run]], prompts: list[list[int]], peer: Peer
+) -> Iterator[tuple[dict[str, list[Run]], dict[str, float]]]:
+    """After each prompt: the runs so far, and the CPU time that each side used while idle."""
+    runs: dict[str, list[Run]] = {mode: [] for mode in measures}
+    idle = {"specjax": 0.0, "llama.cpp": 0.0}
+    for index, prompt in enumerate(prompts):
+        # A machine's speed drifts, so the order is reversed for every other prompt.
+        for mode in reversed(measures) if index % 2 else measures:
+            side, clock = (
+                ("specjax", time.process_time)
+                if mode in LLAMA_MODES
+                else ("llama.cpp", peer.cpu_seconds)
+            )
+            time.sleep(SETTLE_SECONDS)
+            before = clock()
+            runs[mode].append(measures[mode](prompt))
+            idle[side] += clock() - before
+        yield runs, {side: round(seconds, 3) for side, seconds in idle.items()}
+
+
+def summarise(runs: dict[str, list[Run]]) -> dict[str, dict[str, Any]]:
+    rates = {mode: speed(runs[mode]).decode_tokens_per_second or 0.0 for mode in runs}
+    baselines = {
+        "llama": rates.get("llama"),
+        "llama-best-bf16": max(rates.get("llama", 0.0), rates.get("llama-lookup", 0.0)),
+        "llama-q8": rates.get("llama-q8"),
+        "plain": rates.get("plain"),
+    }
+    peer_prefill = next(
+        (speed(runs[mode]).prefill_tokens_per_second for mode in runs if mode in LLAMA_MODES), None
+    )
+    summary = {}
+    for mode in runs:
+        own = speed(runs[mode])
+        summary[mode] = own._asdict() | {
+            "decode_ratio": {name: ratio(rates[mode], rate) for name, rate in baselines.items()},
+            "prefill_ratio": ratio(own.prefill_tokens_per_second, peer_prefill),
+        }
+        if "plain" in runs:
+            pairs = [(a.tokens, b.tokens) for a, b in zip(runs["plain"], runs[mode], strict=True)]
+            shared = sum(shared_length(*pair) for pair in pairs)
+            summary[mode]["identical_to_plain"] = sum(a == b for a, b in pairs)
+            # Two texts are unrelated once they part, so later tokens say nothing.
+            parted = sum(a != b for a, b in pairs)
+            summary[mode]["agreement_with_plain"] = shared / (shared + parted)
+    return summary
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    shorter = min(len(a), len(b))
+    return next((i for i in range(shorter) if a[i] != b[i]), shorter)
+
+
+def print_summary(summary: dict[str, dict[str, Any]], prompts: int) -> None:
+    header = ("decode/s", "a round", "x llama", "x best", "x q8", "x plain", "prefill/s", "x llama")
+    print(f"{'':14}", *(f"{title:>9}" for title in header), " against specjax's plain decoding")
+    for mode, row in summary.items():
+        figures = (
+            *(row["decode_tokens_per_second"], row["tokens_per_round"]),
+            *row["decode_ratio"].values(),
+            *(row["prefill_tokens_per_second"], row["prefill_ratio"]),
+        )
+        cells = [f"{figure:9.2f}" if figure else f"{'-':>9}" for figure in figures]
+        if "identical_to_plain" in row:
+            cells.append(f" {row['identical_to_plain']}/{prompts} identical,")
+            cells.append(f"{row['agreement_with_plain']:.1%} of tokens agree")
+        print(f"{mode:14}", *cells)
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(record) + "\n")
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    main()
