@@ -2,5 +2,6 @@
 
 from specjax.drafters._draft_model import DraftModel
 from specjax.drafters._lookup import Lookup
+from specjax.drafters._recycle import Recycle
 
-__all__ = ["DraftModel", "Lookup"]
+__all__ = ["DraftModel", "Lookup", "Recycle"]

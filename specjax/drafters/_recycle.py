@@ -1,0 +1,136 @@
+"""Drafts from the request's own text and from logits that the target has already computed."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specjax import ops
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, record, static, text_at
+from specjax.drafters import _successors
+from specjax.drafters._chances import chances
+from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW
+from specjax.ops._checks import MAX_NODES, Arguments, static_int
+from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import take
+from specjax.ops._ranking import top_k
+
+_WIDTH = 6  # nodes expanded at each depth
+_CHILDREN = 10  # offered to each
+_SHARPNESS = 1.0
+
+
+@record
+class _Memory:
+    table: jax.Array
+    requests: jax.Array  # int32 []: how many it has seen
+
+
+@record
+class _State:
+    memory: _Memory
+    request: jax.Array  # int32 [B]: a number that keeps each request's own text apart
+    implementation: Implementation = static()
+
+
+@record
+class Recycle:
+    """Drafts the likeliest tree from two sources that cost no model pass.
+
+    One is what followed the same suffix earlier in the request. The other is what the target
+    predicted after the same few tokens, at any prompt position or tree node, rejected ones too
+    (Token Recycling, Luo et al., arXiv 2408.08696). Pass `result.memory` to the next call to keep
+    those predictions.
+
+    Attributes:
+        nodes: the tree's size, the root included.
+    """
+
+    nodes: int = static(28)
+
+    def __post_init__(self) -> None:
+        static_int("nodes", self.nodes, 1, MAX_NODES)
+
+    def init(self, setup: Setup) -> _State:
+        static_int("the vocabulary's size, for Recycle,", setup.vocab_size, 1, 1 << TOKEN_BITS)
+        memory = setup.memory
+        if memory is None:
+            memory = _Memory(jnp.zeros(_successors.SHAPE, jnp.int32), jnp.int32(0))
+        if not isinstance(memory, _Memory):
+            raise TypeError(
+                f"memory must be a Recycle's result.memory, got {type(memory).__name__}"
+            )
+        Arguments().shape("memory", memory.table.shape, "{} {}".format(*_successors.SHAPE))
+        return _State(memory, jnp.zeros(setup.batch, jnp.int32), setup.implementation)
+
+    def observe(self, state: _State, seen: Pass) -> _State:
+        block, memory = seen.block, state.memory
+        fresh = (block.start == 0) & (seen.count > 0)
+        request = jnp.where(fresh, memory.requests + fresh.cumsum(dtype=jnp.int32), state.request)
+        old = _successors.look_up(
+            memory.table, _windows(block, seen.text), block.positions, request
+        )
+        table = _successors.blend(memory.table, old, *_observations(seen, state.implementation))
+        memory = _Memory(table, memory.requests + fresh.sum(dtype=jnp.int32))
+        return dataclasses.replace(state, memory=memory, request=request)
+
+    def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
+        def deepen(
+            carry: tuple[ops.Beam, jax.Array, jax.Array],
+        ) -> tuple[ops.Beam, jax.Array, jax.Array]:
+            beam, windows, positions = carry
+            entries = _successors.look_up(state.memory.table, windows, positions, state.request)
+            tokens, probs = chances(entries)
+            probs, best = top_k(
+                probs, _CHILDREN, beam.frontier >= 0, implementation=state.implementation
+            )
+            beam = ops.grow_beam(beam, take(tokens, best), probs)
+            older = jnp.take_along_axis(windows[..., :-1], beam.origins[..., None], 1, mode="clip")
+            newest = take(beam.tokens, beam.frontier)[..., None]
+            return beam, jnp.concatenate([newest, older], -1), positions + 1
+
+        window = context.last(WINDOW)[:, ::-1]
+        beam = ops.start_beam(window[:, 0], nodes=self.nodes, width=_WIDTH)
+        beam = beam._replace(frontier=jnp.where(context.wanted[:, None], beam.frontier, -1))
+        beam, _, _ = jax.lax.while_loop(
+            lambda carry: (carry[0].frontier >= 0).any(),
+            deepen,
+            (
+                beam,
+                window[:, None].repeat(_WIDTH, 1),
+                (context.lengths[:, None] - 1).repeat(_WIDTH, 1),
+            ),
+        )
+        return state, Proposal(beam.tokens, beam.parents, beam.chances > 0, beam.chances)
+
+
+def _windows(block: Block, text: jax.Array) -> jax.Array:
+    """int32 [B, T, WINDOW]: each node's token, its ancestors', then the text's; newest first."""
+    # Put the committed text before the tree as a chain, so that one walk up covers both.
+    tokens = jnp.concatenate([text_at(text, block.start - WINDOW, WINDOW), block.tokens], 1)
+    chain = jnp.broadcast_to(jnp.arange(-1, WINDOW - 1, dtype=jnp.int32), (len(tokens), WINDOW))
+    parents = jnp.concatenate([chain, block.parents + WINDOW], 1)
+    columns, node = [block.tokens], block.parents + WINDOW
+    for _ in range(WINDOW - 1):
+        columns.append(take(tokens, node))
+        node = take(parents, node)
+    return jnp.stack(columns, -1)
+
+
+def _observations(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array]:
+    """Tokens and probabilities [B, T, S, K]: what each node has to teach each source."""
+    logits, valid = seen.output.logits, seen.block.valid
+    known = min(SUCCESSORS, logits.shape[-1])
+    best, predicted = top_k(logits, known, valid, implementation=implementation)
+    probs = jax.nn.softmax(best * _SHARPNESS)
+    spare = (0, 0), (0, 0), (0, SUCCESSORS - known)
+    predicted, probs = jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
+
+    on_path = seen.path[:, None] == jnp.arange(valid.shape[1], dtype=jnp.int32)[None, :, None]
+    followed = jnp.where(on_path, seen.tokens[:, None], -1).max(-1, keepdims=True)
+    certain = (followed >= 0) & (jnp.arange(SUCCESSORS)[None, None] == 0)
+    recycled = RECYCLED[None, None, :, None]
+    return (
+        jnp.where(recycled, predicted[:, :, None], followed[:, :, None]).clip(0),
+        jnp.where(recycled, probs[:, :, None], certain[:, :, None].astype(jnp.float32)),
+    )

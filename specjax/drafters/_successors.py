@@ -1,0 +1,105 @@
+"""Hash tables of what tends to follow a context, one table for each kind of context."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+WINDOW = 8  # tokens in a context
+SUCCESSORS = 6  # kept for each
+TOKEN_BITS = 20
+_ONE = (1 << (31 - TOKEN_BITS)) - 1  # a probability of 1, in the bits above the token's
+_POSITION, _REQUEST = WINDOW, WINDOW + 1  # the other two fields of a context
+
+
+class Source(NamedTuple):
+    recycled: bool  # whether it learns from the target's logits, or from the text itself
+    fields: tuple[int, ...]  # its key; 0 is the newest token
+    bits: int  # it has 2**bits entries
+    rate: float  # the least weight that a new observation gets
+
+
+def _last(count: int) -> tuple[int, ...]:
+    return tuple(range(count))
+
+
+SOURCES = (
+    Source(True, _last(1), 16, 0.15),
+    Source(True, _last(2), 17, 0.3),
+    Source(True, _last(3), 17, 0.3),
+    Source(True, (1,), 15, 0.15),
+    Source(True, (_POSITION, _REQUEST), 10, 0.3),
+    Source(False, (_REQUEST,), 8, 0.03),
+    Source(False, (*_last(1), _REQUEST), 14, 0.2),
+    Source(False, (*_last(2), _REQUEST), 14, 0.3),
+    Source(False, (*_last(4), _REQUEST), 14, 0.5),
+    Source(False, (*_last(8), _REQUEST), 14, 0.5),
+)
+RECYCLED = np.array([source.recycled for source in SOURCES])
+_SIZES = np.array([1 << source.bits for source in SOURCES], np.int32)
+_RATES = np.array([source.rate for source in SOURCES], np.float32)
+_MULTIPLIERS = np.array(
+    [
+        [
+            pow(0x9E3779B1, field + 1, 1 << 32) * (field in source.fields)
+            for field in range(WINDOW + 2)
+        ]
+        for source in SOURCES
+    ],
+    np.uint32,
+)
+SHAPE = int(_SIZES.sum()), 2 + SUCCESSORS  # an entry is its key, its count, then its successors
+
+
+class Entries(NamedTuple):
+    """What every source knows of some contexts. One that knows nothing has a count of 0."""
+
+    keys: jax.Array  # uint32 [..., S]
+    counts: jax.Array  # int32 [..., S]
+    tokens: jax.Array  # int32 [..., S, K]
+    probs: jax.Array  # float32 [..., S, K], descending
+
+
+def look_up(
+    table: jax.Array, windows: jax.Array, positions: jax.Array, request: jax.Array
+) -> Entries:
+    """For `windows` [B, T, WINDOW], newest token first, at `positions` [B, T] of `request` [B]."""
+    request = jnp.broadcast_to(request[:, None], positions.shape)
+    fields = jnp.concatenate([windows, positions[..., None], request[..., None]], -1)
+    keys = ((fields.astype(jnp.uint32) + 2)[:, :, None] * _MULTIPLIERS[None, None]).sum(
+        -1, dtype=jnp.uint32
+    )
+    keys = (keys ^ keys >> 15) * np.uint32(0x85EBCA6B)
+    keys ^= keys >> 13
+    rows = table.at[_slots(keys)].get(mode="promise_in_bounds")
+    rows = jnp.where((rows[..., 0].astype(jnp.uint32) == keys)[..., None], rows, 0)
+    packed = rows[..., 2:]
+    probs = (packed >> TOKEN_BITS).astype(jnp.float32) / _ONE
+    return Entries(keys, rows[..., 1], packed & (1 << TOKEN_BITS) - 1, probs)
+
+
+def blend(table: jax.Array, old: Entries, tokens: jax.Array, probs: jax.Array) -> jax.Array:
+    """Mixes new distributions [B, T, S, K] into the entries `old`; one with no mass is skipped.
+
+    Of several contexts with one key in one call, just one counts.
+    """
+    rate = jnp.maximum(1 / (old.counts + 1).astype(jnp.float32), _RATES[None, None])[..., None]
+    same = (old.tokens[..., :, None] == tokens[..., None, :]) & (old.probs > 0)[..., None]
+    kept = (1 - rate) * old.probs + rate * jnp.where(same, probs[..., None, :], 0).sum(-1)
+    added = jnp.where(same.any(-2), 0, rate * probs)
+    weights = (jnp.concatenate([kept, added], -1) * _ONE + 0.5).astype(jnp.int32).clip(0, _ONE)
+    packed = weights << TOKEN_BITS | jnp.concatenate([old.tokens, tokens], -1)
+    packed = jnp.where(weights > 0, packed, 0)
+    # Ranking by comparison: XLA's sort is slow on many short rows.
+    rank = (packed[..., None, :] > packed[..., :, None]).sum(-1, dtype=jnp.int32)
+    place = jax.lax.broadcasted_iota(jnp.int32, (*rank.shape, SUCCESSORS), rank.ndim)
+    best = jnp.where(rank[..., None] == place, packed[..., None], 0).max(-2)
+    header = jnp.stack([old.keys.astype(jnp.int32), (old.counts + 1).clip(max=1 << 20)], -1)
+    slots = jnp.where(probs[..., 0] > 0, _slots(old.keys), len(table))
+    return table.at[slots].set(jnp.concatenate([header, best], -1), mode="drop")
+
+
+def _slots(keys: jax.Array) -> jax.Array:
+    first = _SIZES.cumsum(dtype=np.int32) - _SIZES
+    return first[None, None] + (keys.astype(jnp.int32) & (_SIZES - 1)[None, None])
