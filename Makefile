@@ -13,7 +13,7 @@ CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 
 # Speculation pays where the answer repeats what the model has seen, as in an edit.
 define DEMO_PROMPT
-Rename the function to `summarize` and give the whole code again, with no explanation.
+Add type hints to this function.
 
 def stats(values):
     if not values:
@@ -24,7 +24,7 @@ def stats(values):
         median = ordered[middle]
     else:
         median = (ordered[middle - 1] + ordered[middle]) / 2
-    mean = sum(ordered) / len(ordered)
+    mean = sum(values) / len(values)
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
