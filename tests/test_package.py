@@ -7,6 +7,7 @@ import pytest
 
 from specjax.ops import _native
 
+# The package loads its names on first use, so ask for them all.
 IMPORT = """
 import json, sys
 from specjax import *
