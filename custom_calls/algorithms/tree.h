@@ -1,11 +1,30 @@
 // One request's draft tree. Node 0 is the root, and -1 means none.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace specjax {
 
 constexpr int kMaxNodes = 1024;
+
+// A mask row that marks only `node`.
+inline const bool* only(int node) {
+  static constexpr auto window = [] {
+    std::array<bool, 2 * kMaxNodes> flags{};
+    flags[kMaxNodes] = true;
+    return flags;
+  }();
+  return window.data() + kMaxNodes - node;
+}
+
+// Makes a node's mask row from its parent's. Setting one byte of a copy would stall the load that
+// reads this row for a child.
+inline void extend_row(int nodes, const bool* __restrict parent_row, int node,
+                       bool* __restrict row) {
+  const bool* own = only(node);
+  for (int column = 0; column < nodes; ++column) row[column] = parent_row[column] | own[column];
+}
 
 struct Tree {
   int32_t* parents;
@@ -18,6 +37,9 @@ struct Tree {
 
 // Takes any `parents`, and drops the nodes that do not hang from the root.
 void build_tree(int nodes, const int32_t* parents, const bool* valid, const Tree& tree);
+
+// The last node before `node` that its row of a mask marks, or -1.
+int32_t last_seen(const bool* row, int node);
 
 // Lists each node's children in ascending order. Every parent is a node or -1.
 void link_children(int nodes, const int32_t* parents, int32_t* first_child, int32_t* next_sibling);

@@ -20,7 +20,7 @@ DenseCache dense_cache(const ffi::AnyBuffer& buffer, int64_t axis) {
 
 ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer new_rows, Ints start,
                    Out<ffi::AnyBuffer> after, int64_t axis) {
-  SPECJAX_REQUIRE(before.untyped_data() == after->untyped_data() || before.size_bytes() == 0);
+  SPECJAX_REQUIRE(updated_in_place(before, *after));
   SPECJAX_REQUIRE(has_slot_axis(*after, axis) && has_slot_axis(new_rows, axis));
   const DenseCache cache = dense_cache(*after, axis), rows = dense_cache(new_rows, axis);
   SPECJAX_REQUIRE(rows.batch == cache.batch && rows.planes == cache.planes &&
@@ -31,7 +31,7 @@ ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer n
 
 ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Ints path, Ints count,
                     Out<ffi::AnyBuffer> after, int64_t axis) {
-  SPECJAX_REQUIRE(before.untyped_data() == after->untyped_data() || before.size_bytes() == 0);
+  SPECJAX_REQUIRE(updated_in_place(before, *after));
   SPECJAX_REQUIRE(has_slot_axis(*after, axis));
   const DenseCache cache = dense_cache(*after, axis);
   const int64_t width = extent(path, 1);

@@ -22,6 +22,11 @@ bool have_shape(std::initializer_list<int64_t> shape, const Buffers&... buffers)
   return (matches(buffers.dimensions()) && ...);
 }
 
+template <typename Buffer>
+bool updated_in_place(const Buffer& argument, const Buffer& result) {
+  return argument.untyped_data() == result.untyped_data() || result.element_count() == 0;
+}
+
 // Runs `body` for each request, where one takes about `work` simple operations. Threads claim
 // runs of requests, since a claim costs as much as a small request.
 template <typename Body>

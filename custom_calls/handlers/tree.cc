@@ -24,6 +24,17 @@ ffi::Error BuildTree(ffi::ThreadPool pool, Ints parents, Bools valid, Out<Ints> 
   return ffi::Error::Success();
 }
 
+ffi::Error ParentsFromMask(ffi::ThreadPool pool, Bools visible, Out<Ints> parents) {
+  const int64_t batch = extent(visible, 0), nodes = extent(visible, 1);
+  SPECJAX_REQUIRE(have_shape({batch, nodes, nodes}, visible) && have_shape({batch, nodes}, *parents));
+  for_each_request(pool, batch, nodes * nodes / 4, [&](int64_t b) {
+    for (int64_t node = 0, at = b * nodes; node < nodes; ++node, ++at) {
+      parents->typed_data()[at] = last_seen(visible.typed_data() + at * nodes, node);
+    }
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error VerifyGreedy(ffi::ThreadPool pool, Ints tokens, Ints parents, Ints target_tokens,
                         Bools valid, Bools forced, Out<Ints> emitted, Out<Ints> count,
                         Out<Ints> path) {
@@ -69,6 +80,9 @@ SPECJAX_HANDLER(build_tree, BuildTree,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
                     .Arg<Ints>().Arg<Bools>()
                     .Ret<Ints>().Ret<Bools>().Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Bools>());
+
+SPECJAX_HANDLER(parents_from_mask, ParentsFromMask,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Bools>().Ret<Ints>());
 
 SPECJAX_HANDLER(verify_greedy, VerifyGreedy,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()

@@ -1,19 +1,32 @@
-"""The operations of a speculative round: arrays in, arrays out."""
+"""The operations of a speculative round: arrays in, arrays out.
+
+B is the number of requests, N a tree's nodes, root included, and A the most tokens that a round
+emits. Indices go in as any integer type and come out as int32, with -1 for none. All but the beam's
+functions take `implementation`: "xla", "ffi" (C++, on CPUs), or None for the faster of them.
+"""
 
 from specjax.ops._expand import Beam, grow_beam, start_beam
 from specjax.ops._kv import commit_kv, write_kv
-from specjax.ops._tree import Tree, build_tree
+from specjax.ops._slots import accepted_slots, read_slots, write_slots
+from specjax.ops._tokens import pending_tokens, shift_tokens
+from specjax.ops._tree import Tree, build_tree, parents_from_mask
 from specjax.ops._verify import Accepted, truncate, verify_greedy
 
 __all__ = [
     "Accepted",
     "Beam",
     "Tree",
+    "accepted_slots",
     "build_tree",
     "commit_kv",
     "grow_beam",
+    "parents_from_mask",
+    "pending_tokens",
+    "read_slots",
+    "shift_tokens",
     "start_beam",
     "truncate",
     "verify_greedy",
     "write_kv",
+    "write_slots",
 ]

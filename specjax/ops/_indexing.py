@@ -27,6 +27,17 @@ def take(values: jax.Array, index: jax.Array) -> jax.Array:
     )
 
 
+def packed_bounds(lengths: jax.Array, size: int) -> jax.Array:
+    """Where runs of these uint32 lengths begin if laid end to end, then where the last one ends.
+
+    Bounds stop at `size`, however large the lengths.
+    """
+    limit = jnp.uint32(size)
+    ends = jnp.minimum(jnp.cumsum(jnp.minimum(lengths, limit), dtype=jnp.uint32), limit)
+    # The sum may wrap around, but only after it has reached the limit once.
+    return jnp.pad(jax.lax.cummax(ends).astype(jnp.int32), (1, 0))
+
+
 def first_true(flags: jax.Array) -> jax.Array:
     """The index of the first true entry along the last axis, or -1."""
     size = flags.shape[-1]

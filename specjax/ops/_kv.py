@@ -36,11 +36,9 @@ def write_kv(
     """
     check_implementation(implementation)
     start = Arguments().indices("start", start, "B")
-    if jax.tree.structure(rows) != jax.tree.structure(cache):
-        raise ValueError(
-            f"rows must have the cache's structure, {jax.tree.structure(cache)}, "
-            f"got {jax.tree.structure(rows)}"
-        )
+    wanted: object = jax.tree.structure(cache)
+    if wanted != (actual := jax.tree.structure(rows)):
+        raise ValueError(f"rows must have the cache's structure, {wanted}, got {actual}")
 
     def write(leaf: Any, new: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)

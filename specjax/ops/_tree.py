@@ -53,6 +53,20 @@ def build_tree(
     return dispatch(implementation, parents, valid, xla=_build_tree_xla, ffi=_build_tree_ffi)
 
 
+def parents_from_mask(visible: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+    """The parents, int32 [B, N], of the trees that a mask describes: `Tree.visible` in reverse.
+
+    A node's parent is the last node before it that it sees, or -1. The rest of the row is not
+    checked, so any mask gives parents that `build_tree` takes.
+
+    Args:
+        visible: bool [B, N, N].
+    """
+    visible = Arguments().flags("visible", visible, "B N N")
+    check_nodes("visible", visible.shape[1])
+    return dispatch(implementation, visible, xla=last_seen, ffi=_parents_from_mask_ffi)
+
+
 def check_nodes(name: str, nodes: int) -> None:
     if not 1 <= nodes <= MAX_NODES:
         raise ValueError(f"{name} must have from 1 to {MAX_NODES} nodes, got {nodes}")
@@ -124,3 +138,13 @@ def _build_tree_ffi(parents: jax.Array, valid: jax.Array) -> Tree:
     mask = jax.ShapeDtypeStruct((batch, nodes, nodes), bool)
     results = index, flag, index, index, index, mask
     return Tree(*_native.call("build_tree", results, parents, valid))
+
+
+@jax.jit
+def last_seen(visible: jax.Array) -> jax.Array:
+    column = jax.lax.broadcasted_iota(jnp.int32, visible.shape, 2)
+    return jnp.where(jnp.tril(visible, -1), column, -1).max(axis=2)
+
+
+def _parents_from_mask_ffi(visible: jax.Array) -> jax.Array:
+    return _native.call("parents_from_mask", ints(*visible.shape[:2]), visible)

@@ -24,7 +24,7 @@ class Accepted(NamedTuple):
     """
 
     tokens: jax.Array
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     path: jax.Array
 
 

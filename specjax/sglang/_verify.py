@@ -1,0 +1,127 @@
+"""Greedy verification over SGLang's child and sibling links."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.ops import _native
+from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
+from specjax.ops._dispatch import Implementation, dispatch
+from specjax.ops._indexing import Indices, ints, take, within
+from specjax.ops._tree import check_nodes
+from specjax.ops._values import check_values, on_host
+
+
+class Verified(NamedTuple):
+    predicts: jax.Array
+    accept_index: jax.Array
+    accept_token_num: jax.Array
+
+
+def verify_tree_greedy(
+    candidates: Indices,
+    retrive_index: Indices,
+    retrive_next_token: Indices,
+    retrive_next_sibling: Indices,
+    target_predict: Indices,
+    *,
+    num_spec_step: int,
+    implementation: Implementation = None,
+) -> Verified:
+    """Walks from the root to the first child, in link order, that holds the target's token.
+
+    A traced link that is out of range means none. A walk stops short of a node whose traced flat
+    index is out of range; if that is the root, `accept_token_num` is -1.
+
+    Args:
+        candidates: integers [B, N], the token at each node.
+        retrive_index: integers [B, N], each node's flat index: a permutation of 0 to B * N - 1.
+        retrive_next_token: integers [B, N], each node's first child.
+        retrive_next_sibling: integers [B, N].
+        target_predict: integers [B, N], the target's tokens, addressed by *flat index*.
+        num_spec_step: S, the most nodes on a path, root included; normally D + 1.
+
+    Returns:
+        predicts: [B * N], the target's token at each accepted node's flat index.
+        accept_index: [B, S], those flat indices, from the root on.
+        accept_token_num: [B], the accepted drafts: one less than the tokens emitted.
+    """
+    arguments = Arguments()
+    arrays = (
+        arguments.indices("candidates", candidates, "B N"),
+        arguments.indices("retrive_index", retrive_index, "B N"),
+        arguments.indices("retrive_next_token", retrive_next_token, "B N"),
+        arguments.indices("retrive_next_sibling", retrive_next_sibling, "B N"),
+        arguments.indices("target_predict", target_predict, "B N"),
+    )
+    batch, nodes = arrays[0].shape
+    check_nodes("candidates", nodes)
+    width = static_int("num_spec_step", num_spec_step, 1, MAX_NODES)
+    check_values("retrive_index", retrive_index, 0, batch * nodes - 1)
+    check_values("retrive_next_token", retrive_next_token, -1, nodes - 1)
+    check_values("retrive_next_sibling", retrive_next_sibling, -1, nodes - 1)
+    if not is_traced(retrive_index):
+        _check_one_to_one(on_host(retrive_index))
+    if not is_traced(retrive_next_sibling):
+        _check_lists_end(on_host(retrive_next_sibling))
+    return dispatch(
+        implementation,
+        *arrays,
+        xla=functools.partial(_verify_xla, width=width),
+        ffi=functools.partial(_verify_ffi, width=width),
+    )
+
+
+def _check_one_to_one(flat_index: np.ndarray) -> None:
+    if (repeated := np.flatnonzero(np.bincount(flat_index.ravel()) > 1)).size:
+        raise ValueError(f"retrive_index must not repeat a value, got {repeated[0]} again")
+
+
+def _check_lists_end(links: np.ndarray) -> None:
+    for _ in range(links.shape[1].bit_length()):
+        links = np.where(links >= 0, np.take_along_axis(links, links, axis=1), -1)
+    if (endless := np.flatnonzero((links >= 0).any(axis=1))).size:
+        raise ValueError(
+            f"retrive_next_sibling must end in -1, got a cycle in request {endless[0]}"
+        )
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _verify_xla(
+    candidates: jax.Array,
+    flat_index: jax.Array,
+    first_child: jax.Array,
+    next_sibling: jax.Array,
+    target: jax.Array,
+    width: int,
+) -> Verified:
+    batch, nodes = candidates.shape
+    every_node = jax.lax.broadcasted_iota(jnp.int32, candidates.shape, 1)
+    flat_index = jnp.where(within(flat_index, target.size), flat_index, -1)
+    wanted = take(target.ravel(), flat_index.ravel()).reshape(batch, nodes)
+
+    def descend(node: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        matches = candidates == take(wanted, node)
+        # Matches point at themselves, so that doubling carries each link to its first match.
+        ahead = jnp.where(matches, every_node, next_sibling)
+        for _step in range((nodes - 1).bit_length()):
+            ahead = take(ahead, ahead)
+        flat = take(flat_index, node)
+        child = take(ahead, take(first_child, node))
+        found = (flat >= 0) & (take(jnp.where(matches, every_node, -1), child) >= 0)
+        return jnp.where(found, child, -1), flat[:, 0]
+
+    accept_index = jax.lax.scan(descend, jnp.zeros((batch, 1), jnp.int32), length=width)[1].T
+    at = jnp.zeros(target.size, bool).at[accept_index]
+    accepted = at.set(True, mode="drop", wrap_negative_indices=False)
+    drafts = (accept_index >= 0).sum(axis=1, dtype=jnp.int32) - 1
+    return Verified(jnp.where(accepted, target.ravel(), -1), accept_index, drafts)
+
+
+def _verify_ffi(*arrays: jax.Array, width: int) -> Verified:
+    batch, nodes = arrays[0].shape
+    results = ints(batch * nodes), ints(batch, width), ints(batch)
+    return Verified(*_native.call("sglang_verify", results, *arrays))

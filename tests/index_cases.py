@@ -1,0 +1,98 @@
+"""What the tests of the index operations share: wild inputs, and one way to run them."""
+
+import functools
+
+import chex
+import jax
+import numpy as np
+
+LOW, HIGH = np.iinfo(np.int32).min, np.iinfo(np.int32).max
+EXTREMES = [LOW, LOW + 1, -1025, -2, -1, 1024, 2**30, HIGH - 1, HIGH]
+
+
+def indices(rng, low, high, *shape, wildness=0.1):
+    """int32 values from `low` to below `high`, but for a share of extreme ones."""
+    tame = rng.integers(low, high, shape)
+    return np.where(rng.random(shape) < wildness, rng.choice(EXTREMES, shape), tame).astype("int32")
+
+
+def parents(rng, batch, nodes):
+    """Bushy and deep trees, with a few wild, forward and cyclic pointers."""
+    node = np.arange(nodes)
+    healthy = np.where(
+        rng.random((batch, nodes)) < 0.4, node - 1, rng.random((batch, nodes)) * node
+    )
+    wild = indices(rng, -1, nodes + 1, batch, nodes, wildness=0.4)
+    return np.where(rng.random((batch, nodes)) < 0.08, wild, healthy).astype("int32")
+
+
+def traced(function, **static):
+    """`function` under `jit`, compiled in a hurry: compiling is nearly all that these tests do."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    return jax.jit(functools.partial(function, **static), compiler_options=options)
+
+
+def assert_equal(actual, expected):
+    """Compares leaf by leaf, whatever tuples hold them."""
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == np.shape(wanted)
+        np.testing.assert_array_equal(got, wanted)
+
+
+def as_lists(result):
+    return jax.tree.map(lambda array: array.tolist(), result)
+
+
+def assert_agree(function, draw, *, oracle=None, draws=30, **static):
+    """Both implementations give the same on `draw(rng)`'s arrays, and so does the oracle."""
+    xla, ffi = (traced(function, implementation=name, **static) for name in ("xla", "ffi"))
+    for seed in range(draws):
+        arrays = draw(np.random.default_rng(seed))
+        result = ffi(*arrays)
+        chex.assert_trees_all_equal(xla(*arrays), result, strict=True)
+        if oracle is not None:
+            assert_equal(result, oracle(*arrays, **static))
+
+
+def assert_maps_with_x64(function, draw, **static):
+    """Under `vmap`, x64 and strict promotion, int64 indices give what int32 ones do singly."""
+
+    def widen(array):
+        if array.dtype != np.int32:
+            return array
+        # Cut to 32 bits, these two would be 1 and 0: fine indices.
+        wide = np.where(array == HIGH, 2**32 + 1, array.astype(np.int64))
+        return np.where(array == LOW, -(2**32), wide)
+
+    def stack(trees):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+    def both(*arrays):
+        versions = (functools.partial(function, implementation=i, **static) for i in ("xla", None))
+        return [jax.vmap(version)(*arrays) for version in versions]
+
+    cases = [draw(np.random.default_rng(seed)) for seed in range(4)]
+    single = traced(function, implementation="ffi", **static)
+    expected = stack([single(*arrays) for arrays in cases])
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        for result in traced(both)(*map(widen, stack(cases))):
+            chex.assert_trees_all_equal(jax.device_get(result), expected, strict=True)
+
+
+def assert_in_place(update, buffer, *arguments):
+    """Three updates of a donated buffer in a `while_loop` need no room for a copy of it."""
+
+    def thrice(buffer, *arguments):
+        def body(carry):
+            return carry[0] + 1, update(carry[1], carry[0], *arguments)
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 3, body, (0, buffer))[1]
+
+    memory = jax.jit(thrice, donate_argnums=0).lower(buffer, *arguments).compile().memory_analysis()
+    size = buffer.size * buffer.dtype.itemsize
+    assert memory.alias_size_in_bytes == size
+    assert memory.temp_size_in_bytes < size // 10
