@@ -1,0 +1,262 @@
+"""Token-level automata: as they are built on the host, and as a round carries them."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax._protocols import Block, record, static
+from specjax.ops._checks import is_traced, static_int
+from specjax.ops._indexing import take, within
+
+FORBIDDEN = -1  # the state after a token that is not allowed, and after any token below it
+ENDED = -2  # the state after an EOS that is allowed
+LONGEST_RUN = 8  # dictated tokens that are looked ahead from one state
+
+MAX_STATES = 1 << 14
+MAX_CELLS = 1 << 24  # states times token classes
+_MAX_TOKEN = (1 << 24) - 1
+
+# A bound table begins with a state for unconstrained requests, and with two classes: the tokens
+# that an automaton has never heard of, and the call's EOS ids.
+_FREE = 0
+_UNKNOWN, _EOS, _FIRST_CLASS = 0, 1, 2
+_SMALLEST_TABLE = 512
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Automaton:
+    """The token sequences that a request may emit, for the `constraint` argument of `generate`.
+
+    It knows no EOS token: the call's `eos_token_ids` are allowed exactly where it accepts.
+    Its fields are private.
+    """
+
+    classes: np.ndarray  # int32 [V]: tokens that every state treats alike share a class
+    table: np.ndarray  # int32 [S, C]: the next state, or FORBIDDEN. State 0 is the start.
+    accepting: np.ndarray  # bool [S]
+    dictates: np.ndarray  # int32 [S]: the first token of the text that must come next, or -1
+    forces: bool = False  # whether a state that dictates a token allows no other
+
+    def __repr__(self) -> str:
+        states, classes = self.table.shape
+        return f"Automaton({states} states, {classes} token classes)"
+
+    @classmethod
+    def from_transitions(
+        cls, transitions: Mapping[int, Mapping[int, int]], accepting: Iterable[int]
+    ) -> "Automaton":
+        """From `{state: {token: next_state}}` and the states in which the output may end.
+
+        State 0 is the start. A state with one way on dictates that token.
+
+        >>> Automaton.from_transitions({0: {5: 1}, 1: {6: 1, 7: 1}}, accepting=[1])  # 5 (6|7)*
+        Automaton(2 states, 3 token classes)
+        """
+        if not isinstance(transitions, Mapping) or not all(
+            isinstance(row, Mapping) for row in transitions.values()
+        ):
+            raise TypeError("transitions must have the form {state: {token: next_state}}")
+        columns: dict[int, dict[int, int]] = {}
+        final = [_state("an accepting state", state) for state in accepting]
+        states = 1 + max([0, *final, *(_state("a state", state) for state in transitions)])
+        for state, row in transitions.items():
+            for token, after in row.items():
+                static_int(f"a token of transitions[{state}]", token, 0, _MAX_TOKEN)
+                states = max(states, 1 + _state(f"transitions[{state}][{token}]", after))
+                columns.setdefault(token, {})[state] = after
+
+        kinds: dict[frozenset[tuple[int, int]], int] = {frozenset(): 0}
+        classes = np.zeros(max(columns, default=0) + 1, np.int32)
+        for token, column in columns.items():
+            classes[token] = kinds.setdefault(frozenset(column.items()), len(kinds))
+        check_size(states, len(kinds))
+        table = np.full((states, len(kinds)), FORBIDDEN, np.int32)
+        for moves, kind in kinds.items():
+            for state, after in moves:
+                table[state, kind] = after
+
+        accepts = np.isin(np.arange(states), final)
+        dictates = np.full(states, -1, np.int32)
+        for state, row in transitions.items():
+            if len(row) == 1 and not accepts[state]:
+                (dictates[state],) = row
+        return cls(classes, table, accepts, dictates)
+
+
+def _state(name: str, value: Any) -> int:
+    return static_int(name, value, 0, MAX_STATES - 1)
+
+
+def check_size(states: int, classes: int) -> None:
+    if states * classes > MAX_CELLS:
+        raise ValueError(
+            f"the automaton is too large: {states} states by {classes} or more token classes "
+            f"is past the limit of {MAX_CELLS:,} table entries"
+        )
+
+
+def forcing(automaton: Automaton) -> Automaton:
+    """The automaton in which a state that dictates a token allows only that one.
+
+    Forcing is done in the table so that the output cannot depend on how much of a graft is run.
+    """
+    (states,) = np.nonzero(automaton.dictates >= 0)
+    tokens, kinds = np.unique(automaton.dictates[states], return_inverse=True)
+    first = automaton.table.shape[1]
+    check_size(len(automaton.table), first + len(tokens))
+    table = np.hstack([automaton.table, automaton.table[:, automaton.classes[tokens]]])
+    after = table[states, first + kinds]
+    table[states] = FORBIDDEN
+    table[states, first + kinds] = after
+    classes = automaton.classes.copy()
+    classes[tokens] = first + np.arange(len(tokens))
+    return dataclasses.replace(automaton, classes=classes, table=table, forces=True)
+
+
+@record
+class Constraint:
+    """The automata of a batch, in one table, and where each request stands.
+
+    Attributes:
+        states: int32 [B], after every emitted token, the pending one too. Negative once dead.
+        classes: int32 [B, V].
+        table: int32 [S, C]: the next state, FORBIDDEN or ENDED.
+        runs: int32 [S, LONGEST_RUN]: the tokens that each state dictates, then -1.
+        forces: whether every dictated token is the only one allowed, and so needs no checking.
+    """
+
+    states: jax.Array
+    classes: jax.Array
+    table: jax.Array
+    runs: jax.Array
+    forces: bool = static()
+
+    def node_states(self, block: Block) -> jax.Array:
+        """int32 [B, T]: the state after each node's token. Padding is dead."""
+        depths, kinds = block.depths, take(self.classes, block.tokens)
+
+        def descend(depth: jax.Array, states: jax.Array) -> jax.Array:
+            after = self._after(take(states, block.parents), kinds)
+            return jnp.where(depths == depth, after, states)
+
+        roots = jnp.where(block.valid & (depths == 0), self.states[:, None], FORBIDDEN)
+        return jax.lax.fori_loop(jnp.int32(1), depths.max() + 1, descend, roots)
+
+    def allowed(self, states: jax.Array) -> jax.Array:
+        """bool [B, R, V]: the tokens that may follow `states` [B, R]; none after a dead one."""
+        kinds = (self.table[states.clip(0)] != FORBIDDEN) & (states >= 0)[..., None]
+        return jax.vmap(lambda kinds, classes: kinds.at[:, classes].get(mode="clip"))(
+            kinds, self.classes
+        )
+
+    def advance(self, tokens: jax.Array, count: jax.Array) -> "Constraint":
+        """After each request has emitted the first `count` [B] of `tokens` [B, A]."""
+        kinds = take(self.classes, tokens)
+
+        def emit(j: jax.Array, states: jax.Array) -> jax.Array:
+            return jnp.where(j < count, self._after(states, kinds[:, j]), states)
+
+        steps = count.max().clip(max=tokens.shape[1]).astype(jnp.int32)
+        states = jax.lax.fori_loop(jnp.int32(0), steps, emit, self.states)
+        return dataclasses.replace(self, states=states)
+
+    def run(self, states: jax.Array) -> jax.Array:
+        """int32 [B, R, LONGEST_RUN]: the tokens that `states` [B, R] dictate, then -1."""
+        return jnp.where((states >= 0)[..., None], self.runs[states.clip(0)], -1)
+
+    def _after(self, states: jax.Array, kinds: jax.Array) -> jax.Array:
+        alive = within(states, len(self.table)) & (kinds >= 0)
+        return jnp.where(alive, self.table[states.clip(0), kinds.clip(0)], FORBIDDEN)
+
+
+def bind(
+    constraint: Automaton | Sequence[Automaton | None],
+    batch: int,
+    vocab_size: int,
+    eos_token_ids: np.ndarray,
+) -> Constraint:
+    """Lays out one automaton, or one or None for each request, in host arrays of bucketed shape.
+
+    `eos_token_ids` is int32 [E], padded with -1.
+    """
+    automata = _for_each_request(constraint, batch)
+    distinct = [automaton for automaton in dict.fromkeys(automata) if automaton is not None]
+    if is_traced(eos_token_ids):
+        raise TypeError("with a constraint, eos_token_ids must be concrete, not traced")
+    eos = np.asarray(eos_token_ids)
+    eos = eos[eos >= 0]
+    if distinct and not len(eos):
+        raise ValueError("a constraint needs eos_token_ids to end the output with, got none")
+
+    height = _bucket(1 + sum(len(automaton.table) for automaton in distinct))
+    width = _bucket(_FIRST_CLASS + max((a.table.shape[1] for a in distinct), default=0))
+    table = np.full((height, width), FORBIDDEN, np.int32)
+    table[_FREE] = _FREE
+    runs = np.full((height, LONGEST_RUN), -1, np.int32)
+    states = np.full(batch, _FREE, np.int32)
+    classes = np.full((batch, vocab_size), _UNKNOWN, np.int32)
+
+    start = _FREE + 1
+    for automaton in distinct:
+        own, requests = automaton.table, [a is automaton for a in automata]
+        rows = slice(start, start + len(own))
+        table[rows, _FIRST_CLASS:][:, : own.shape[1]] = np.where(own >= 0, own + start, FORBIDDEN)
+        table[rows, _EOS] = np.where(automaton.accepting, ENDED, FORBIDDEN)
+        runs[rows] = _runs(automaton, eos)
+        states[requests] = start
+        classes[requests] = _classes(automaton, vocab_size, eos)
+        start += len(own)
+    forces = bool(distinct) and all(automaton.forces for automaton in distinct)
+    return Constraint(states, classes, table, runs, forces)  # type: ignore[arg-type]
+
+
+def _for_each_request(constraint: Any, batch: int) -> list[Automaton | None]:
+    if isinstance(constraint, Automaton):
+        return [constraint] * batch
+    wanted = "an automaton from specjax.constraints"
+    if not isinstance(constraint, list | tuple):
+        raise TypeError(
+            f"constraint must be {wanted}, or a list of them, got {type(constraint).__name__}"
+        )
+    for i, item in enumerate(constraint):
+        if not isinstance(item, Automaton | None):
+            raise TypeError(f"constraint[{i}] must be None or {wanted}, got {type(item).__name__}")
+    if len(constraint) != batch:
+        raise ValueError(
+            f"constraint must have one entry for each of {batch} prompts, got {len(constraint)}"
+        )
+    return list(constraint)
+
+
+def _classes(automaton: Automaton, vocab_size: int, eos: np.ndarray) -> np.ndarray:
+    """int32 [V]: the class of each of the target's tokens, in a bound table."""
+    if len(automaton.classes) > vocab_size:
+        (beyond,) = np.nonzero((automaton.table >= 0).any(0)[automaton.classes[vocab_size:]])
+        if len(beyond):
+            raise ValueError(
+                f"constraint allows token {vocab_size + beyond[0]}, but the target has only "
+                f"{vocab_size} tokens; was it compiled for another model?"
+            )
+    classes = np.full(vocab_size, _UNKNOWN, np.int32)
+    classes[: len(automaton.classes)] = _FIRST_CLASS + automaton.classes[:vocab_size]
+    classes[eos] = _EOS
+    return classes
+
+
+def _runs(automaton: Automaton, eos: np.ndarray) -> np.ndarray:
+    # An EOS id is never text, whatever the automaton took it for.
+    dictates = np.where(np.isin(automaton.dictates, eos), -1, automaton.dictates)
+    states, runs = np.arange(len(dictates)), []
+    for _ in range(LONGEST_RUN):
+        tokens = np.where(states >= 0, dictates[states], -1)
+        states = np.where(tokens >= 0, automaton.table[states, automaton.classes[tokens]], -1)
+        runs.append(tokens)
+    return np.stack(runs, 1)
+
+
+def _bucket(size: int) -> int:
+    return max(_SMALLEST_TABLE, 1 << (size - 1).bit_length())
