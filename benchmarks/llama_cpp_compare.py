@@ -81,7 +81,7 @@ def main() -> None:
     stem = llama_cpp_setup.file_stem(model)
     sweep_file = work / f"{stem}.sweep.json"
     if arguments.sweep:
-        write_json(sweep_file, swept := sweep(start_peer, encoded))
+        write_json(sweep_file, swept := {"setup": setup} | sweep(start_peer, encoded))
         print(json.dumps(swept["chosen"], indent=2))
         return
 
