@@ -91,10 +91,10 @@ def decode_plainly(weights: Weights, first: int, budget: int) -> list[int]:
 
 
 def main() -> None:
-    normal = np.random.default_rng(0).standard_normal
+    normal = np.random.default_rng(3).standard_normal
     weights = Weights(
         jnp.asarray(normal((VOCABULARY, WIDTH))),
-        jnp.asarray(normal((SLOTS, WIDTH)) * 0.4),
+        jnp.asarray(normal((SLOTS, WIDTH)) * 0.6),
         jnp.asarray(normal((WIDTH, VOCABULARY))),
     )
     first, budget = [1, 2, 3, 4], [40, 40, 25, 3]

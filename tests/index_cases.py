@@ -8,6 +8,13 @@ import numpy as np
 
 LOW, HIGH = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 EXTREMES = [LOW, LOW + 1, -1025, -2, -1, 1024, 2**30, HIGH - 1, HIGH]
+HURRIED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+if jax.__version_info__ < (0, 11):  # later versions have only the emitters that are slow to compile
+    HURRIED["xla_cpu_use_fusion_emitters"] = False
 
 
 def indices(rng, low, high, *shape, wildness=0.1):
@@ -28,8 +35,7 @@ def parents(rng, batch, nodes):
 
 def traced(function, **static):
     """`function` under `jit`, compiled in a hurry: compiling is nearly all that these tests do."""
-    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    return jax.jit(functools.partial(function, **static), compiler_options=options)
+    return jax.jit(functools.partial(function, **static), compiler_options=HURRIED)
 
 
 def assert_equal(actual, expected):

@@ -16,12 +16,14 @@ constexpr int32_t kMaxLength = std::numeric_limits<int32_t>::max() - kMaxNodes;
 class NodeFinder {
  public:
   NodeFinder(const int32_t* selected, int count) : selected_(selected), count_(count) {
+#pragma GCC unroll 4
     for (int column = count - 1; column >= 0; --column) hints_[bucket(selected[column])] = column;
   }
 
   int32_t find(int32_t id) const {
     int column = hints_[bucket(id)];
-    if (selected_[column] != id) column = std::find(selected_, selected_ + count_, id) - selected_;
+    if (__builtin_expect(selected_[column] == id, true)) return column + 1;
+    column = std::find(selected_, selected_ + count_, id) - selected_;
     return column < count_ ? column + 1 : -1;
   }
 
@@ -36,13 +38,15 @@ class NodeFinder {
 
 void find_parents(const Selection& selection, int32_t* parents) {
   const auto [nodes, topk, depth, parent_list, selected] = selection;
-  const uint32_t last_group = topk * (depth - 1);
+  const uint32_t candidates = topk + (depth - 1) * topk * topk;
+  // Dividing is dear, and this is exact for ids below 2^30, which all candidates are.
+  const uint64_t reciprocal = (uint64_t{1} << 40) / topk + 1;
   const NodeFinder finder(selected, nodes - 1);
   parents[0] = -1;
   for (int node = 1; node < nodes; ++node) {
-    // A negative id becomes a group past the last.
-    const uint32_t group = static_cast<uint32_t>(selected[node - 1]) / topk;
-    parents[node] = group == 0 ? 0 : group <= last_group ? finder.find(parent_list[group]) : -1;
+    const uint32_t id = selected[node - 1];  // a negative one comes out past the last
+    const uint64_t group = id * reciprocal >> 40;
+    parents[node] = id >= candidates ? -1 : group == 0 ? 0 : finder.find(parent_list[group]);
   }
 }
 
@@ -52,6 +56,22 @@ int climb(int nodes, const int32_t* parents, int node, int limit, bool* row) {
   int length = 0;
   for (; node > 0 && length < limit; node = parents[node], ++length) row[node] = true;
   return length;
+}
+
+// Every node's mask row and depth. `kNodes` is `nodes`, or 0 for any number.
+template <int kNodes>
+void mark_climbs(int nodes, const int32_t* parents, int limit, bool* mask, int32_t* depths) {
+  if (kNodes > 0) nodes = kNodes;
+  depths[0] = climb(nodes, parents, 0, limit, mask);
+  for (int node = 1; node < nodes; ++node) {
+    const int above = std::max(parents[node], 0);
+    if (above < node && depths[above] < limit) {  // always so in a healthy tree
+      depths[node] = depths[above] + 1;
+      extend_row(nodes, mask + above * nodes, node, mask + node * nodes);
+    } else {
+      depths[node] = climb(nodes, parents, node, limit, mask + node * nodes);
+    }
+  }
 }
 
 // Turns the depths that `positions` holds into positions, and numbers the nodes.
@@ -85,20 +105,12 @@ void best_columns(const float* scores, int64_t size, int64_t count, int32_t* col
 
 void build_tree(const Selection& selection, int32_t length, int32_t origin, bool* mask,
                 const TreeIndices& tree) {
-  const int nodes = selection.nodes, limit = selection.depth;
+  const int nodes = selection.nodes;
   int32_t parents[kMaxNodes];
   find_parents(selection, parents);
-  int32_t* depths = tree.positions;
-  depths[0] = climb(nodes, parents, 0, limit, mask);
-  for (int node = 1; node < nodes; ++node) {
-    const int above = std::max(parents[node], 0);
-    if (above < node && depths[above] < limit) {  // always so in a healthy tree
-      extend_row(nodes, mask + above * nodes, node, mask + node * nodes);
-      depths[node] = depths[above] + 1;
-    } else {
-      depths[node] = climb(nodes, parents, node, limit, mask + node * nodes);
-    }
-  }
+  // At the usual sizes a mask row is a fixed few instructions.
+  const auto mark = nodes == 32 ? mark_climbs<32> : nodes == 64 ? mark_climbs<64> : mark_climbs<0>;
+  mark(nodes, parents, selection.depth, mask, tree.positions);
   link_children(nodes, parents, tree.first_child, tree.next_sibling);
   place_nodes(nodes, length, origin, tree);
 }

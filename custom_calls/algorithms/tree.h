@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 
 namespace specjax {
 
@@ -18,12 +19,25 @@ inline const bool* only(int node) {
   return window.data() + kMaxNodes - node;
 }
 
-// Makes a node's mask row from its parent's. Setting one byte of a copy would stall the load that
-// reads this row for a child.
-inline void extend_row(int nodes, const bool* __restrict parent_row, int node,
-                       bool* __restrict row) {
+// Makes a node's mask row from its parent's, in whole chunks: setting one byte of a copy would
+// stall the load that reads this row for a child.
+inline void extend_row(int nodes, const bool* parent_row, int node, bool* row) {
+  using Chunk = uint8_t __attribute__((vector_size(16)));
+  constexpr int kChunk = sizeof(Chunk);
   const bool* own = only(node);
-  for (int column = 0; column < nodes; ++column) row[column] = parent_row[column] | own[column];
+  if (nodes < kChunk) {
+    for (int column = 0; column < nodes; ++column) row[column] = parent_row[column] | own[column];
+    return;
+  }
+  const auto merge = [&](int at) {
+    Chunk inherited, added;
+    std::memcpy(&inherited, parent_row + at, kChunk);
+    std::memcpy(&added, own + at, kChunk);
+    inherited |= added;
+    std::memcpy(row + at, &inherited, kChunk);
+  };
+  for (int at = 0; at < nodes - kChunk; at += kChunk) merge(at);
+  merge(nodes - kChunk);
 }
 
 struct Tree {

@@ -35,7 +35,8 @@ ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Int
   SPECJAX_REQUIRE(has_slot_axis(*after, axis));
   const DenseCache cache = dense_cache(*after, axis);
   const int64_t width = extent(path, 1);
-  SPECJAX_REQUIRE(have_shape({cache.batch}, start, count) && have_shape({cache.batch, width}, path));
+  SPECJAX_REQUIRE(have_shape({cache.batch}, start, count));
+  SPECJAX_REQUIRE(have_shape({cache.batch, width}, path));
   commit_kv(workers_of(pool), cache, start.typed_data(), path.typed_data(), width,
             count.typed_data());
   return ffi::Error::Success();

@@ -135,7 +135,8 @@ SPECJAX_HANDLER(sglang_build_tree, BuildTree,
                     .Ret<Bools>().Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Ints>()
                     .Attr<int32_t>("topk").Attr<int32_t>("depth"));
 SPECJAX_HANDLER(sglang_reconstruct, Reconstruct,
-                threaded().Arg<Bools>().Arg<Ints>().Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Ints>());
+                threaded().Arg<Bools>().Arg<Ints>()
+                    .Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Ints>());
 SPECJAX_HANDLER(sglang_spread_mask, SpreadMask, threaded().Arg<Bools>().Arg<Ints>().Ret<Bools>());
 SPECJAX_HANDLER(sglang_pack_mask, PackMask, threaded().Arg<Bools>().Ret<Words>());
 SPECJAX_HANDLER(sglang_verify, Verify,

@@ -12,7 +12,8 @@ SlotTable table_of(const Ints& buffer) {
 }
 
 // Request b's range, where each request has a row of `size` values.
-Range padded_range(const Ints& rows, const Ints& start, const Ints& count, int64_t size, int64_t b) {
+Range padded_range(const Ints& rows, const Ints& start, const Ints& count, int64_t size,
+                   int64_t b) {
   const int64_t length = std::clamp<int64_t>(count.typed_data()[b], 0, size);
   return {rows.typed_data()[b], start.typed_data()[b], length, b * size};
 }

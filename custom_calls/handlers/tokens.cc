@@ -16,7 +16,8 @@ ffi::Error PendingTokens(ffi::ThreadPool pool, Ints tokens, Ints count, Out<Ints
   return ffi::Error::Success();
 }
 
-ffi::Error ShiftTokens(ffi::ThreadPool pool, Ints tokens, Ints count, Ints last, Out<Ints> shifted) {
+ffi::Error ShiftTokens(ffi::ThreadPool pool, Ints tokens, Ints count, Ints last,
+                       Out<Ints> shifted) {
   const int64_t batch = extent(tokens, 0), width = extent(tokens, 1);
   SPECJAX_REQUIRE(have_shape({batch, width}, tokens, *shifted) && have_shape({batch}, count, last));
   for_each_request(pool, batch, 8 + width / 4, [&](int64_t b) {
@@ -30,7 +31,8 @@ ffi::Error ShiftTokens(ffi::ThreadPool pool, Ints tokens, Ints count, Ints last,
 }
 
 // Serial, so that where segments overlap the later one wins. It is two copies of the tokens.
-ffi::Error Rotate(Ints tokens, Ints start, Ints count, Ints new_tokens, Ints at, Out<Ints> shifted) {
+ffi::Error Rotate(Ints tokens, Ints start, Ints count, Ints new_tokens, Ints at,
+                  Out<Ints> shifted) {
   const int64_t batch = extent(start, 0), size = extent(tokens, 0);
   SPECJAX_REQUIRE(have_shape({size}, tokens, *shifted));
   SPECJAX_REQUIRE(have_shape({batch}, start, count, new_tokens, at));

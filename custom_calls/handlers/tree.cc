@@ -26,7 +26,8 @@ ffi::Error BuildTree(ffi::ThreadPool pool, Ints parents, Bools valid, Out<Ints> 
 
 ffi::Error ParentsFromMask(ffi::ThreadPool pool, Bools visible, Out<Ints> parents) {
   const int64_t batch = extent(visible, 0), nodes = extent(visible, 1);
-  SPECJAX_REQUIRE(have_shape({batch, nodes, nodes}, visible) && have_shape({batch, nodes}, *parents));
+  SPECJAX_REQUIRE(have_shape({batch, nodes, nodes}, visible));
+  SPECJAX_REQUIRE(have_shape({batch, nodes}, *parents));
   for_each_request(pool, batch, nodes * nodes / 4, [&](int64_t b) {
     for (int64_t node = 0, at = b * nodes; node < nodes; ++node, ++at) {
       parents->typed_data()[at] = last_seen(visible.typed_data() + at * nodes, node);

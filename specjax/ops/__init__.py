@@ -1,8 +1,8 @@
 """The operations of a speculative round: arrays in, arrays out.
 
 B is the number of requests, N a tree's nodes, root included, and A the most tokens that a round
-emits. Indices go in as any integer type and come out as int32, with -1 for none. All but the beam's
-functions take `implementation`: "xla", "ffi" (C++, on CPUs), or None for the faster of them.
+emits. Indices go in as any integer type and come out as int32, with -1 for none. Every function
+takes `implementation`: "xla", "ffi" (C++, on CPUs), or None for the faster of them.
 """
 
 from specjax.ops._expand import Beam, grow_beam, start_beam

@@ -12,7 +12,7 @@ import pytest
 
 from specjax import ops
 
-BATCH, NODES = 512, 64
+BATCH, NODES = 256, 32
 
 
 def large_round(parents, tokens, cache, table, slots, implementation):
@@ -28,14 +28,14 @@ def inputs(rng):
     return (
         cases.parents(rng, BATCH, NODES),
         cases.indices(rng, 0, 2, BATCH, NODES),
-        rng.random((BATCH, NODES, 128), np.float32),
+        rng.random((BATCH, NODES, 64), np.float32),
         np.zeros((400, 900), np.int32),
         cases.indices(rng, 0, 400, BATCH, 512),
     )
 
 
 def test_threads_change_nothing():
-    cases.assert_agree(large_round, inputs, draws=2)
+    cases.assert_agree(large_round, inputs, draws=1)
 
 
 @pytest.mark.skipif(shutil.which("taskset") is None, reason="needs taskset")

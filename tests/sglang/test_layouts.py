@@ -36,3 +36,35 @@ def test_ties_and_nan_leave_the_tree_connected(implementation):
     expand = cases.traced(sglang.eagle_expand, draft_token_num=3, implementation=implementation)
     result = expand(first_p, np.zeros((2, 2), int), step_p, np.zeros(step_p.shape, int))
     assert result.selected_index.tolist() == [[0, 2], [0, 1]]
+
+
+def test_no_requests(implementation):
+    def round_of(rows, table, parent_list, selected):
+        options = {"implementation": implementation}
+        static = {"topk": 1, "depth": 2, "draft_token_num": 3, "tree_mask_mode": 0, "mask_size": 2}
+        tree = sglang.build_tree_kernel_efficient(parent_list, selected, rows, **static, **options)
+        nodes = tree.retrive_index
+        _, path, _ = sglang.verify_tree_greedy(nodes, *tree[2:], nodes, num_spec_step=3, **options)
+        slots = sglang.assign_extend_cache_locs(rows, table, rows, rows, size=2, **options)
+        table = sglang.assign_req_to_token_pool(rows, table, rows, rows, slots, **options)
+        kept = sglang.fill_accept_out_cache_loc(path, slots, **options)
+        return tree.tree_mask, slots, table, kept
+
+    arrays = np.zeros(0, int), np.array([[7]]), *np.zeros((2, 0, 2), int)
+    assert cases.as_lists(cases.traced(round_of)(*arrays)) == ([True, True], [-1, -1], [[7]], [])
+
+
+@pytest.mark.parametrize(("topk", "nodes"), [(7, 32), (1023, 64)])
+def test_large_ids_find_their_parents(topk, nodes):
+    def selections(rng):
+        selected = rng.integers(2 * topk + topk * topk, size=(64, nodes - 1))
+        selected[:, ::2] += topk - 1 - selected[:, ::2] % topk  # where a division would round up
+        parent_list = np.take_along_axis(selected, rng.integers(nodes - 1, size=(64, topk + 1)), 1)
+        return (
+            parent_list,
+            np.where(rng.random(selected.shape) < 0.3, 0, selected),
+            np.ones(64, int),
+        )
+
+    static = {"topk": topk, "depth": 2, "draft_token_num": nodes, "tree_mask_mode": 1}
+    cases.assert_agree(sglang.build_tree_kernel_efficient, selections, draws=3, **static)
