@@ -1,7 +1,7 @@
 """A tree's mask, positions and links, from EAGLE's candidate ids or from a mask."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -150,7 +150,7 @@ def _build_ffi(
 ) -> tuple[jax.Array, ...]:
     batch, nodes = len(selected), selected.shape[1] + 1
     results = jax.ShapeDtypeStruct((batch, nodes, nodes), bool), *_index_shapes(batch, nodes)
-    sizes = {"topk": np.int32(topk), "depth": np.int32(depth)}
+    sizes: dict[str, Any] = {"topk": np.int32(topk), "depth": np.int32(depth)}
     return tuple(_native.call("sglang_build_tree", results, frontiers, selected, lengths, **sizes))
 
 
