@@ -68,12 +68,14 @@ endif
 
 # The sanitized library stays out of the package, since it aborts an ordinary Python.
 # ASan must be loaded first, and needs libstdc++ by then to intercept jaxlib's exceptions.
+# Its allocator slows XLA's compiler severalfold, so compile less and record less.
 test-sanitized: $(INSTALLED) $(TOOLS)/.installed
 	$(call compile,build/sanitize,-DSPECJAX_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+	UBSAN_OPTIONS=print_stacktrace=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
 	SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
-	$(BIN)/pytest -n $(WORKERS) --capture=sys $(ARGS) $(KERNEL_TESTS) \
+	$(BIN)/pytest -n $(WORKERS) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
 		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
 
 $(INSTALLED): pyproject.toml
