@@ -10,10 +10,12 @@ __all__ = [
     "Cost",
     "Drafter",
     "Info",
+    "Noise",
     "Output",
     "Pass",
     "Proposal",
     "Result",
+    "Sampling",
     "Setup",
     "State",
     "Status",
@@ -24,18 +26,19 @@ __all__ = [
     "init",
     "ops",
     "propose",
+    "rules",
     "step",
     "tune",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from specjax import drafters, ops
+    from specjax import drafters, ops, rules
     from specjax._api import *
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.
     def __getattr__(name: str) -> Any:
-        if name in ("drafters", "ops"):
+        if name in ("drafters", "ops", "rules"):
             return importlib.import_module(f"specjax.{name}")
         if name in __all__:
             return getattr(importlib.import_module("specjax._api"), name)

@@ -5,6 +5,8 @@ from specjax._generate import generate, init
 from specjax._pace import Cost
 from specjax._protocols import Block, Context, Drafter, Output, Pass, Proposal, Setup, Target
 from specjax._round import propose, step, verify
+from specjax._sampling.noise import Noise as Noise
+from specjax._sampling.options import Sampling as Sampling
 from specjax._state import Info, Result, State, finish
 from specjax._status import Status
 from specjax._tune import tune

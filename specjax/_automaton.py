@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from specjax._protocols import Block, record, static
 from specjax.ops._checks import is_traced, static_int
@@ -177,7 +178,7 @@ def bind(
     constraint: Automaton | Sequence[Automaton | None],
     batch: int,
     vocab_size: int,
-    eos_token_ids: np.ndarray,
+    eos_token_ids: ArrayLike,
 ) -> Constraint:
     """Lays out one automaton, or one or None for each request, in host arrays of bucketed shape.
 

@@ -1,4 +1,4 @@
-"""Choosing a pass's tokens, and adding to the text those that come before a request's end."""
+"""Adds to the text the accepted tokens that come before a request's end."""
 
 import dataclasses
 
@@ -6,23 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._protocols import Block
+from specjax._ballot import DEAD_END, NO_PATH, UNSOUND, Ballot
+from specjax._logprobs import Logprobs
 from specjax._state import State
 from specjax._status import Status
+from specjax._stops import first_stop
+from specjax._targets import logits_at
 from specjax.ops._indexing import take
-from specjax.ops._ranking import argmax
-
-
-def accept(state: State, block: Block, logits: jax.Array) -> ops.Accepted:
-    """The longest path that the target agrees with. It ends in -1 where the logits are unsound."""
-    return ops.verify_greedy(
-        block.tokens,
-        block.parents,
-        argmax(logits, block.valid, implementation=state.implementation),
-        valid=block.valid,
-        max_depth=state.accepted_by_depth.shape[1],
-        implementation=state.implementation,
-    )
 
 
 def room(state: State) -> jax.Array:
@@ -30,24 +20,23 @@ def room(state: State) -> jax.Array:
     return jnp.minimum(_budget_left(state), state.text.shape[1] - state.lengths)
 
 
-def emit(state: State, accepted: ops.Accepted) -> tuple[State, ops.Accepted]:
+def emit(ballot: Ballot, accepted: ops.Accepted) -> tuple[State, ops.Accepted]:
     """Appends `accepted` up to the first token that ends each request, and returns that much."""
-    kept, hit_eos = ops.truncate(
-        accepted, room(state), state.requests.eos_token_ids, implementation=state.implementation
-    )
-    unsound = (kept.count > 0) & (take(kept.tokens, kept.count[:, None] - 1)[:, 0] < 0)
-    kept = _first(kept, kept.count - unsound)
-
-    column = jnp.arange(kept.tokens.shape[1], dtype=jnp.int32)[None]
-    text = ops.write_kv(state.text, kept.tokens, state.lengths, implementation=state.implementation)
-    was_draft = column[:, :-1] < jnp.minimum(kept.count, accepted.count - 1)[:, None]
+    state = ballot.state
+    kept, reasons = _cut(state, accepted)
+    drafts = jnp.minimum(kept.count, accepted.count - 1)
     state = dataclasses.replace(
         state,
-        text=text,
+        text=ops.write_kv(
+            state.text, kept.tokens, state.lengths, implementation=state.implementation
+        ),
         lengths=state.lengths + kept.count,
-        accepted_by_depth=state.accepted_by_depth + was_draft,
+        constraint=state.constraint and state.constraint.advance(kept.tokens, kept.count),
+        logprobs=state.logprobs and _with_logprobs(ballot, state.logprobs, kept),
+        accepted_by_depth=state.accepted_by_depth
+        + (jnp.arange(state.max_depth)[None] < drafts[:, None]),
     )
-    return end(state, {Status.NON_FINITE: unsound, Status.EOS: hit_eos}), kept
+    return end(state, reasons), kept
 
 
 def end(state: State, reasons: dict[Status, jax.Array]) -> State:
@@ -60,6 +49,41 @@ def end(state: State, reasons: dict[Status, jax.Array]) -> State:
     for reason, holds in reasons.items():
         status = jnp.where(holds & (status == int(Status.RUNNING)), int(reason), status)
     return dataclasses.replace(state, status=status)
+
+
+def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Status, jax.Array]]:
+    requests, most = state.requests, room(state)
+    stop = jnp.full_like(most, -1)
+    if requests.stop_sequences is not None:
+        span = state.text, requests.prompt_lengths, state.lengths
+        stop = first_stop(requests.stop_sequences, *span, accepted.tokens)
+        most = jnp.where(stop >= 0, jnp.minimum(most, stop + 1), most)
+    kept, hit_eos = ops.truncate(
+        accepted, most, requests.eos_token_ids, implementation=state.implementation
+    )
+    last = jnp.where(kept.count > 0, take(kept.tokens, kept.count[:, None] - 1)[:, 0], 0)
+    return _first(kept, kept.count - (last < 0)), {
+        Status.NON_FINITE: last == UNSOUND,
+        Status.DEAD_END: last == DEAD_END,
+        Status.NO_PATH: last == NO_PATH,
+        Status.EOS: hit_eos,
+        Status.STOP: (stop >= 0) & (kept.count == stop + 1),
+    }
+
+
+def _with_logprobs(ballot: Ballot, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
+    """Scores one emitted token at a time: most rounds emit far fewer than they could."""
+
+    def score(j: jax.Array, logprobs: Logprobs) -> Logprobs:
+        node = kept.path[:, j, None]
+        if logprobs.processed:
+            row = ballot.log_probabilities(node)
+        else:
+            row = jax.nn.log_softmax(logits_at(ballot.logits, node).astype(jnp.float32))
+        position = jnp.where(j < kept.count, ballot.state.lengths + j, -1)
+        return logprobs.write(position, row, kept.tokens[:, j], ballot.state.implementation)
+
+    return jax.lax.fori_loop(jnp.int32(0), kept.count.max(), score, logprobs)
 
 
 def _budget_left(state: State) -> jax.Array:

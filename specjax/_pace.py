@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._protocols import Block, Target, record
+from specjax._protocols import Block, Target
+from specjax._record import record
 from specjax.ops._checks import Arguments, is_traced
 
 _MEMORY = 0.9  # the weight that the record so far keeps after each round

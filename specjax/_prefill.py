@@ -6,7 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax._emit import accept, emit
+from specjax._ballot import Ballot
+from specjax._emit import emit
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
 from specjax._targets import chain, forward, forward_at, limit, logits_at
@@ -22,10 +23,12 @@ def chunk_width(target: Target, batch: int, capacity: int) -> int:
 
 
 @functools.partial(jax.jit, donate_argnums=2)
-def prefill(target: Target, drafter: Drafter | None, state: State) -> State:
+def prefill(
+    target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
+) -> State:
     return jax.lax.while_loop(
         lambda state: (_unread(state) > 0).any(),
-        functools.partial(_run_chunk, target, drafter),
+        functools.partial(_run_chunk, target, drafter, bitmask),
         state,
     )
 
@@ -34,7 +37,9 @@ def _unread(state: State) -> jax.Array:
     return jnp.where(state.running, state.requests.prompt_lengths - state.committed, 0).clip(0)
 
 
-def _run_chunk(target: Target, drafter: Drafter | None, state: State) -> State:
+def _run_chunk(
+    target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
+) -> State:
     width, start, unread = chunk_width(target, *state.text.shape), state.committed, _unread(state)
     count = unread.clip(max=width)
     block = chain(text_at(state.text, start, width), start, count)
@@ -49,7 +54,8 @@ def _run_chunk(target: Target, drafter: Drafter | None, state: State) -> State:
     # A prompt's last token is a tree of one node, for the requests that this chunk completes.
     completes = ((count > 0) & (count == unread)).astype(jnp.int32)
     root = chain(text_at(state.text, start + count - 1, 1), start + count - 1, completes)
-    state, _ = emit(state, accept(state, root, logits))
+    ballot = Ballot(state, root, logits, bitmask=bitmask, after_prompt=True)
+    state, _ = emit(ballot, state.rule.accept(ballot)[0])
 
     node = jnp.arange(width, dtype=jnp.int32)[None]
     path = jnp.where(block.valid, node, -1)

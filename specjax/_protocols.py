@@ -1,30 +1,18 @@
 """What the round knows of a target and of a drafter, and the records that pass between them."""
 
-import dataclasses
-from typing import Any, Protocol, TypeVar, dataclass_transform
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from specjax import ops
+from specjax._record import record, static
+from specjax._sampling.noise import Noise
 from specjax.ops._attention import slot_mask
 from specjax.ops._checks import Arguments
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import Indices, take
-
-T = TypeVar("T")
-
-
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """A field of a `record` that is part of the compiled program, not data."""
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
-    """Makes a frozen dataclass that is a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 @record
@@ -122,12 +110,15 @@ class Proposal:
         parents: int32 [B, N], each below its own index.
         valid: bool [B, N].
         chances: float32 [B, N] or None: the estimated probability that each node is accepted.
+        probs: float32 [B, N, V] or None: for a chain that was sampled, the distribution that each
+            node's token was drawn from. Give it only where `Context.wants_probs`.
     """
 
     tokens: jax.Array
     parents: jax.Array
     valid: jax.Array
     chances: jax.Array | None = None
+    probs: jax.Array | None = None
 
 
 @record
@@ -159,11 +150,16 @@ class Context:
         text: int32 [B, capacity], prompt and output, then -1.
         lengths: int32 [B]. The token at `lengths - 1` is pending: the root of the next tree.
         wanted: bool [B]. Where it is false no draft will be run, so none need be made.
+        noise: when sampling, the noise to rank drafts under; else None.
+        wants_probs: whether the rule judges drafts by their probabilities. Then `noise` is not the
+            target's but the drafter's own, to sample with. Drafts without `probs` count as certain.
     """
 
     text: jax.Array
     lengths: jax.Array
     wanted: jax.Array
+    noise: Noise | None = None
+    wants_probs: bool = static(False)
 
     def last(self, count: int) -> jax.Array:
         """int32 [B, count]: the newest tokens, ending with the root; -1 before the text begins."""

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._protocols import record
-from specjax.ops._checks import INT32, Arguments, is_traced, static_int
+from specjax._record import record
+from specjax.ops._checks import INT32, MAX_NODES, Arguments, is_traced, static_int
 
 _SMALLEST_BUCKET = 128
 
@@ -20,6 +20,7 @@ class Requests:
     prompt_lengths: jax.Array  # int32 [B]
     budgets: jax.Array  # int32 [B]
     eos_token_ids: jax.Array  # int32 [E], padded with -1
+    stop_sequences: jax.Array | None  # int32 [B, S, L], padded with -1
 
 
 def read_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[Any, Any]:
@@ -54,7 +55,7 @@ def read_budgets(max_new_tokens: Any, batch: int) -> Any:
     shape = "B" if isinstance(max_new_tokens, list | tuple) or np.ndim(max_new_tokens) else ""
     budgets = integers(Arguments(B=batch), "max_new_tokens", max_new_tokens, shape)
     check_range("max_new_tokens", budgets, 0, INT32.max)
-    return _numpy_for(budgets).broadcast_to(budgets, batch)
+    return numpy_for(budgets).broadcast_to(budgets, batch)
 
 
 def read_eos(eos_token_ids: Any, vocab_size: int) -> Any:
@@ -65,7 +66,7 @@ def read_eos(eos_token_ids: Any, vocab_size: int) -> Any:
     ids = integers(Arguments(), "eos_token_ids", eos_token_ids, "E")
     check_range("eos_token_ids", ids, 0, vocab_size - 1, "an id in the vocabulary, ")
     # Padding is -1, so a traced negative id is moved to where it still counts as bad.
-    ids = _numpy_for(ids).where(ids < 0, vocab_size, ids)
+    ids = numpy_for(ids).where(ids < 0, vocab_size, ids)
     return padded_to(ids, bucket(len(ids), 4))
 
 
@@ -82,9 +83,16 @@ def choose_capacity(capacity: Any, width: int, lengths: Any, budgets: Any, conte
     for name, most in (("the model's context", context), ("the capacity", capacity)):
         if not traced and lengths.max() > most:
             raise ValueError(
-                f"prompts[{lengths.argmax()}] has {lengths.max()} tokens, more than {name} of {most}"
+                f"prompts[{lengths.argmax()}] has {lengths.max()} tokens, "
+                f"more than {name} of {most}"
             )
-    return min(capacity, context)
+    capacity = min(capacity, context)
+    if len(lengths) * (capacity + MAX_NODES) > INT32.max:
+        raise ValueError(
+            f"{len(lengths)} requests with a capacity of {capacity} need more slots than int32 can "
+            "count; lower max_new_tokens or capacity"
+        )
+    return capacity
 
 
 def bucket(size: int, smallest: int) -> int:
@@ -95,7 +103,7 @@ def padded_to(ids: Any, width: int) -> Any:
     """The last axis, cut or filled with -1."""
     ids = ids[..., :width]
     spare = [(0, 0)] * (ids.ndim - 1) + [(0, width - ids.shape[-1])]
-    return _numpy_for(ids).pad(ids, spare, constant_values=-1)
+    return numpy_for(ids).pad(ids, spare, constant_values=-1)
 
 
 def integers(arguments: Arguments, name: str, value: Any, shape: str) -> Any:
@@ -115,5 +123,5 @@ def _on_host(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, jax.Array) else value
 
 
-def _numpy_for(value: Any) -> Any:
+def numpy_for(value: Any) -> Any:
     return jnp if is_traced(value) else np

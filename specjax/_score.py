@@ -17,7 +17,7 @@ def logits_after(target: Target, tokens: Sequence[int]) -> np.ndarray:
         state = init(target, None, [tokens], max_new_tokens=0)
     else:
         state = init(target, None, [tokens[:-1]], max_new_tokens=1)
-    return np.asarray(_logits(target, state, np.int32([[tokens[-1]]])), np.float32)
+    return np.asarray(_logits(target, state, np.array([tokens[-1:]], np.int32)), np.float32)
 
 
 @jax.jit

@@ -1,5 +1,8 @@
 """Turns a proposal, however wrong or broken, into a block that the target can run."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -7,34 +10,57 @@ from specjax._emit import room
 from specjax._protocols import Block, Proposal, Target, text_at
 from specjax._state import State
 from specjax.ops._checks import Arguments
-from specjax.ops._indexing import first_true, follow, take, within
+from specjax.ops._indexing import first_true, follow, within
 
 
-def checked(proposal: Proposal, batch: int, nodes: int | None = None) -> Proposal:
+def checked(proposal: Proposal, state: State, nodes: int | None = None) -> Proposal:
     if not isinstance(proposal, Proposal):
         raise TypeError(f"a proposal must be a specjax.Proposal, got {type(proposal).__name__}")
-    arguments = Arguments(B=batch) if nodes is None else Arguments(B=batch, N=nodes)
-    chances = proposal.chances
+    arguments = Arguments(
+        B=len(state.status), V=state.vocab_size, **({"N": nodes} if nodes else {})
+    )
+    chances, probs = proposal.chances, proposal.probs
     return Proposal(
         arguments.indices("proposal.tokens", proposal.tokens, "B N"),
         arguments.indices("proposal.parents", proposal.parents, "B N"),
         arguments.flags("proposal.valid", proposal.valid, "B N"),
         None if chances is None else arguments.floats("proposal.chances", chances, "B N"),
+        None if probs is None else arguments.floats("proposal.probs", probs, "B N V"),
     )
 
 
-def fitted(proposal: Proposal, target: Target, nodes: int) -> Proposal:
-    """The first `nodes` nodes; for a target that takes only chains, of the line of first children."""
-    if not getattr(target, "chains_only", False):
-        return jax.tree.map(lambda field: field[:, :nodes], proposal)
+def widened(proposal: Proposal, spare: int) -> Proposal:
+    """With `spare` more nodes, all invalid."""
+
+    def pad(field: jax.Array) -> jax.Array:
+        return jnp.pad(field, [(0, 0), (0, spare)] + [(0, 0)] * (field.ndim - 2))
+
+    return jax.tree.map(pad, proposal)
+
+
+def fitted(
+    proposal: Proposal, target: Target, state: State, along: Any = None
+) -> tuple[Proposal, Any]:
+    """As many nodes as the round has room for; where it takes only chains, the first children.
+
+    Arrays [B, N, ...] in `along` keep step with the nodes.
+    """
+    nodes = min(state.nodes, proposal.tokens.shape[1])
+    if not (getattr(target, "chains_only", False) or state.rule.judges_chains):
+        return jax.tree.map(lambda field: field[:, :nodes], (proposal, along))
     node = jnp.arange(proposal.tokens.shape[1], dtype=jnp.int32)
     parents = jnp.where(proposal.valid & (proposal.parents < node[None]), proposal.parents, -1)
     line = follow(first_true(parents[:, None] == node[None, :, None]), nodes)
-    return Proposal(
-        take(proposal.tokens, line),
-        jnp.broadcast_to(node[:nodes] - 1, line.shape),
-        line >= 0,
-        None if proposal.chances is None else take(proposal.chances, line),
+    rows = jnp.arange(len(line))[:, None]
+    proposal, along = jax.tree.map(lambda field: field[rows, line.clip(0)], (proposal, along))
+    parents = jnp.broadcast_to(node[:nodes] - 1, line.shape)
+    return dataclasses.replace(proposal, parents=parents, valid=line >= 0), along
+
+
+def of_block(block: Block, proposal: Proposal) -> Proposal:
+    """`proposal`, with the tree that `screened` made of it."""
+    return dataclasses.replace(
+        proposal, tokens=block.tokens, parents=block.parents, valid=block.valid
     )
 
 
@@ -49,7 +75,7 @@ def screened(state: State, proposal: Proposal) -> Block:
     block = Block.from_tree(
         tokens, proposal.parents, state.committed, valid, implementation=state.implementation
     )
-    levels = room(state).clip(max=state.accepted_by_depth.shape[1] + 1)
+    levels = room(state).clip(max=state.max_depth + 1)
     return pruned(block, block.depths < levels[:, None])
 
 

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._automaton import Constraint
+from specjax._logprobs import Logprobs
 from specjax._pace import Pace
-from specjax._protocols import record, static
-from specjax._requests import Requests, padded_to
+from specjax._protocols import Proposal
+from specjax._record import record, static
+from specjax._requests import Requests
+from specjax._sampling.noise import Noise
 from specjax._status import Status, raise_for_status
 from specjax.ops._checks import Arguments, is_traced
 from specjax.ops._dispatch import Implementation
@@ -27,6 +31,9 @@ class Result:
         proposed: int32 [B], drafts that the target ran.
         accepted_by_depth: int32 [B, A - 1], drafts that were emitted; column 0 is depth 1.
         memory: what the drafter has learned, for the `memory` argument of a later call; or None.
+        logprobs: float32, like `tokens`, then 0. These three are None unless asked for.
+        top_tokens: int32 [B, max_new_tokens, k], the likeliest alternatives, and -1 after the end.
+        top_logprobs: float32 [B, max_new_tokens, k].
     """
 
     tokens: jax.Array
@@ -36,6 +43,9 @@ class Result:
     proposed: jax.Array
     accepted_by_depth: jax.Array
     memory: Any
+    logprobs: jax.Array | None = None
+    top_tokens: jax.Array | None = None
+    top_logprobs: jax.Array | None = None
 
     @property
     def accepted(self) -> jax.Array:
@@ -56,12 +66,16 @@ class Info:
         count: int32 [B], how many.
         path: int32 [B, A], the node that predicted each, then -1.
         tree: the `Proposal` that the target ran, with dropped nodes invalid.
+        logits: float32 [B, V], the raw logits that chose the last token.
+        own_token: int32 [B], the last token before any teacher forcing; -1 if none was emitted.
     """
 
     tokens: jax.Array
     count: jax.Array
     path: jax.Array
-    tree: Any
+    tree: Proposal
+    logits: jax.Array
+    own_token: jax.Array
 
 
 @record
@@ -85,12 +99,17 @@ class State:
     draft: Any
     committed: jax.Array  # int32 [B]: slots of the cache in use
     requests: Requests
+    noise: Noise | None  # with the sampling options; None if there are none
+    constraint: Constraint | None
+    rule: Any  # one of `specjax.rules`
+    logprobs: Logprobs | None
     pace: Pace | None
     rounds: jax.Array
     proposed: jax.Array
     accepted_by_depth: jax.Array
     vocab_size: int = static()
-    nodes: int = static()
+    nodes: int = static()  # the most that a round runs
+    grafts: bool = static()  # whether what the constraint dictates is drafted
     implementation: Implementation = static()
     # The result's width, for a state that was made under `jit` and so cannot read its budgets.
     width: int | None = static(None)
@@ -99,6 +118,10 @@ class State:
     def running(self) -> jax.Array:
         """bool [B]."""
         return self.status == int(Status.RUNNING)
+
+    @property
+    def max_depth(self) -> int:
+        return self.accepted_by_depth.shape[-1]
 
     def result(self) -> Result:
         """The output so far. It stays valid after the state is donated."""
@@ -110,13 +133,28 @@ class State:
             width = self.width
         else:
             width = self.text.shape[1] if traced else int(np.asarray(budgets).max())
-        text, first, end = map(xp.asarray, (self.text, self.requests.prompt_lengths, self.lengths))
-        index = first[..., None] + xp.arange(min(width, text.shape[-1]), dtype=np.int32)
-        tokens = xp.take_along_axis(text, index.clip(0, text.shape[-1] - 1), -1)
-        tokens = padded_to(xp.where(index < end[..., None], tokens, -1), width)
+        first, end = xp.asarray(self.requests.prompt_lengths), xp.asarray(self.lengths)
+        position = first[:, None] + xp.arange(width, dtype=np.int32)[None]
+
+        def output(by_position: jax.Array, padding: float) -> jax.Array:
+            index = position.reshape(position.shape + (1,) * (by_position.ndim - 2))
+            values = xp.take_along_axis(
+                xp.asarray(by_position), index.clip(0, self.text.shape[1] - 1), 1
+            )
+            emitted = index < end.reshape((-1,) + (1,) * (by_position.ndim - 1))
+            return jax.device_put(xp.where(emitted, values, by_position.dtype.type(padding)))
+
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
-        *counts, memory = _copied((*counts, getattr(self.draft, "memory", None)))
-        return Result(jax.device_put(tokens), jax.device_put(end - first), *counts, memory)
+        copies = _copied((*counts, getattr(self.draft, "memory", None)))
+        result = Result(output(self.text, -1), jax.device_put(end - first), *copies)
+        if self.logprobs is None:
+            return result
+        return dataclasses.replace(
+            result,
+            logprobs=output(self.logprobs.chosen, 0),
+            top_tokens=output(self.logprobs.top_tokens, -1),
+            top_logprobs=output(self.logprobs.top, -np.inf),
+        )
 
 
 @jax.jit

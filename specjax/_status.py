@@ -24,12 +24,18 @@ class Status(enum.IntEnum):
     """A traced id, length or option was out of range. It has no tokens."""
     CANCELLED = 7
     """`finish` ended it."""
+    DEAD_END = 8
+    """Its constraint allowed no token."""
+    NO_PATH = 9
+    """A forced acceptance length met a tree that was not so deep."""
 
 
 _REMEDIES = {
     Status.CACHE_FULL: "raise `capacity`, within the model's context, or lower `max_new_tokens`",
     Status.NON_FINITE: "the target gave NaN or no finite logit; check its weights and dtype",
     Status.INVALID_INPUT: "call once outside `jit` to see which value is out of range",
+    Status.DEAD_END: "the constraint, with any bias and `min_new_tokens`, allowed no token",
+    Status.NO_PATH: "lower the forced length, or use a drafter that always drafts so deep",
 }
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from specjax._protocols import Block, Output, Target
 from specjax.ops._checks import INT32, static_int
@@ -52,7 +51,7 @@ def _one_pass(target: Target) -> jax.Array:
 
 def chain(tokens: jax.Array, start: jax.Array, count: jax.Array) -> Block:
     """A block whose first `count` nodes follow one another."""
-    node = np.arange(tokens.shape[1], dtype=np.int32)[None]
+    node = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     valid = node < count[:, None]
     before = jnp.tri(node.size, dtype=bool)[None] & valid[..., None]
     return Block(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import Output, Proposal, ops
-from specjax._protocols import record, static
+from specjax._record import record, static
 
 PRIME = 8191
 

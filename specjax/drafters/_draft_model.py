@@ -1,7 +1,7 @@
 """A smaller model as the drafter."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from specjax._protocols import (
     Proposal,
     Setup,
     Target,
-    record,
-    static,
     text_at,
 )
+from specjax._record import record, static
+from specjax._sampling.draw import contenders, log_probabilities
+from specjax._sampling.noise import Noise
 from specjax.ops._checks import MAX_NODES, static_int
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import within
@@ -29,7 +30,15 @@ class _State:
     cache: Any  # holds the text but for the pending token, like the target's
     logits: jax.Array  # float32 [B, V'], after the pending token, for the ids that both models have
     vocab_size: int = static()  # the draft model's
+    target_vocab_size: int = static()
     implementation: Implementation = static()
+
+
+class _Growing(NamedTuple):
+    depth: jax.Array  # of the frontier
+    beam: ops.Beam
+    probs: jax.Array | None
+    cache: Any
 
 
 @jax.tree_util.register_pytree_node_class
@@ -77,7 +86,7 @@ class DraftModel:
         held = min(setup.capacity, _targets.limit(self.model, "max_context"))
         cache = self.model.init_cache(setup.batch, held + max(setup.max_block + 1, self.nodes))
         logits = jnp.zeros((setup.batch, min(vocab_size, setup.vocab_size)), jnp.float32)
-        return _State(cache, logits, vocab_size, setup.implementation)
+        return _State(cache, logits, vocab_size, setup.vocab_size, setup.implementation)
 
     def observe(self, state: _State, seen: Pass) -> _State:
         """Commits what the target did, and runs the new pending token in the same pass."""
@@ -106,39 +115,73 @@ class DraftModel:
         positions = _targets.limit(self.model, "max_context")
         start = (context.lengths - 1).clip(0, positions - 1)
 
-        def grow(beam: ops.Beam, logits: jax.Array, depth: jax.Array | int) -> ops.Beam:
-            """Adds the children of the frontier, whose nodes are at `depth`."""
-            logits = logits[..., : state.logits.shape[1]].astype(jnp.float32)
-            rows, children = logits.shape[1], min(self.width, logits.shape[2])
-            live = context.wanted & (context.lengths + depth <= positions)
-            live = live[:, None] & (beam.frontier[:, :rows] >= 0)
-            best, tokens = top_k(logits, children, live, implementation=state.implementation)
-            probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
-            shape = len(logits), self.width, children
-            beam = ops.grow_beam(
-                beam, jnp.broadcast_to(tokens, shape), jnp.broadcast_to(probs, shape)
-            )
-            in_context = (context.lengths + depth < positions)[:, None]
-            return beam._replace(frontier=jnp.where(in_context, beam.frontier, -1))
+        sampled_chain = context.wants_probs and context.noise is not None
+        if context.wants_probs and self.width > 1:
+            raise ValueError(f"this rule judges chains, so width must be 1, got {self.width}")
 
-        def deepen(carry: tuple[jax.Array, ops.Beam, Any]) -> tuple[jax.Array, ops.Beam, Any]:
-            depth, beam, cache = carry
-            block = _frontier_block(state, beam, start)
-            logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
+        def grow(tree: _Growing, logits: jax.Array) -> _Growing:
+            """Adds the children of the frontier, given its logits."""
+            logits = logits[..., : state.logits.shape[1]].astype(jnp.float32)
+            position = (context.lengths + tree.depth)[:, None]
+            live = context.wanted[:, None] & (tree.beam.frontier[:, : logits.shape[1]] >= 0)
+            live &= position <= positions
+            children = _children(logits, self.width, context.noise, position, live, state)
+            shape = len(logits), self.width, children[0].shape[-1]
+            beam = ops.grow_beam(tree.beam, *(jnp.broadcast_to(x, shape) for x in children))
+            beam = beam._replace(frontier=jnp.where(position < positions, beam.frontier, -1))
+            probs = tree.probs
+            if probs is not None and context.noise is not None:
+                drawn_from = jnp.exp(log_probabilities(logits, context.noise.sampling))[:, 0]
+                probs = probs.at[:, tree.depth + 1, : logits.shape[2]].set(drawn_from, mode="drop")
+            return _Growing(tree.depth + 1, beam, probs, tree.cache)
+
+        def deepen(tree: _Growing) -> _Growing:
+            block = _frontier_block(state, tree.beam, start)
+            logits, _, cache = _targets.forward_at(
+                self.model, tree.cache, block, tree.beam.frontier
+            )
             cache = self.model.commit(cache, block, block.parents[:, :1], jnp.zeros_like(start))
-            return depth + 1, grow(beam, logits, depth), cache
+            return grow(tree._replace(cache=cache), logits)
 
         beam = ops.start_beam(context.last(1)[:, 0], nodes=self.nodes, width=self.width)
-        beam, cache = grow(beam, state.logits[:, None], 0), state.cache
+        shape = *beam.tokens.shape, state.target_vocab_size
+        probs = jnp.zeros(shape, jnp.float32) if sampled_chain else None
+        tree = grow(_Growing(jnp.int32(0), beam, probs, state.cache), state.logits[:, None])
         if self.depth > 1:
-            _, beam, cache = jax.lax.while_loop(
-                lambda carry: (carry[0] < self.depth) & (carry[1].frontier >= 0).any(),
+            tree = jax.lax.while_loop(
+                lambda tree: (tree.depth < self.depth) & (tree.beam.frontier >= 0).any(),
                 deepen,
-                (jnp.int32(1), beam, cache),
+                tree,
             )
         # The draft's probabilities rank its nodes well, but understate how often they are accepted.
-        proposal = Proposal(beam.tokens, beam.parents, beam.chances > 0)
-        return dataclasses.replace(state, cache=cache), proposal
+        beam = tree.beam
+        proposal = Proposal(beam.tokens, beam.parents, beam.chances > 0, probs=tree.probs)
+        return dataclasses.replace(state, cache=tree.cache), proposal
+
+
+def _children(
+    logits: jax.Array,
+    width: int,
+    noise: Noise | None,
+    position: jax.Array,
+    live: jax.Array,
+    state: _State,
+) -> tuple[jax.Array, jax.Array]:
+    """Tokens and probabilities [B, R, width]; for a sampled request, ranked under the noise."""
+    count = min(width, logits.shape[-1])
+    best, tokens = top_k(logits, count, live, implementation=state.implementation)
+    probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
+    if noise is None:
+        return tokens, probs
+    sampled = live & (noise.sampling.temperature > 0)[:, None]
+
+    def under_noise() -> tuple[jax.Array, jax.Array]:
+        positions = jnp.broadcast_to(position, live.shape)
+        scores, drawn = contenders(logits, count, noise, positions, sampled, state.implementation)
+        chosen = sampled[..., None]
+        return jnp.where(chosen, drawn, tokens), jnp.where(chosen, jax.nn.softmax(scores), probs)
+
+    return jax.lax.cond(sampled.any(), under_noise, lambda: (tokens, probs))
 
 
 def _known(state: _State, tokens: jax.Array) -> jax.Array:

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._protocols import Context, Pass, Proposal, Setup, record, static
+from specjax._protocols import Context, Pass, Proposal, Setup
+from specjax._record import record, static
 from specjax.ops._checks import MAX_NODES, static_int
 from specjax.ops._indexing import take
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._protocols import Block, Context, Pass, Proposal, Setup, record, static, text_at
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, text_at
+from specjax._record import record, static
 from specjax.drafters import _successors
 from specjax.drafters._chances import chances
 from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW

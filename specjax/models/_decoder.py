@@ -10,7 +10,8 @@ from flax import nnx
 
 from specjax import ops
 from specjax._pace import Cost
-from specjax._protocols import Block, Output, record
+from specjax._protocols import Block, Output
+from specjax._record import record
 from specjax.models._config import Config
 from specjax.ops import _cpu
 from specjax.ops._attention import SLOT_AXIS, Placement, attention
@@ -133,7 +134,10 @@ def _run_layer(
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
     shared: dict[str, Any] = {"epsilon": config.norm_eps, "implementation": implementation}
-    project = functools.partial(linear, live=placement.valid, **shared)
+
+    def project(x: jax.Array, weights: Weights, **steps: Any) -> jax.Array:
+        return linear(x, weights, placement.valid, **steps, **shared)
+
     qkv = project(x, layer.qkv, norm=layer.attention_norm)
     cache, attended = attention(
         cache,

@@ -82,8 +82,8 @@ class _Reader:
     def refuse_unread(self) -> None:
         """A tensor that nothing reads is a part of the model that would be left out in silence."""
         # Some checkpoints store the rotary frequencies, or a tied head, as well.
-        unread = {name for name in self._unread if not name.endswith("rotary_emb.inv_freq")}
-        if unread := sorted(unread - {"lm_head.weight"}):
+        left = {name for name in self._unread if not name.endswith("rotary_emb.inv_freq")}
+        if unread := sorted(left - {"lm_head.weight"}):
             raise ValueError(
                 f"{self._checkpoint.name} has tensors that its config does not account for: "
                 f"{', '.join(unread[:3])}{', ...' if unread[3:] else ''}"

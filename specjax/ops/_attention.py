@@ -68,7 +68,7 @@ def _xla(
 
     start = placement.start[:, None]
     fits = (start >= 0) & (start <= slots - nodes)
-    own_slots = jnp.where(fits, start + jnp.arange(nodes), slots)
+    own_slots = jnp.where(fits, start + jnp.arange(nodes)[None], slots)
     rows = jnp.stack([keys, values], 2).astype(cache.dtype)
     cache = cache.at[jnp.arange(batch)[:, None], layer, :, :, own_slots].set(rows, mode="drop")
     keys, values = cache[:, layer, 0], cache[:, layer, 1]
@@ -87,7 +87,7 @@ def _xla(
 def slot_mask(start: jax.Array, visible: jax.Array, slots: int) -> jax.Array:
     """bool `[B, T, slots]`: the slots below `start`, and from there on `visible`."""
     nodes = visible.shape[-1]
-    node = (jnp.arange(slots) - start[:, None])[:, None]
+    node = (jnp.arange(slots)[None] - start[:, None])[:, None]
     seen = jnp.take_along_axis(visible, node.clip(0, nodes - 1), -1, mode="clip")
     return (node < 0) | (seen & (node < nodes))
 

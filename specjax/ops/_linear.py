@@ -80,7 +80,11 @@ def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
 def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
     if scale is None:
         return x
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+    return (
+        x
+        * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+        * jnp.broadcast_to(scale, x.shape)
+    )
 
 
 def or_empty(array: jax.Array | None) -> Any:
@@ -106,7 +110,7 @@ def _xla(
         "mk,nk->mn", x, matrix, precision="highest", preferred_element_type=jnp.float32
     )
     if weights.bias is not None:
-        out += weights.bias
+        out += weights.bias[None]
     if weights.gated:
         runs = out.reshape(len(x), -1, 2, PANEL // 2 if weights.packed else weights.outputs)
         out = (jax.nn.silu(runs[:, :, 0]) * runs[:, :, 1]).reshape(len(x), -1)

@@ -14,6 +14,7 @@ from specjax.sglang._expand import (
     organize_draft_results,
     select_top_k_tokens,
 )
+from specjax.sglang._sampling import tree_speculative_sampling_target_only
 from specjax.sglang._slots import (
     assign_draft_cache_locs_contiguous,
     assign_extend_cache_locs,
@@ -38,5 +39,6 @@ __all__ = [
     "reconstruct_indices_from_tree_mask",
     "rotate_input_ids",
     "select_top_k_tokens",
+    "tree_speculative_sampling_target_only",
     "verify_tree_greedy",
 ]

@@ -1,0 +1,138 @@
+"""Lays out the state of requests that have not begun."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax import _stops, _targets
+from specjax._automaton import Constraint
+from specjax._emit import end
+from specjax._graft import SPARE_NODES
+from specjax._logprobs import Logprobs
+from specjax._pace import Pace
+from specjax._prefill import chunk_width
+from specjax._protocols import Drafter, Setup, Target
+from specjax._record import record, static
+from specjax._requests import Requests
+from specjax._rules import Rule
+from specjax._sampling import options
+from specjax._sampling.noise import Noise
+from specjax._state import State
+from specjax._status import Status
+from specjax.ops._checks import MAX_NODES, static_int
+from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import within
+
+
+@record
+class Choices:
+    """How tokens are chosen and reported, checked."""
+
+    noise: Noise | None
+    constraint: Constraint | None
+    rule: Rule
+    logprobs: int | None = static()
+    processed_logprobs: bool = static()
+    graft: bool = static()
+
+
+def start(
+    target: Target,
+    drafter: Drafter | None,
+    text: Any,
+    requests: Requests,
+    choices: Choices,
+    memory: Any,
+    costs: Any,
+    vocab_size: int,
+    implementation: Implementation,
+) -> State:
+    """Sizes the round for the drafter and the target's limits, and allocates its state."""
+    batch, capacity = text.shape
+    nodes, depth = _tree_shape(drafter)
+    choices = dataclasses.replace(choices, graft=choices.graft and choices.constraint is not None)
+    spare = SPARE_NODES if choices.graft else 0
+    if nodes + spare > MAX_NODES:
+        raise ValueError(
+            f"the drafter's {nodes} nodes and {spare} for grafts are more than {MAX_NODES}"
+        )
+    nodes = min(nodes + spare, _targets.limit(target, "max_block"))
+    depth = min(depth + spare, nodes - 1)
+    rule = choices.rule.bind(batch, depth, vocab_size)
+    max_block = max(nodes, chunk_width(target, batch, capacity))
+    setup = Setup(batch, capacity, vocab_size, max_block, implementation, memory)
+    choices, costs = dataclasses.replace(choices, rule=rule), costs if nodes > 1 else None
+    state = _allocate(target, drafter, setup, text, requests, choices, costs, nodes, depth)
+    if memory is not None and getattr(state.draft, "memory", None) is None:
+        raise ValueError(f"memory was given, but the drafter {type(drafter).__name__} keeps none")
+    return state
+
+
+def _tree_shape(drafter: Drafter | None) -> tuple[int, int]:
+    if drafter is None:
+        return 1, 0
+    _targets.check_pytree("drafter", drafter, ("init", "observe", "propose"))
+    nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
+    return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
+
+
+@functools.partial(jax.jit, static_argnames=("nodes", "depth"))
+def _allocate(
+    target: Target,
+    drafter: Drafter | None,
+    setup: Setup,
+    text: jax.Array,
+    requests: Requests,
+    choices: Choices,
+    costs: jax.Array | None,
+    nodes: int,
+    depth: int,
+) -> State:
+    batch, capacity = text.shape
+    in_prompt = jnp.arange(capacity)[None] < requests.prompt_lengths[:, None]
+    invalid = _invalid(jnp.where(in_prompt, text, 0), requests, choices.noise, setup.vocab_size)
+    lengths, zeros = jnp.where(invalid, 0, requests.prompt_lengths), jnp.zeros(batch, jnp.int32)
+    k = choices.logprobs
+    state = State(
+        status=zeros + int(Status.RUNNING),
+        text=jnp.where(in_prompt & ~invalid[:, None], text, -1),
+        lengths=lengths,
+        cache=target.init_cache(batch, capacity + setup.max_block),
+        draft=None if drafter is None else drafter.init(setup),
+        committed=zeros,
+        requests=dataclasses.replace(requests, prompt_lengths=lengths),
+        noise=choices.noise,
+        constraint=choices.constraint,
+        rule=choices.rule,
+        logprobs=None
+        if k is None
+        else Logprobs.empty(batch, capacity, k, choices.processed_logprobs),
+        pace=None if costs is None else Pace.start(costs, batch, nodes),
+        rounds=zeros,
+        proposed=zeros,
+        accepted_by_depth=jnp.zeros((batch, depth), jnp.int32),
+        vocab_size=setup.vocab_size,
+        nodes=nodes,
+        grafts=choices.graft,
+        implementation=setup.implementation,
+    )
+    # What came in as an argument must not go out as the same buffer: the state will be donated.
+    return jax.tree.map(jnp.copy, end(state, {Status.INVALID_INPUT: invalid}))
+
+
+def _invalid(
+    prompts: jax.Array, requests: Requests, noise: Noise | None, vocab_size: int
+) -> jax.Array:
+    """bool [B]: what would have raised, had it been concrete."""
+    invalid = (
+        ~within(prompts, vocab_size).all(1)
+        | ~within(requests.prompt_lengths - 1, prompts.shape[1])
+        | (requests.budgets < 0)
+        | (requests.eos_token_ids >= vocab_size).any()
+    )
+    if requests.stop_sequences is not None:
+        invalid |= _stops.out_of_range(requests.stop_sequences, vocab_size)
+    return invalid if noise is None else invalid | options.out_of_range(noise.sampling)

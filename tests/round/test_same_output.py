@@ -1,0 +1,104 @@
+"""Greedy output equals plain decoding, whatever the drafter does."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from toys import BUSHY, Fixed, Scripted, Toy, decode, outputs
+
+import specjax
+from specjax import drafters
+
+TOY = Toy.make()
+PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6], [7], [0, 0, 22, 0]]
+BUDGETS = [40, 33, 7]
+EXPECTED = [decode(TOY, prompt, n) for prompt, n in zip(PROMPTS, BUDGETS, strict=True)]
+TEXTS = [prompt + new for prompt, new in zip(PROMPTS, EXPECTED, strict=True)]
+
+
+def run(drafter, target=TOY, **options):
+    result = specjax.generate(target, drafter, PROMPTS, max_new_tokens=BUDGETS, **options)
+    assert outputs(result) == EXPECTED
+    assert result.tokens.shape == (3, 40)
+    return result
+
+
+def test_plain_decoding_takes_a_round_for_each_token_after_the_first():
+    assert run(None).rounds.tolist() == [39, 32, 6]
+
+
+def test_a_tree_with_perfect_partly_right_and_wrong_drafts(implementation):
+    def rounds(wrong):
+        drafter = Scripted.knowing(TEXTS, wrong, parents=BUSHY)
+        return run(drafter, adaptive=False, implementation=implementation).rounds.tolist()
+
+    assert rounds(0.0) == [10, 8, 2]
+    assert 10 < rounds(0.3)[0] < 39
+    assert rounds(1.0)[0] > 20  # a decoy is right now and then
+
+
+def test_statistics_count_what_was_emitted():
+    result = run(Scripted.knowing(TEXTS))
+    assert result.rounds.tolist() == [10, 8, 2]
+    assert result.accepted_by_depth.tolist() == [[10, 10, 9], [8, 8, 8], [2, 1, 1]]
+    assert result.proposed.tolist() == result.accepted.tolist() == [29, 24, 4]
+
+
+def test_wild_proposals_change_nothing():
+    wild = np.array([-(2**31), -1, 0, 1, 2, 3, 5, 22, 23, 2**31 - 1], np.int32)
+    odd = np.array([np.nan, np.inf, -1, 0.5, 1], np.float32)
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        run(Fixed(*(jnp.asarray(rng.choice(values, (3, 8))) for values in (wild, wild, odd))))
+
+
+@pytest.mark.parametrize("drafter", [drafters.Lookup(5), drafters.Recycle(8)], ids=repr)
+def test_model_free_drafters(drafter):
+    assert run(drafter, adaptive=False).proposed[0] > 0
+
+
+def test_a_draft_model_that_is_the_target_is_always_right_and_one_that_is_nan_is_harmless():
+    def drafter(model):
+        return drafters.DraftModel(model, width=3, depth=3, nodes=22)
+
+    assert run(drafter(Toy(TOY.table * 20)), adaptive=False).rounds.tolist() == [10, 8, 2]
+    assert run(drafter(Toy(TOY.table * jnp.nan)), adaptive=False).rounds.tolist() == [39, 32, 6]
+
+
+@pytest.mark.parametrize("vocab", [9, 40])
+def test_a_draft_model_with_another_vocabulary(vocab):
+    # The toy answers an id that it lacks with NaN, after which it would draft nothing.
+    result = run(drafters.DraftModel(Toy.make(vocab), depth=2), adaptive=False)
+    assert result.proposed[0] >= 2 * result.rounds[0] - 3
+
+
+def test_a_draft_model_keeps_within_its_own_limits():
+    model = dataclasses.replace(TOY, max_context=24, max_block=4, chains_only=True)
+    result = run(drafters.DraftModel(model, depth=3), adaptive=False)
+    assert result.accepted.tolist() == [12, 18, 4]
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{"max_block": 3}, {"chains_only": True, "max_context": 48}, {"skips_padding": False}],
+    ids=str,
+)
+def test_the_round_keeps_within_a_targets_limits(limits):
+    drafter = Scripted.knowing(TEXTS, 0.2, parents=(-1, 0, 0, 2, 3, 4))
+    assert run(drafter, dataclasses.replace(TOY, **limits)).proposed[0] > 0
+
+
+def test_long_prompts_run_in_chunks():
+    prompts = [np.random.default_rng(n).integers(0, 23, n).tolist() for n in (300, 128, 129, 5)]
+    result = specjax.generate(TOY, drafters.DraftModel(TOY, depth=2), prompts, max_new_tokens=7)
+    assert outputs(result) == [decode(TOY, prompt, 7) for prompt in prompts]
+    assert result.rounds.tolist() == [2] * 4
+
+
+def test_with_x64_and_strict_promotion():
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        run(drafters.Recycle(8))
+        run(drafters.DraftModel(TOY, width=2, depth=2))
+        run(drafters.Lookup(4), dataclasses.replace(TOY, skips_padding=False))
