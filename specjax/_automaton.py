@@ -236,7 +236,8 @@ def _for_each_request(constraint: Any, batch: int) -> list[Automaton | None]:
 def _classes(automaton: Automaton, vocab_size: int, eos: np.ndarray) -> np.ndarray:
     """int32 [V]: the class of each of the target's tokens, in a bound table."""
     if len(automaton.classes) > vocab_size:
-        (beyond,) = np.nonzero((automaton.table >= 0).any(0)[automaton.classes[vocab_size:]])
+        (used,) = np.nonzero(automaton.table.max(0) >= 0)
+        (beyond,) = np.nonzero(np.isin(automaton.classes[vocab_size:], used))
         if len(beyond):
             raise ValueError(
                 f"constraint allows token {vocab_size + beyond[0]}, but the target has only "

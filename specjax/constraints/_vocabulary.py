@@ -1,0 +1,86 @@
+"""The bytes that each of a tokenizer's tokens stands for."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specjax._checkpoint import Checkpoint
+from specjax.text._tokenizer import Tokenizer
+
+# Byte-level BPE writes a printable byte as itself, and the others as characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """`pieces[token]` is a token's bytes; empty for a special token, which is never text."""
+
+    def __init__(self, tokenizer: Tokenizer, pieces: list[bytes]) -> None:
+        self.pieces = pieces
+        self._tokenizer = tokenizer
+        self._tokens = {piece: token for token, piece in enumerate(pieces) if piece}
+
+    def first_token(self, text: bytes) -> int:
+        """The token that a model is likeliest to begin `text` with, in mid-output; or -1."""
+        # The line break takes up any space that the tokenizer puts before a text.
+        before = b""
+        for token in self._tokenizer.encode("\n" + text.decode(errors="ignore")):
+            piece = self.pieces[token]
+            if before.endswith(b"\n") and piece and text.startswith(piece):
+                return token
+            if b"\n" in before:
+                break
+            before += piece
+        # The text begins inside a character, or merges with the line break.
+        prefixes = (text[:end] for end in range(len(text), 0, -1))
+        return next((self._tokens[prefix] for prefix in prefixes if prefix in self._tokens), -1)
+
+
+def read_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
+    checkpoint = Checkpoint(model)
+    file = checkpoint.file("tokenizer.json")
+    if file is None:
+        raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")
+    return _read(file, file.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _read(file: Path, version: int) -> Vocabulary:
+    tokenizer, layout = Tokenizer(Checkpoint(file.parent)), json.loads(file.read_bytes())
+    to_bytes = _decoder(layout.get("decoder") or {}, file)
+    known = layout["model"]["vocab"]
+    ids = known.values() if isinstance(known, dict) else range(len(known))
+    size = 1 + max([*ids, *(added["id"] for added in layout.get("added_tokens", ()))])
+    return Vocabulary(tokenizer, [to_bytes(tokenizer.spelling(t) or "") for t in range(size)])
+
+
+def _decoder(decoder: dict[str, Any], file: Path) -> Callable[[str], bytes]:
+    stages = {stage.get("type"): stage for stage in decoder.get("decoders", [decoder])}
+    if "ByteLevel" in stages:
+        return _byte_level
+    if "Metaspace" in stages or stages.get("Replace", {}).get("pattern") == {"String": "▁"}:
+        return functools.partial(_sentence_piece, falls_back="ByteFallback" in stages)
+    raise ValueError(
+        f"constraints need a byte-level BPE or a SentencePiece vocabulary, but the decoder of "
+        f"{file} is {', '.join(map(str, stages))}"
+    )
+
+
+def _byte_level(spelling: str) -> bytes:
+    try:
+        return bytes([_BYTE_OF[character] for character in spelling])
+    except KeyError:  # An added token is plain text.
+        return spelling.encode()
+
+
+def _sentence_piece(spelling: str, falls_back: bool) -> bytes:
+    if falls_back and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
+        return bytes.fromhex(byte[1])
+    return spelling.replace("▁", " ").encode()
