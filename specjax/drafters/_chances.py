@@ -1,17 +1,71 @@
-"""The chance that the target picks each token that the sources offer."""
+"""The chance that the target picks each token that the sources offer.
+
+A network with one small hidden layer weighs the sources against each other. It sees only their
+probabilities and counts, never a token id, so it serves any model and tokenizer. Its weights come
+from `benchmarks/fit_recycle.py`.
+"""
+
+import functools
+import json
+from importlib import resources
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from specjax._sampling.noise import Noise
 from specjax.drafters._successors import Entries
 
+_HOTTEST = 1.5  # the network has seen no higher temperature
 
-def chances(entries: Entries) -> tuple[jax.Array, jax.Array]:
-    shape = *entries.counts.shape[:2], -1
-    tokens = entries.tokens.reshape(shape)
-    weight = jnp.array([1, 2, 3, 0.3, 0.5, 0.2, 0.7, 1.5, 4, 8], jnp.float32)
-    votes = (entries.probs * weight[:, None]).reshape(shape)
-    same = (tokens[..., None] == tokens[..., None, :]) & (votes > 0)[..., None, :]
-    first = (votes > 0) & ~(same & jnp.tri(tokens.shape[-1], k=-1, dtype=bool)).any(-1)
-    total = jnp.where(same, votes[..., None, :], 0).sum(-1)
-    return tokens, jnp.where(first, total, 0) / (votes.sum(-1, keepdims=True) + 1.5)
+
+class Evidence(NamedTuple):
+    """About C candidates after each of T contexts."""
+
+    tokens: jax.Array  # int32 [B, T, C]; -1 for an empty or repeated one
+    for_token: jax.Array  # float32 [B, T, S + 1, C]: each source's opinion, then the noise
+    for_context: jax.Array  # float32 [B, T, 3 S + 1]: how much each source knows; the temperature
+
+
+def gather_evidence(entries: Entries, noise: Noise | None, positions: jax.Array) -> Evidence:
+    """`positions` [B, T] are those of the contexts' newest tokens."""
+    offered = jnp.where(entries.probs > 0, entries.tokens, -1)
+    tokens = offered.reshape(*positions.shape, -1)
+    same = offered[..., None] == tokens[:, :, None, None]
+    opinions = jnp.where(same, jnp.sqrt(entries.probs)[..., None], 0).sum(-2)
+    slot = jax.lax.broadcasted_iota(jnp.int32, (1, 1, tokens.shape[-1], 1), 2)
+    earliest = jnp.where(tokens[..., None] == tokens[..., None, :], slot, slot.size).min(-2)
+    tokens = jnp.where(earliest == slot[..., 0], tokens, -1)
+
+    heat, luck = jnp.zeros((*positions.shape, 1), jnp.float32), jnp.zeros_like(tokens, jnp.float32)
+    if noise is not None:
+        heat += noise.sampling.temperature.clip(max=_HOTTEST)[:, None, None]
+        luck = heat * noise.gumbel(positions + 1, tokens) / 4
+    counts = entries.counts.astype(jnp.float32)
+    knowledge = counts.clip(max=1), (counts - 1).clip(0) / (counts + 3), entries.probs[..., 0], heat
+    return Evidence(
+        tokens, jnp.concatenate([opinions, luck[:, :, None]], 2), jnp.concatenate(knowledge, -1)
+    )
+
+
+def log_chances(evidence: Evidence, weights: dict[str, Any]) -> jax.Array:
+    """float32 [B, T, C + 1], the last being the chance that the target picks none of them."""
+    per_token = jnp.einsum("btfc,fh->bthc", evidence.for_token, weights["token"])
+    per_context = evidence.for_context @ weights["context"] + weights["bias"][None, None]
+    # Hidden unit 0 is linear: it takes a token's evidence to its score, and a context's to "none".
+    hidden = jax.nn.relu(per_token[:, :, 1:] + per_context[:, :, 1:, None])
+    scores = per_token[:, :, 0] + (hidden * weights["out"][None, None, :, None]).sum(2)
+    scores = jnp.where(evidence.tokens >= 0, scores, -jnp.inf)
+    return jax.nn.log_softmax(jnp.concatenate([scores, per_context[..., :1]], -1))
+
+
+def chances(evidence: Evidence) -> jax.Array:
+    """float32 [B, T, C], under the weights that ship with specjax."""
+    return jnp.exp(log_chances(evidence, _fitted())[..., :-1])
+
+
+@functools.cache
+def _fitted() -> dict[str, np.ndarray]:
+    stored = json.loads((resources.files("specjax.drafters") / "_chances.json").read_bytes())
+    return {name: np.array(values, np.float32) for name, values in stored.items()}

@@ -9,7 +9,7 @@ from specjax import ops
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, text_at
 from specjax._record import record, static
 from specjax.drafters import _successors
-from specjax.drafters._chances import chances
+from specjax.drafters._chances import chances, gather_evidence
 from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation
@@ -18,7 +18,6 @@ from specjax.ops._ranking import top_k
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # offered to each
-_SHARPNESS = 1.0
 
 
 @record
@@ -69,23 +68,25 @@ class Recycle:
         fresh = (block.start == 0) & (seen.count > 0)
         request = jnp.where(fresh, memory.requests + fresh.cumsum(dtype=jnp.int32), state.request)
         old = _successors.look_up(
-            memory.table, _windows(block, seen.text), block.positions, request
+            memory.table, windows_of(block, seen.text), block.positions, request
         )
-        table = _successors.blend(memory.table, old, *_observations(seen, state.implementation))
+        table = _successors.blend(memory.table, old, *_lessons(seen, state.implementation))
         memory = _Memory(table, memory.requests + fresh.sum(dtype=jnp.int32))
         return dataclasses.replace(state, memory=memory, request=request)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
+        noise = None if context.wants_probs else context.noise
+
         def deepen(
             carry: tuple[ops.Beam, jax.Array, jax.Array],
         ) -> tuple[ops.Beam, jax.Array, jax.Array]:
             beam, windows, positions = carry
             entries = _successors.look_up(state.memory.table, windows, positions, state.request)
-            tokens, probs = chances(entries)
+            evidence, live = gather_evidence(entries, noise, positions), beam.frontier >= 0
             probs, best = top_k(
-                probs, _CHILDREN, beam.frontier >= 0, implementation=state.implementation
+                chances(evidence), _CHILDREN, live, implementation=state.implementation
             )
-            beam = ops.grow_beam(beam, take(tokens, best), probs)
+            beam = ops.grow_beam(beam, take(evidence.tokens, best), probs)
             older = jnp.take_along_axis(windows[..., :-1], beam.origins[..., None], 1, mode="clip")
             newest = take(beam.tokens, beam.frontier)[..., None]
             return beam, jnp.concatenate([newest, older], -1), positions + 1
@@ -105,7 +106,7 @@ class Recycle:
         return state, Proposal(beam.tokens, beam.parents, beam.chances > 0, beam.chances)
 
 
-def _windows(block: Block, text: jax.Array) -> jax.Array:
+def windows_of(block: Block, text: jax.Array) -> jax.Array:
     """int32 [B, T, WINDOW]: each node's token, its ancestors', then the text's; newest first."""
     # Put the committed text before the tree as a chain, so that one walk up covers both.
     tokens = jnp.concatenate([text_at(text, block.start - WINDOW, WINDOW), block.tokens], 1)
@@ -118,20 +119,23 @@ def _windows(block: Block, text: jax.Array) -> jax.Array:
     return jnp.stack(columns, -1)
 
 
-def _observations(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array]:
-    """Tokens and probabilities [B, T, S, K]: what each node has to teach each source."""
+def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Tokens and probabilities [B, T, S, K]: that each node has for each source; and its priority."""
     logits, valid = seen.output.logits, seen.block.valid
     known = min(SUCCESSORS, logits.shape[-1])
     best, predicted = top_k(logits, known, valid, implementation=implementation)
-    probs = jax.nn.softmax(best * _SHARPNESS)
+    probs = jax.nn.softmax(best)
     spare = (0, 0), (0, 0), (0, SUCCESSORS - known)
     predicted, probs = jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
 
-    on_path = seen.path[:, None] == jnp.arange(valid.shape[1], dtype=jnp.int32)[None, :, None]
+    node = jnp.arange(valid.shape[1], dtype=jnp.int32)[None]
+    on_path = seen.path[:, None] == node[..., None]
     followed = jnp.where(on_path, seen.tokens[:, None], -1).max(-1, keepdims=True)
     certain = (followed >= 0) & (jnp.arange(SUCCESSORS)[None, None] == 0)
     recycled = RECYCLED[None, None, :, None]
     return (
         jnp.where(recycled, predicted[:, :, None], followed[:, :, None]).clip(0),
         jnp.where(recycled, probs[:, :, None], certain[:, :, None].astype(jnp.float32)),
+        # The latest node of the text itself, or else the likeliest of those rejected.
+        node.size + jnp.where(followed[..., 0] >= 0, node + 1, -node),
     )

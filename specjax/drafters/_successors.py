@@ -25,16 +25,20 @@ def _last(count: int) -> tuple[int, ...]:
 
 
 SOURCES = (
-    Source(True, _last(1), 16, 0.15),
+    Source(True, _last(1), 17, 0.15),
+    Source(True, (0, _REQUEST), 14, 0.5),
     Source(True, _last(2), 17, 0.3),
-    Source(True, _last(3), 17, 0.3),
+    Source(True, _last(3), 16, 0.3),
+    # These three still have something to say after a token that has never been seen.
     Source(True, (1,), 15, 0.15),
-    Source(True, (_POSITION, _REQUEST), 10, 0.3),
+    Source(True, (1, 2), 16, 0.3),
+    Source(True, (_POSITION, _REQUEST), 10, 0.4),
+    # Suffix matches of no tokens (the request's commonest) up to eight.
     Source(False, (_REQUEST,), 8, 0.03),
-    Source(False, (*_last(1), _REQUEST), 14, 0.2),
-    Source(False, (*_last(2), _REQUEST), 14, 0.3),
-    Source(False, (*_last(4), _REQUEST), 14, 0.5),
-    Source(False, (*_last(8), _REQUEST), 14, 0.5),
+    Source(False, (*_last(1), _REQUEST), 15, 0.2),
+    Source(False, (*_last(2), _REQUEST), 15, 0.3),
+    Source(False, (*_last(4), _REQUEST), 15, 0.5),
+    Source(False, (*_last(8), _REQUEST), 15, 0.5),
 )
 RECYCLED = np.array([source.recycled for source in SOURCES])
 _SIZES = np.array([1 << source.bits for source in SOURCES], np.int32)
@@ -79,10 +83,12 @@ def look_up(
     return Entries(keys, rows[..., 1], packed & (1 << TOKEN_BITS) - 1, probs)
 
 
-def blend(table: jax.Array, old: Entries, tokens: jax.Array, probs: jax.Array) -> jax.Array:
+def blend(
+    table: jax.Array, old: Entries, tokens: jax.Array, probs: jax.Array, priority: jax.Array
+) -> jax.Array:
     """Mixes new distributions [B, T, S, K] into the entries `old`; one with no mass is skipped.
 
-    Of several contexts with one key in one call, just one counts.
+    Of a request's contexts that share a key, only the one of highest `priority` [B, T] counts.
     """
     rate = jnp.maximum(1 / (old.counts + 1).astype(jnp.float32), _RATES[None, None])[..., None]
     same = (old.tokens[..., :, None] == tokens[..., None, :]) & (old.probs > 0)[..., None]
@@ -96,7 +102,9 @@ def blend(table: jax.Array, old: Entries, tokens: jax.Array, probs: jax.Array) -
     place = jax.lax.broadcasted_iota(jnp.int32, (*rank.shape, SUCCESSORS), rank.ndim)
     best = jnp.where(rank[..., None] == place, packed[..., None], 0).max(-2)
     header = jnp.stack([old.keys.astype(jnp.int32), (old.counts + 1).clip(max=1 << 20)], -1)
-    slots = jnp.where(probs[..., 0] > 0, _slots(old.keys), len(table))
+    priority = jnp.where(probs[..., 0] > 0, priority[..., None], -1)
+    highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(2)
+    slots = jnp.where(priority == highest, _slots(old.keys), len(table))
     return table.at[slots].set(jnp.concatenate([header, best], -1), mode="drop")
 
 
