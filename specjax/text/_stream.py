@@ -29,16 +29,19 @@ class TextStream:
         # One bad byte turns a whole run of fallback bytes into U+FFFD, so wait for the run's end.
         if _FALLBACK_BYTE.fullmatch(spelling):
             return ""
-        text = self._held_text()
+        text = self.unsettled()
         if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
         return self._release(text)
 
     def flush(self) -> str:
         """What is still held when the request ends; an unfinished character reads as U+FFFD."""
-        return self._release(self._held_text())
+        return self._release(self.unsettled())
 
-    def _held_text(self) -> str:
+    def unsettled(self) -> str:
+        """What `flush` would give now. Later tokens may change it."""
+        if not self._held:
+            return ""
         decode = self._tokenizer.decode
         return decode(self._shown + self._held)[len(decode(self._shown)) :]
 

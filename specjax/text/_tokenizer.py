@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, the same on tokenizers 0.22 and 1.0."""
 
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,15 @@ from specjax.text._chat_template import ChatTemplate, Message
 
 
 class Tokenizer:
-    """Turns text or a conversation into token ids, and ids into text."""
+    """The tokenizer and chat template of `model`, a hub id or a folder.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    Only `encode`, `encode_chat` and `decode` are public.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | Checkpoint) -> None:
+        self._checkpoint = checkpoint = (
+            model if isinstance(model, Checkpoint) else Checkpoint(model)
+        )
         file = checkpoint.file("tokenizer.json")
         if file is None:
             raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")

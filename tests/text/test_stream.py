@@ -9,6 +9,7 @@ from tiny_text import (
 )
 
 from specjax._checkpoint import Checkpoint
+from specjax.text._answer import Answer
 from specjax.text._stream import TextStream
 from specjax.text._tokenizer import Tokenizer
 
@@ -47,3 +48,34 @@ any_token = st.integers(0, VOCABULARY - 1) | st.sampled_from([0, 1, *range(258, 
 def test_pieces_join_to_the_whole_text(tokenizer, groups):
     tokens = [token for group in groups for token in group]
     assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
+
+
+def test_the_first_stop_string_to_be_completed_wins(tokenizer):
+    answer = Answer(tokenizer, ["abcd", "c", "bc"])
+    assert "".join(map(answer.push, byte_ids(b"xabcd"))) + answer.flush() == "xa"
+    assert answer.tokens == byte_ids(b"xabc")
+
+
+@settings(deadline=None, max_examples=200)
+@given(
+    groups=st.lists(
+        st.sampled_from([*(byte_ids(c.encode()) for c in "ab€"), [0], [259], [260], [228]]),
+        max_size=10,
+    ),
+    stops=st.lists(st.text("ab €", min_size=1, max_size=3), max_size=3),
+)
+def test_only_what_may_become_a_stop_string_is_held_back(tokenizer, groups, stops):
+    tokens = [token for group in groups for token in group]
+    answer, shown = Answer(tokenizer, stops), ""
+    for count, token in enumerate(tokens, start=1):
+        shown += answer.push(token)
+        whole = tokenizer.decode(tokens[:count])
+        starts = [whole.index(stop) for stop in stops if stop in whole]
+        assert answer.stopped == bool(starts)
+        if starts:
+            assert shown + answer.flush() == whole[: min(starts)]
+            return
+        settled = "".join(pieces(tokenizer, tokens[:count])[:-1])
+        held = [n for stop in stops for n in range(len(stop)) if settled.endswith(stop[:n])]
+        assert shown == settled[: len(settled) - max(held, default=0)]
+    assert shown + answer.flush() == tokenizer.decode(tokens)

@@ -1,0 +1,59 @@
+"""One request's text, up to its first stop string."""
+
+from collections.abc import Sequence
+
+from specjax.text._stream import TextStream
+from specjax.text._tokenizer import Tokenizer
+
+
+class Answer:
+    """Takes one token at a time, so the stop string that wins is the one in plain decoding.
+
+    Attributes:
+        tokens: those taken so far. Once `stopped`, the last is the one that completed the string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self.tokens: list[int] = []
+        self.stopped = False
+        self._stream = TextStream(tokenizer)
+        self._stops = stops
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        """The text that can now be shown, which may be none."""
+        if self.stopped:
+            return ""
+        self.tokens.append(token)
+        text = self._held + self._stream.push(token)
+        if not self._stops:
+            return text
+        # Unsettled text counts too: stopping here settles it. Llama 2's newline is such text.
+        whole = text + self._stream.unsettled()
+        if starts := [whole.index(stop) for stop in self._stops if stop in whole]:
+            self.stopped = True
+            return whole[: min(starts)]
+        shown = next(i for i in range(len(text) + 1) if self._begins_a_stop(text[i:]))
+        self._held = text[shown:]
+        return text[:shown]
+
+    def flush(self) -> str:
+        """What is still held when the request ends."""
+        held, self._held = self._held, ""
+        return "" if self.stopped else held + self._stream.flush()
+
+    def _begins_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+def read_stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
+        raise TypeError(f"stop must be a string or a list of strings, got {stop!r}")
+    for text in stops:
+        if not text:
+            raise ValueError("a stop string must not be empty")
+        # Half a character decodes as U+FFFD, so that would match in the middle of any emoji.
+        if any(letter == "\ufffd" or "\ud800" <= letter <= "\udfff" for letter in text):
+            raise ValueError(f"a stop string must be valid UTF-8 without U+FFFD, got {text!a}")
+    return tuple(stops)

@@ -1,0 +1,101 @@
+"""Starts requests from strings or chat messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from specjax._generate import init, run
+from specjax._protocols import Drafter, Target
+from specjax._state import State
+from specjax.text._answer import read_stop_strings
+from specjax.text._chat_template import Message
+from specjax.text._generation import Generation
+from specjax.text._tokenizer import Tokenizer
+
+Prompt = str | Sequence[Message]
+
+
+def generate(
+    target: Target,
+    drafter: Drafter | None,
+    tokenizer: Tokenizer,
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    stop: str | Sequence[str] = (),
+    **options: Any,
+) -> Generation:
+    """Decodes every request to its end; read `.text` and `.result`. It takes `stream`'s arguments.
+
+    With no stop strings it is one compiled loop, like `specjax.generate`.
+    """
+    stops = read_stop_strings(stop)
+    state = _start(target, drafter, tokenizer, prompts, options)
+    if not stops:
+        state = run(target, drafter, state)
+    generation = Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
+    for _ in generation:
+        pass
+    return generation
+
+
+def stream(
+    target: Target,
+    drafter: Drafter | None,
+    tokenizer: Tokenizer,
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    stop: str | Sequence[str] = (),
+    **options: Any,
+) -> Generation:
+    """Runs the prompts, and returns an iterator over the text as it is decoded.
+
+    Args:
+        target: the model whose output is wanted.
+        drafter: a drafter, or None for plain decoding.
+        tokenizer: the target's.
+        prompts: a string, which is continued as it is; a list of `{"role": ..., "content": ...}`
+            messages, which goes through the chat template; or a list of either, for a batch.
+        stop: strings that end any request in whose output they appear. They are not shown.
+        options: for `specjax.init`, which needs `max_new_tokens`.
+    """
+    stops = read_stop_strings(stop)
+    state = _start(target, drafter, tokenizer, prompts, options)
+    return Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
+
+
+def _start(
+    target: Target,
+    drafter: Drafter | None,
+    tokenizer: Tokenizer,
+    prompts: Any,
+    options: dict[str, Any],
+) -> State:
+    if not isinstance(tokenizer, Tokenizer):
+        raise TypeError(f"tokenizer must be a specjax.text.Tokenizer, got {type(tokenizer)}")
+    if options.get("bitmask") is not None:
+        raise ValueError("a bitmask covers one round: use init, propose and verify, or constraint=")
+    batch = prompts if _is_batch(prompts) else [prompts]
+    if not batch:
+        raise ValueError("prompts must not be an empty list")
+    return init(target, drafter, [_encode(tokenizer, prompt) for prompt in batch], **options)
+
+
+def _is_batch(prompts: Any) -> bool:
+    return isinstance(prompts, list | tuple) and not any(isinstance(p, Mapping) for p in prompts)
+
+
+def _encode(tokenizer: Tokenizer, prompt: Any) -> list[int]:
+    if isinstance(prompt, str):
+        return tokenizer.encode(prompt)
+    # A template renders a missing key as nothing, so a misspelt one would pass in silence.
+    if isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt)):
+        return tokenizer.encode_chat(prompt)
+    raise TypeError(
+        'a prompt must be a string or a list of {"role": ..., "content": ...} messages,'
+        f" got {prompt!r:.80}"
+    )
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping):
+        return False
+    return "role" in message and ("content" in message or "tool_calls" in message)

@@ -1,0 +1,99 @@
+"""Runs requests round by round, and turns their tokens into text."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax._generate import jitted_step
+from specjax._protocols import Drafter, Target
+from specjax._state import Result, State, finish
+from specjax._status import Status
+from specjax.text._answer import Answer
+from specjax.text._tokenizer import Tokenizer
+
+
+class Generation:
+    """What `generate` and `stream` return. Iterating runs rounds and gives their new text.
+
+    A piece is a string for one prompt. For a batch it is a list of one string for each request,
+    of which some may be empty. Iterating again goes on where the last loop left off.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None,
+        tokenizer: Tokenizer,
+        state: State,
+        stops: Sequence[str],
+        batched: bool,
+    ) -> None:
+        self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
+        self._first = np.array(state.requests.prompt_lengths)
+        self._accepted = np.zeros(state.accepted_by_depth.shape, np.int32)
+        self._answers = [Answer(tokenizer, stops) for _ in self._first]
+        self._pieces: list[list[str]] = []
+        self._given = 0
+        text = np.asarray(state.text)
+        self._take([row[first:] for row, first in zip(text, self._first, strict=True)])
+        if self._running:
+            # Now rather than in the first round, so that text flows evenly once it begins.
+            self._step = jitted_step.lower(target, drafter, self._state).compile()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        while self._given == len(self._pieces):
+            if not self._running:
+                raise StopIteration
+            self._state, info = self._step(self._target, self._drafter, self._state)
+            self._take(list(np.asarray(info.tokens)))
+        self._given += 1
+        return self._as_prompted(self._pieces[self._given - 1])
+
+    @property
+    def text(self) -> Any:
+        """The text so far: a string for one prompt, a list of strings for a batch."""
+        rows = range(len(self._answers))
+        return self._as_prompted(["".join(piece[row] for piece in self._pieces) for row in rows])
+
+    @property
+    def result(self) -> Result:
+        """The tokens so far, with a batch axis even for one prompt.
+
+        They end with the token that completed a stop string, as do logprobs and accepted drafts.
+        """
+        state, answers = self._state, self._answers
+        # A round may have run on past a stop string, even to an EOS or to the end of the budget.
+        lengths = self._first + np.array([len(answer.tokens) for answer in answers], np.int32)
+        status = np.array(state.status)
+        eos_wins = (status == Status.EOS) & (lengths == np.asarray(state.lengths))
+        status[np.array([answer.stopped for answer in answers]) & ~eos_wins] = Status.STOP
+        lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
+        trimmed = {"lengths": lengths, "status": status, "accepted_by_depth": accepted}
+        return dataclasses.replace(state, **trimmed).result()
+
+    def _take(self, tokens: Sequence[np.ndarray]) -> None:
+        """Reads each request's new tokens, padded with -1, and ends those that hit a stop."""
+        status, accepted = jax.device_get((self._state.status, self._state.accepted_by_depth))
+        running, piece = status == Status.RUNNING, []
+        for row, (answer, new) in enumerate(zip(self._answers, tokens, strict=True)):
+            before = len(answer.tokens)
+            text = "".join(map(answer.push, new[new >= 0].tolist()))
+            piece.append(text if running[row] else text + answer.flush())
+            # Drafts deeper than the last token taken were not emitted after all.
+            taken = len(answer.tokens) - before
+            self._accepted[row, :taken] = accepted[row, :taken]
+        if any(piece):
+            self._pieces.append(piece)
+        stopped = running & np.array([answer.stopped for answer in self._answers])
+        if stopped.any():
+            self._state = finish(self._state, stopped, Status.STOP)
+        self._running = bool((running & ~stopped).any())
+
+    def _as_prompted(self, texts: list[str]) -> str | list[str]:
+        return list(texts) if self._batched else texts[0]

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from tiny_text import VOCABULARY, byte_ids, write_byte_level_tokenizer, write_model
+
+from specjax import Sampling, Status, drafters, models, text
+
+BUDGET = 20
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_byte_level_tokenizer(folder)
+    write_model(folder)
+    return models.from_pretrained(folder), text.Tokenizer(folder)
+
+
+@pytest.fixture
+def stream(loaded):
+    """A batch of two. One can write only "a", so that long drafts are accepted; one only "b"."""
+    target, tokenizer = loaded
+    bias = np.full((2, VOCABULARY), -np.inf)
+    bias[[0, 1], byte_ids(b"ab")] = 0
+    options = dict(max_new_tokens=BUDGET, sampling=Sampling(logit_bias=bias), adaptive=False)
+
+    def stream(function=text.stream, **more):
+        prompts = ["a" * 20, CHAT]
+        drafter = drafters.Lookup(nodes=6)
+        return function(target, drafter, tokenizer, prompts, logprobs=1, **options | more)
+
+    return stream
+
+
+@pytest.mark.parametrize("prompt", ["[user]hi[bot]", CHAT])
+def test_one_prompt_streams_the_text_of_its_tokens(loaded, prompt):
+    target, tokenizer = loaded
+    whole = text.generate(target, None, tokenizer, CHAT, max_new_tokens=BUDGET)
+    assert whole.result.lengths.tolist() == [BUDGET]
+    assert whole.text == tokenizer.decode(whole.result.tokens.tolist()[0])
+    pieces = list(text.stream(target, None, tokenizer, prompt, max_new_tokens=BUDGET))
+    assert len(pieces) > 1 and all(pieces) and "".join(pieces) == whole.text
+
+
+@pytest.mark.parametrize("budget", [BUDGET, 5], ids=["running", "out of budget"])
+def test_what_a_round_emitted_past_a_stop_string_is_trimmed(stream, budget):
+    generation = stream(text.generate, stop="aaa", max_new_tokens=[budget, BUDGET])
+    result = generation.result
+    assert generation.text == ["", "b" * BUDGET]
+    assert result.status.tolist() == [Status.STOP, Status.LENGTH]
+    assert result.tokens.tolist()[0] == byte_ids(b"aaa") + [-1] * (BUDGET - 3)
+    assert np.flatnonzero(result.logprobs[0]).tolist() == [0, 1, 2]
+    assert (result.rounds[0], result.accepted[0]) == (1, 2)
+
+
+def test_held_text_is_flushed_when_its_own_request_ends(stream):
+    generation = stream(stop=["aaaX", "bX"], max_new_tokens=[2, BUDGET])
+    assert next(generation)[0] == "aa"
+    assert generation.result.status.tolist() == [Status.LENGTH, Status.RUNNING]
+    assert {piece[0] for piece in generation} == {""}
+    assert generation.text == ["aa", "b" * BUDGET]
+
+
+def test_eos_wins_over_a_stop_string_on_the_same_token(stream):
+    generation = stream(stop=["a", "b"], eos_token_ids=byte_ids(b"a"))
+    assert list(generation) == []
+    assert generation.result.status.tolist() == [Status.EOS, Status.STOP]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "message"),
+    [
+        ([], {}, ValueError, "must not be an empty list"),
+        ([[5, 6]], {}, TypeError, "a prompt must be a string or"),
+        (CHAT[0], {}, TypeError, "a prompt must be a string or"),
+        ([{"role": "user", "text": "hi"}], {}, TypeError, "a prompt must be a string or"),
+        ("hi", {"stop": ["a", ""]}, ValueError, "must not be empty"),
+        ("hi", {"stop": "\ufffd"}, ValueError, "valid UTF-8"),
+        ("hi", {"stop": [[5]]}, TypeError, "stop must be a string or"),
+        ("hi", {"bitmask": np.ones((1, 9), np.int32)}, ValueError, "covers one round"),
+        ("hi", {"sampling": Sampling(temperature=1)}, ValueError, "needs a key"),
+    ],
+)
+def test_bad_input_raises_before_iterating(loaded, prompts, options, error, message):
+    target, tokenizer = loaded
+    with pytest.raises(error, match=message):
+        text.stream(target, None, tokenizer, prompts, max_new_tokens=BUDGET, **options)
