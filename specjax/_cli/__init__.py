@@ -13,7 +13,10 @@ from collections.abc import Iterator, Sequence
 
 from specjax._cli import _arguments, _terminal
 
-_HUB_EXTRA = {"huggingface_hub", "jinja2", "rich", "safetensors", "tokenizers"}
+_EXTRAS = {
+    **dict.fromkeys(["huggingface_hub", "jinja2", "rich", "safetensors", "tokenizers"], "hub"),
+    **dict.fromkeys(["jsonschema", "outlines_core"], "constraints"),
+}
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 
@@ -29,9 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return _CLOSED_PIPE
         except ModuleNotFoundError as error:
-            if error.name not in _HUB_EXTRA:
+            if error.name not in _EXTRAS:
                 raise
-            return _fail(f"{error.name} is missing: install specjax with its [hub] extra")
+            extra = _EXTRAS[error.name]
+            return _fail(f"{error.name} is missing: install specjax with its [{extra}] extra")
         except (ValueError, OSError, RuntimeError, MemoryError) as error:
             if sys.flags.dev_mode:
                 raise

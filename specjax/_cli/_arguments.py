@@ -1,6 +1,7 @@
 """The command's flags."""
 
 import argparse
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -33,6 +34,19 @@ def parser() -> argparse.ArgumentParser:
     generate = command("generate", "Answer a prompt.")
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
     _add_decoding(generate, default_budget=256, least_budget=0)
+    _add_sampling(generate, default_seed="a new one, which is printed")
+    generate.add_argument(
+        "--stop",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="end the answer before this text; may be repeated",
+    )
+    constraint = generate.add_mutually_exclusive_group()
+    constraint.add_argument("--regex", metavar="PATTERN", help="make the whole answer match this")
+    constraint.add_argument(
+        "--json-schema", metavar="FILE", type=Path, help="make the answer JSON that fits this"
+    )
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
     generate.add_argument(
         "--compare", action="store_true", help="also decode plainly; compare speed and output"
@@ -43,6 +57,7 @@ def parser() -> argparse.ArgumentParser:
         "file", metavar="FILE", type=Path, help='JSON lines, each with "prompt" or "turns"'
     )
     _add_decoding(bench, default_budget=128, least_budget=2)
+    _add_sampling(bench, default_seed="0")
     bench.add_argument(
         "--nodes",
         metavar="N",
@@ -72,6 +87,40 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
         default=default_budget,
         help="the longest answer (default: %(default)s)",
     )
+
+
+def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
+    sub.add_argument(
+        "--temperature",
+        metavar="T",
+        type=_number("a finite number from 0 up", lambda value: 0 <= value < math.inf),
+        default=0.0,
+        help="sample at this temperature (default: 0, which is greedy)",
+    )
+    sub.add_argument(
+        "--top-k", metavar="K", type=_integer(0, _MAX_INT32), help="sample from the K likeliest"
+    )
+    sub.add_argument(
+        "--top-p",
+        metavar="P",
+        type=_number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
+        help="sample from the fewest likeliest whose probability reaches P",
+    )
+    sub.add_argument(
+        "--seed",
+        metavar="N",
+        type=_integer(0, _MAX_INT32),
+        help=f"the same seed gives the same text (default: {default_seed})",
+    )
+
+
+def _number(expected: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not allowed(float(text)):
+            raise argparse.ArgumentTypeError(f"expected {expected}, got {text}")
+        return float(text)
+
+    return number
 
 
 def _integer(least: int, most: int) -> Callable[[str], int]:

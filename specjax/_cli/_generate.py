@@ -2,41 +2,63 @@
 
 import argparse
 import dataclasses
+import random
 import sys
 
-from specjax._cli import _inputs, _prompts, _terminal
+from specjax._cli import _constraint, _inputs, _prompts, _terminal
 from specjax._cli._run import Difference, Run, ratio, speed
-from specjax.text._stream import TextStream
+from specjax.text._answer import read_stop_strings
 from specjax.text._tokenizer import Tokenizer
 
-_CUT_SHORT = {"LENGTH": "; stopped at --max-new-tokens", "CACHE_FULL": "; the context is full"}
+_ENDINGS = {
+    "STOP": "; stopped at --stop",
+    "LENGTH": "; stopped at --max-new-tokens",
+    "CACHE_FULL": "; the context is full",
+}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = _read_prompt(arguments.prompt)
+    _inputs.check_sampling(arguments)
+    stops = read_stop_strings(arguments.stop)
     if arguments.compare and arguments.drafter == "none":
         raise ValueError("--compare needs a drafter to compare with plain decoding")
     _inputs.check_drafter(arguments.drafter)
+    text = _read_prompt(arguments.prompt)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
     prompt = encode(text)
+    constraint = _constraint.load(arguments)
+    seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
+    if arguments.temperature and arguments.seed is None:
+        _terminal.note(f"Sampling with --seed {seed}")
 
     from specjax._cli import _costs, _decoder, _loading
 
     target = _loading.load_model(arguments.model)
     drafter = _loading.load_drafter(arguments.drafter)
     cost = _costs.load(_costs.setup(arguments.model, target), target)
-    decoder = _decoder.Decoder(target, drafter, arguments.max_new_tokens, cost, carry=False)
+    decoder = _decoder.Decoder(
+        target,
+        drafter,
+        arguments.max_new_tokens,
+        cost,
+        carry=False,
+        sampling=_loading.load_sampling(arguments),
+        constraint=constraint,
+    )
 
-    stream = TextStream(encode.tokenizer)
+    request = prompt, seed, encode.tokenizer, stops
     try:
-        answer = decoder.stream(prompt, lambda token: _terminal.write(stream.push(token)))
+        answer = decoder.stream(*request, _terminal.write)
     finally:
-        _terminal.write(stream.flush() + "\n")
+        _terminal.write("\n")
     _terminal.note(_statistics("plain" if drafter is None else "speculative", answer))
+    if constraint is not None and answer.status != "EOS":
+        what = "--regex" if arguments.json_schema is None else "--json-schema"
+        _terminal.note(f"specjax: warning: the output is unfinished, and may not satisfy {what}")
 
     if arguments.compare:
         _terminal.progress("Decoding again without speculation...")
-        plain = dataclasses.replace(decoder, drafter=None).stream(prompt, lambda token: None)
+        plain = dataclasses.replace(decoder, drafter=None).stream(*request, lambda piece: None)
         _terminal.note(_statistics("plain", plain))
         difference = decoder.first_difference(prompt, plain, answer)
         _terminal.note(_verdict(plain, answer, difference, encode.tokenizer))
@@ -60,7 +82,7 @@ def _statistics(label: str, run: Run) -> str:
     line = f"{label}: {len(run.tokens)} token{'' if len(run.tokens) == 1 else 's'}"
     if rate:
         line += f", {rate:.1f} tokens/s, {per_round:.2f} a round"
-    return line + _CUT_SHORT.get(run.status, "")
+    return line + _ENDINGS.get(run.status, "")
 
 
 def _verdict(plain: Run, answer: Run, difference: Difference | None, tokenizer: Tokenizer) -> str:
@@ -74,5 +96,5 @@ def _verdict(plain: Run, answer: Run, difference: Difference | None, tokenizer: 
     )
     return line + (
         f"the outputs DIFFER from token {difference.offset + 1}: plain chose {expected},"
-        f" speculative {got}; logit gap {difference.logit_gap:.3g}"
+        f" speculative {got}{difference.gap_note}"
     )

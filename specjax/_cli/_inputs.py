@@ -1,5 +1,6 @@
 """What can be read and checked in a moment, before JAX is imported and weights are fetched."""
 
+import argparse
 import os
 
 from specjax._checkpoint import Checkpoint
@@ -42,6 +43,13 @@ def check_drafter(name: str) -> None:
             f"--drafter must be {', '.join(_BUILT_IN_DRAFTERS)}, a hub id or a folder, got {name!r}"
         )
     _config(Checkpoint(name))
+
+
+def check_sampling(arguments: argparse.Namespace) -> None:
+    given = {"--top-k": arguments.top_k, "--top-p": arguments.top_p, "--seed": arguments.seed}
+    for flag, value in given.items():
+        if value is not None and not arguments.temperature:
+            raise ValueError(f"{flag} needs a --temperature above 0; without one it has no effect")
 
 
 def _config(checkpoint: Checkpoint) -> dict[str, object]:

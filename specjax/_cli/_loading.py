@@ -1,7 +1,9 @@
-"""Loads the target and the drafter that the flags name."""
+"""Loads the target, the drafter and the sampling options that the flags name."""
 
+import argparse
 from typing import Any
 
+import specjax
 from specjax import drafters, models
 from specjax._cli import _cache, _terminal
 
@@ -10,6 +12,12 @@ def load_model(name: str) -> Any:
     _cache.keep_compiled_programs()
     _terminal.progress(f"Loading {name}...")
     return models.from_pretrained(name)
+
+
+def load_sampling(arguments: argparse.Namespace) -> specjax.Sampling | None:
+    if not arguments.temperature:
+        return None
+    return specjax.Sampling(arguments.temperature, arguments.top_k or 0, arguments.top_p or 1.0)
 
 
 def load_drafter(name: str, nodes: int | None = None) -> Any:

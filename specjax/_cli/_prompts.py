@@ -31,15 +31,19 @@ def decode_text(data: bytes, source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """One JSON object a line, with a `prompt` or Spec-Bench's `turns` (the first is used)."""
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return decode_text(data, str(path))
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """One JSON object a line, with a `prompt` or Spec-Bench's `turns` (the first is used)."""
     prompts = []
     # Not `splitlines`, which also breaks at separators that a JSON string may hold.
-    for number, line in enumerate(decode_text(data, str(path)).split("\n"), start=1):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
         # Files that were joined have byte order marks in the middle.
         if line := line.lstrip("\ufeff").strip():
             try:

@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     plain: Run
     speculative: Run
     difference: Difference | None
+    greedy: Run | None = None  # plain greedy decoding, if the other two were sampled
 
 
 def record(trials: Sequence[Trial]) -> dict[str, Any]:
@@ -37,11 +38,16 @@ def record(trials: Sequence[Trial]) -> dict[str, Any]:
 def table(trials: Sequence[Trial]) -> str:
     """Never cut to the terminal's width: a wrapped line is better than a lost figure."""
     categories = [_row(name, summary) for name, summary in _by_category(trials).items()]
-    total = _row("total", _summary(trials))
+    overall = _summary(trials)
+    total = _row("total", overall)
     columns = zip(*_HEADER, *categories, total, strict=True)
     widths = [max(map(cell_len, column)) for column in columns]
     rule = ["-" * width for width in widths]
-    return "".join(_line(row, widths) for row in (*_HEADER, rule, *categories, rule, total))
+    lines = [_line(row, widths) for row in (*_HEADER, rule, *categories, rule, total)]
+    if share := overall.get("plain_to_greedy"):
+        rate = overall["greedy"]["decode_tokens_per_second"]
+        lines.append(f"\nPlain sampling ran at {share:.2f}x plain greedy's {rate:.1f} tok/s.\n")
+    return "".join(lines)
 
 
 def _by_category(trials: Sequence[Trial]) -> dict[str, dict[str, Any]]:
@@ -54,7 +60,7 @@ def _by_category(trials: Sequence[Trial]) -> dict[str, dict[str, Any]]:
 def _summary(trials: Sequence[Trial]) -> dict[str, Any]:
     plain = speed([trial.plain for trial in trials])
     speculative = speed([trial.speculative for trial in trials])
-    return {
+    summary = {
         "prompts": len(trials),
         "identical": sum(trial.difference is None for trial in trials),
         "new_tokens": sum(len(trial.speculative.tokens) for trial in trials),
@@ -62,6 +68,11 @@ def _summary(trials: Sequence[Trial]) -> dict[str, Any]:
         "speculative": speculative._asdict(),
         "plain": plain._asdict(),
     }
+    if runs := [trial.greedy for trial in trials if trial.greedy]:
+        greedy = speed(runs)
+        share = ratio(plain.decode_tokens_per_second, greedy.decode_tokens_per_second)
+        return summary | {"greedy": greedy._asdict(), "plain_to_greedy": share}
+    return summary
 
 
 def _row(name: str, summary: dict[str, Any]) -> list[str]:

@@ -14,12 +14,19 @@ class Run(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """Where two outputs part, and by how much the target prefers the plain one's token there."""
+    """Where two outputs part, and by how much the target prefers the plain one's token there.
+
+    There is no gap when sampling: the noise, top-k and top-p decide as much as the logits do.
+    """
 
     offset: int
     plain_token: int
     speculative_token: int
-    logit_gap: float
+    logit_gap: float | None
+
+    @property
+    def gap_note(self) -> str:
+        return "" if self.logit_gap is None else f"; logit gap {self.logit_gap:.3g}"
 
 
 class Speed(NamedTuple):

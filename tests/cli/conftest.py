@@ -31,8 +31,10 @@ def command(model, tmp_path, monkeypatch, capsys):
 
     def command(name, *words, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        # Recycle, the default, is the slowest to compile. A later flag wins.
+        drafter = [] if name == "tune" else ["--drafter", "lookup"]
         try:
-            status = main([name, "--model", str(model), *map(str, words)])
+            status = main([name, "--model", str(model), *drafter, *map(str, words)])
         except SystemExit as exit:
             status = exit.code
         return Outcome(status, *capsys.readouterr())

@@ -27,14 +27,37 @@ def test_the_table_has_each_category_and_a_total(bench):
 
 def test_tables_are_carried_unless_fresh_and_never_warmed_by_the_prompt_itself(bench):
     twice = [{"prompt": "hi", "category": name} for name in ("first", "second")]
+    recycle = "--drafter", "recycle", "--fixed", "--nodes", 4
 
     def tokens_per_round(*flags):
-        categories = json.loads(bench(twice, "--json", "--fixed", *flags).out)["categories"]
+        categories = json.loads(bench(twice, *recycle, "--json", *flags).out)["categories"]
         return [summary["speculative"]["tokens_per_round"] for summary in categories.values()]
 
     first, second = tokens_per_round()  # This one compiles.
     assert second > first
     assert tokens_per_round("--fresh") == [first, first]
+
+
+def test_sampling_is_also_timed_against_greedy_in_turns(bench, monkeypatch):
+    calls, measure = [], _decoder.Decoder.measure
+
+    def spy(self, prompt, seed):
+        calls.append(
+            ("greedy" if not self.sampling else "draft" if self.drafter else "plain", seed)
+        )
+        return measure(self, prompt, seed)
+
+    monkeypatch.setattr(_decoder.Decoder, "measure", spy)
+    flags = "--temperature", 5, "--top-p", 0.9, "--seed", 7, "--json"
+    record = json.loads(bench([{"prompt": "hi"}] * 2, *flags).out)
+    assert calls[:3] == [("plain", 7), ("draft", 7), ("greedy", 7)]
+    assert calls[3:] == [("draft", 8), ("greedy", 8), ("plain", 8)]
+    assert (record["total"]["identical"], record["setup"]["top_p"]) == (2, 0.9)
+    assert record["total"]["plain_to_greedy"] > 0
+
+
+def test_a_seed_needs_a_temperature(bench):
+    assert "--seed needs a --temperature" in bench([{"prompt": "hi"}], "--seed", 1).err
 
 
 def test_a_prompt_that_is_too_long_is_reported_by_line(bench):

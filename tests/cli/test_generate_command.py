@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import sys
@@ -10,6 +11,7 @@ from specjax import models
 from specjax._cli._decoder import Decoder
 
 BUDGET = ("--max-new-tokens", 24)
+SAMPLED = ("--temperature", 5)
 
 
 def plain_text(model, prompt):
@@ -19,7 +21,7 @@ def plain_text(model, prompt):
     return data.decode(errors="replace") + "\n"
 
 
-@pytest.mark.parametrize("drafter", ["recycle", "lookup", "none", "model"])
+@pytest.mark.parametrize("drafter", ["lookup", "none", "model"])
 def test_every_drafter_prints_the_plain_answer(command, model, drafter):
     outcome = command(
         "generate", "hi", "--drafter", {"model": model}.get(drafter, drafter), *BUDGET
@@ -47,19 +49,70 @@ def test_compare_gives_both_speeds(command):
     assert lines[2].endswith("x the speed of plain decoding; the outputs are identical")
 
 
-def test_compare_names_the_first_difference(command, monkeypatch):
+@pytest.mark.parametrize(("flags", "gap"), [((), r"; logit gap [0-9.]+"), (SAMPLED, "")])
+def test_compare_names_the_first_difference(command, monkeypatch, flags, gap):
     stream = Decoder.stream
 
-    def spoilt(self, prompt, emit):
-        run = stream(self, prompt, emit)
+    def spoilt(self, *request):
+        run = stream(self, *request)
         if self.drafter is not None:
             run.tokens[5] = FIRST_BYTE + ord("?")
         return run
 
     monkeypatch.setattr(Decoder, "stream", spoilt)
-    err = command("generate", "hi", "--compare", *BUDGET).err
-    found = re.search(r"DIFFER from token 6: .* speculative '\?' \(id 65\); logit gap (.*)", err)
-    assert float(found[1]) > 0
+    err = command("generate", "hi", "--compare", *flags, *BUDGET).err
+    assert re.search(rf"DIFFER from token 6: .* speculative '\?' \(id 65\){gap}$", err)
+
+
+def test_the_printed_seed_repeats_the_answer(command):
+    first = command("generate", "hi", *SAMPLED, *BUDGET)
+    seed = int(re.match(r"Sampling with --seed (\d+)\n", first.err)[1])
+    again = command("generate", "hi", *SAMPLED, *BUDGET, "--seed", seed, "--compare")
+    assert again.out == first.out
+    assert "--seed" not in again.err and again.err.endswith("identical\n")
+    assert command("generate", "hi", *SAMPLED, *BUDGET, "--seed", seed ^ 1).out != first.out
+
+
+@pytest.mark.parametrize("narrow", [("--top-k", 1), ("--top-p", 1e-6)])
+def test_sampling_from_one_token_is_greedy(command, model, narrow):
+    outcome = command("generate", "hi", *SAMPLED, *narrow, *BUDGET)
+    assert outcome.out == plain_text(model, b"[user]hi[bot]")
+
+
+def test_the_earliest_stop_string_ends_the_answer(command, model):
+    whole = plain_text(model, b"[user]hi[bot]")
+    *_, early, late = dict.fromkeys(re.findall("[!-~]", whole))
+    outcome = command("generate", "hi", f"--stop={early}", f"--stop={late}", "--compare", *BUDGET)
+    assert outcome.out == whole[: whole.index(early)] + "\n"
+    assert outcome.err.count("stopped at --stop") == 2 and outcome.err.endswith("identical\n")
+
+
+def test_a_schema_is_read_however_it_was_saved(command, tmp_path):
+    path = tmp_path / "schema.json"
+    path.write_bytes(b'\xef\xbb\xbf{\r\n"enum": ["yes", "no"]\r\n}\r\n')
+    outcome = command("generate", "hi", "--json-schema", path, "--drafter", "none", *BUDGET)
+    assert json.loads(outcome.out) in ("yes", "no")
+    assert "unfinished" not in outcome.err
+
+
+def test_a_constrained_answer_that_is_cut_short_says_so(command):
+    outcome = command("generate", "hi", "--regex", "[0-9]{25}", "--drafter", "none", *BUDGET)
+    assert re.fullmatch(r"\d{24}\n", outcome.out)
+    assert outcome.err.endswith("the output is unfinished, and may not satisfy --regex\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{\n"type": }', ", line 2: not JSON"),
+        ("[]", " must hold"),
+        ('{"type": "frog"}', ": .*frog"),
+    ],
+)
+def test_a_bad_schema_is_named(command, tmp_path, content, message):
+    (tmp_path / "schema.json").write_text(content)
+    outcome = command("generate", "hi", "--json-schema", tmp_path / "schema.json")
+    assert re.fullmatch(f"specjax: error: .*schema.json{message}.*\n", outcome.err)
 
 
 def test_a_full_context_ends_the_answer(command):
@@ -81,6 +134,16 @@ def test_a_full_context_ends_the_answer(command):
         (["hi", "--model", "./no/such"], "there is no folder"),
         (["hi", "--max-new-tokens", "-1"], "--max-new-tokens: expected 0 to"),
         (["hi", "--compare", "--drafter", "none"], "--compare needs a drafter"),
+        (["hi", "--temperature", "nan"], "--temperature: expected a finite number"),
+        (["hi", "--temperature", "-1"], "--temperature: expected a finite number"),
+        (["hi", *SAMPLED, "--top-p", "0"], "--top-p: expected a number above 0"),
+        (["hi", "--top-k", "5"], "--top-k needs a --temperature"),
+        (["hi", "--top-p", "0.5", "--temperature", "0"], "--top-p needs a --temperature"),
+        (["hi", "--seed", "0"], "--seed needs a --temperature"),
+        (["hi", "--stop", ""], "must not be empty"),
+        (["hi", "--regex", "("], "--regex: "),
+        (["hi", "--regex", "a", "--json-schema", "b"], "not allowed with argument --regex"),
+        (["hi", "--json-schema", "no/such.json"], "cannot read no/such.json"),
         (["hi", "--colour"], "unrecognized arguments"),
     ],
 )

@@ -25,6 +25,11 @@ def test_an_answer_of_one_token_has_no_decoding_speed():
     assert _report.table([trial("a", 1, 0, 0.001)]).splitlines()[3].split()[1:5] == ["-"] * 4
 
 
+def test_plain_sampling_is_set_against_plain_greedy():
+    sampled = trial("a", 11, 4, 1.0)._replace(greedy=Run(100, [7] * 21, 20, 0.5, 3.0, "EOS"))
+    assert _report.table([sampled]).endswith("ran at 0.50x plain greedy's 6.7 tok/s.\n")
+
+
 def test_a_difference_is_plain_to_see():
     trials = [trial("a", 5, 2, 1.0), trial("b", 5, 2, 1.0, Difference(3, 7, 8, 0.5))]
     endings = [line.split()[-2:] for line in _report.table(trials).splitlines()]
