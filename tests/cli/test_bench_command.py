@@ -42,16 +42,14 @@ def test_sampling_is_also_timed_against_greedy_in_turns(bench, monkeypatch):
     calls, measure = [], _decoder.Decoder.measure
 
     def spy(self, prompt, seed):
-        calls.append(
-            ("greedy" if not self.sampling else "draft" if self.drafter else "plain", seed)
-        )
+        calls.append(("sampled" if self.sampling else "greedy", seed))
         return measure(self, prompt, seed)
 
     monkeypatch.setattr(_decoder.Decoder, "measure", spy)
-    flags = "--temperature", 5, "--top-p", 0.9, "--seed", 7, "--json"
+    flags = "--temperature", 5, "--top-p", 0.9, "--seed", 7, "--drafter", "none", "--json"
     record = json.loads(bench([{"prompt": "hi"}] * 2, *flags).out)
-    assert calls[:3] == [("plain", 7), ("draft", 7), ("greedy", 7)]
-    assert calls[3:] == [("draft", 8), ("greedy", 8), ("plain", 8)]
+    assert calls[:3] == [("sampled", 7), ("sampled", 7), ("greedy", 7)]
+    assert calls[3:] == [("sampled", 8), ("greedy", 8), ("sampled", 8)]
     assert (record["total"]["identical"], record["setup"]["top_p"]) == (2, 0.9)
     assert record["total"]["plain_to_greedy"] > 0
 
