@@ -25,7 +25,7 @@ _MAX_TOKEN = (1 << 24) - 1
 # that an automaton has never heard of, and the call's EOS ids.
 _FREE = 0
 _UNKNOWN, _EOS, _FIRST_CLASS = 0, 1, 2
-_SMALLEST_TABLE = 512
+_FEWEST_STATES, _FEWEST_CLASSES = 2048, 512  # enough for most schemas to share one program
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -193,8 +193,9 @@ def bind(
     if distinct and not len(eos):
         raise ValueError("a constraint needs eos_token_ids to end the output with, got none")
 
-    height = _bucket(1 + sum(len(automaton.table) for automaton in distinct))
-    width = _bucket(_FIRST_CLASS + max((a.table.shape[1] for a in distinct), default=0))
+    height = _bucket(1 + sum(len(automaton.table) for automaton in distinct), _FEWEST_STATES)
+    widest = max((automaton.table.shape[1] for automaton in distinct), default=0)
+    width = _bucket(_FIRST_CLASS + widest, _FEWEST_CLASSES)
     table = np.full((height, width), FORBIDDEN, np.int32)
     table[_FREE] = _FREE
     runs = np.full((height, LONGEST_RUN), -1, np.int32)
@@ -260,5 +261,5 @@ def _runs(automaton: Automaton, eos: np.ndarray) -> np.ndarray:
     return np.stack(runs, 1)
 
 
-def _bucket(size: int) -> int:
-    return max(_SMALLEST_TABLE, 1 << (size - 1).bit_length())
+def _bucket(size: int, smallest: int) -> int:
+    return max(smallest, 1 << (size - 1).bit_length())

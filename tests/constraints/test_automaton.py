@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specjax import Block, Proposal
-from specjax._automaton import Automaton, bind, forcing
+from specjax._automaton import Automaton, Constraint, bind, forcing
 from specjax._graft import SPARE_NODES, dictated, graft
 
 VOCAB, EOS = 12, 11
@@ -19,19 +19,20 @@ def bound(constraint, batch=1, eos=EOS_IDS):
 
 def fork(*emitted):
     constraint = bound(Automaton.from_transitions(FORK, [6]))
-    return constraint.advance(jnp.int32([[*emitted, 0]]), jnp.int32([len(emitted)]))
+    tokens = np.int32([[*emitted, 0, 0, 0][:3]])
+    return jax.jit(Constraint.advance)(constraint, tokens, np.int32([len(emitted)]))
 
 
 def allowed(constraint, states=None):
     states = constraint.states[:, None] if states is None else states
-    masks = np.asarray(constraint.allowed(states))
+    masks = np.asarray(jax.jit(Constraint.allowed)(constraint, states))
     return [np.flatnonzero(mask).tolist() for mask in masks.reshape(-1, VOCAB)]
 
 
 def test_each_node_follows_its_own_path():
     constraint = fork(1, 2, 3)
     tokens, parents = [[3, 4, 7, 5, 5, EOS, 8, 6, EOS]], [[-1, 0, 0, 1, 2, 2, 5, 4, 3]]
-    states = constraint.node_states(Block.from_tree(tokens, parents, [9]))
+    states = jax.jit(Constraint.node_states)(constraint, Block.from_tree(tokens, parents, [9]))
     assert allowed(constraint, states) == [[4, 7], [5], [8, 9, EOS], [6], [], [], [], [], []]
     assert (states[0, 4:] < 0).all()
 
@@ -105,9 +106,16 @@ def test_bad_transitions_are_refused(transitions, error, message):
         Automaton.from_transitions(transitions, [1])
 
 
-def grafted(constraint, tokens, parents, chances=None, spare=SPARE_NODES):
+@jax.jit
+def grafted_block(constraint, proposal):
+    tree, flags = graft(constraint, proposal)
+    block = Block.from_tree(tree.tokens, tree.parents, [0], tree.valid)
+    return tree, flags, block, dictated(constraint, block)
+
+
+def grafted(constraint, tokens, parents, chances=None, nodes=SPARE_NODES):
     def widened(row, dtype):
-        return jnp.array([[*row, *[0] * spare]], dtype)
+        return np.array([[*row, *[0] * (nodes - len(row))]], dtype)
 
     proposal = Proposal(
         widened(tokens, jnp.int32),
@@ -115,10 +123,9 @@ def grafted(constraint, tokens, parents, chances=None, spare=SPARE_NODES):
         widened([True] * len(tokens), bool),
         chances and widened(chances, jnp.float32),
     )
-    tree, flags = jax.jit(graft)(constraint, proposal)
-    block = Block.from_tree(tree.tokens, tree.parents, [0], tree.valid)
+    tree, flags, block, recomputed = jax.device_get(grafted_block(constraint, proposal))
     np.testing.assert_array_equal(block.valid, tree.valid)
-    np.testing.assert_array_equal(dictated(constraint, block), flags)
+    np.testing.assert_array_equal(recomputed, flags)
     count = int(tree.valid.sum())
     fields = tree.tokens, tree.parents, flags, tree.chances
     return [field if field is None else field[0, :count].tolist() for field in fields]
@@ -140,7 +147,7 @@ def test_a_graft_follows_the_draft_that_it_hangs_from():
 
 
 def test_the_last_drafts_give_way():
-    tokens, parents, *_ = grafted(fork(1, 2, 3), [3, 4, 7], [-1, 0, 0], spare=0)
+    tokens, parents, *_ = grafted(fork(1, 2, 3), [3, 4, 7], [-1, 0, 0], nodes=3)
     assert (tokens, parents) == ([3, 4, 5], [-1, 0, 1])
 
 
@@ -150,6 +157,6 @@ def test_an_unconstrained_tree_is_left_as_it_is():
 
 
 def test_a_finished_request_gets_no_graft():
-    nodes = jnp.zeros((1, 4), jnp.int32)
-    tree, flags = graft(fork(), Proposal(nodes, nodes, nodes > 0))
+    nodes = np.zeros((1, SPARE_NODES), np.int32)
+    tree, flags, *_ = grafted_block(fork(), Proposal(nodes, nodes, nodes > 0))
     assert not tree.valid.any() and not flags.any()
