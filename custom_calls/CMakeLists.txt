@@ -39,7 +39,7 @@ add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(specjax PRIVATE SPECJAX_X86)
   add_kernel_set(avx2 -DSPECJAX_AVX2 -mavx2 -mfma)
-  add_kernel_set(avx512 -DSPECJAX_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  add_kernel_set(avx512 -DSPECJAX_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mprfchw)
 endif()
 
 install(TARGETS specjax LIBRARY DESTINATION specjax/ops)

@@ -20,6 +20,8 @@ __all__ = [
     "State",
     "Status",
     "Target",
+    "constraints",
+    "debug",
     "drafters",
     "finish",
     "generate",
@@ -33,12 +35,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from specjax import drafters, ops, rules
+    from specjax import constraints, debug, drafters, ops, rules
     from specjax._api import *
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.
     def __getattr__(name: str) -> Any:
-        if name in ("drafters", "ops", "rules"):
+        if name in ("constraints", "debug", "drafters", "ops", "rules"):
             return importlib.import_module(f"specjax.{name}")
         if name in __all__:
             return getattr(importlib.import_module("specjax._api"), name)

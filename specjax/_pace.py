@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._proposals import chances_or_shares
 from specjax._protocols import Block, Target
 from specjax._record import record
 from specjax.ops._checks import Arguments, is_traced
@@ -105,14 +106,9 @@ class Pace:
     ) -> tuple["Pace", jax.Array]:
         """Notes the first guesses, and returns how many leading nodes the batch should run."""
         depths, (batch, nodes) = block.depths, block.valid.shape
-        if chances is None:
-            # The nodes of a level split its chance, and trust is the chance of each step.
-            level = (depths[..., None] == depths[:, None]) & block.valid[:, None]
-            chances = 1 / level.sum(-1, dtype=jnp.float32).clip(1)
-            discount = self.trust ** depths.astype(jnp.float32)
-        else:
-            chances = jnp.where(chances > 0, chances.clip(max=1), 0).astype(jnp.float32)
-            discount = self.trust
+        # For a drafter that estimates nothing, trust is the chance of each step down.
+        discount = self.trust ** (depths.astype(jnp.float32) if chances is None else 1)
+        chances = chances_or_shares(chances, depths, block.valid)
         gains = jnp.where(block.valid, jnp.where(depths == 0, 1, chances * discount), 0)
 
         if getattr(target, "skips_padding", False):

@@ -12,6 +12,7 @@ from specjax._ballot import Ballot
 from specjax._emit import emit
 from specjax._graft import SPARE_NODES, graft
 from specjax._pace import tree_sizes
+from specjax._proposals import checked
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._sampling.processors import read_bitmask
 from specjax._state import Info, State
@@ -60,7 +61,7 @@ def verify(
         bitmask: int32 [B, N, ceil(V / 32)], the tokens allowed after each node, as XGrammar lays
             them out: token t is bit `t % 32` of word `t // 32`.
     """
-    proposal = _screen.checked(proposal, state)
+    proposal = checked(proposal, len(state.status), state.vocab_size)
     batch, nodes = proposal.tokens.shape
     if not 1 <= nodes <= state.nodes:
         raise ValueError(
@@ -118,7 +119,7 @@ def _draft(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     noise = state.rule.drafter_noise(state)
     context = Context(state.text, state.lengths, wanted, noise, state.rule.judges_chains)
     draft, proposal = drafter.propose(state.draft, context)
-    proposal = _screen.checked(proposal, state, drafter.nodes)
+    proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
     proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
     return dataclasses.replace(state, draft=draft), proposal
 

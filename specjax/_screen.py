@@ -9,24 +9,7 @@ import jax.numpy as jnp
 from specjax._emit import room
 from specjax._protocols import Block, Proposal, Target, text_at
 from specjax._state import State
-from specjax.ops._checks import Arguments
 from specjax.ops._indexing import first_true, follow, within
-
-
-def checked(proposal: Proposal, state: State, nodes: int | None = None) -> Proposal:
-    if not isinstance(proposal, Proposal):
-        raise TypeError(f"a proposal must be a specjax.Proposal, got {type(proposal).__name__}")
-    arguments = Arguments(
-        B=len(state.status), V=state.vocab_size, **({"N": nodes} if nodes else {})
-    )
-    chances, probs = proposal.chances, proposal.probs
-    return Proposal(
-        arguments.indices("proposal.tokens", proposal.tokens, "B N"),
-        arguments.indices("proposal.parents", proposal.parents, "B N"),
-        arguments.flags("proposal.valid", proposal.valid, "B N"),
-        None if chances is None else arguments.floats("proposal.chances", chances, "B N"),
-        None if probs is None else arguments.floats("proposal.probs", probs, "B N V"),
-    )
 
 
 def widened(proposal: Proposal, spare: int) -> Proposal:

@@ -14,6 +14,7 @@ from specjax._graft import SPARE_NODES
 from specjax._logprobs import Logprobs
 from specjax._pace import Pace
 from specjax._prefill import chunk_width
+from specjax._proposals import tree_shape
 from specjax._protocols import Drafter, Setup, Target
 from specjax._record import record, static
 from specjax._requests import Requests
@@ -22,7 +23,7 @@ from specjax._sampling import options
 from specjax._sampling.noise import Noise
 from specjax._state import State
 from specjax._status import Status
-from specjax.ops._checks import MAX_NODES, static_int
+from specjax.ops._checks import MAX_NODES
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import within
 
@@ -52,7 +53,7 @@ def start(
 ) -> State:
     """Sizes the round for the drafter and the target's limits, and allocates its state."""
     batch, capacity = text.shape
-    nodes, depth = _tree_shape(drafter)
+    nodes, depth = (1, 0) if drafter is None else tree_shape(drafter)
     choices = dataclasses.replace(choices, graft=choices.graft and choices.constraint is not None)
     spare = SPARE_NODES if choices.graft else 0
     if nodes + spare > MAX_NODES:
@@ -69,14 +70,6 @@ def start(
     if memory is not None and getattr(state.draft, "memory", None) is None:
         raise ValueError(f"memory was given, but the drafter {type(drafter).__name__} keeps none")
     return state
-
-
-def _tree_shape(drafter: Drafter | None) -> tuple[int, int]:
-    if drafter is None:
-        return 1, 0
-    _targets.check_pytree("drafter", drafter, ("init", "observe", "propose"))
-    nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
-    return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
 
 
 @functools.partial(jax.jit, static_argnames=("nodes", "depth"))

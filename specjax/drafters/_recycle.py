@@ -1,12 +1,13 @@
 """Drafts from the request's own text and from logits that the target has already computed."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from specjax import ops
-from specjax._protocols import Block, Context, Pass, Proposal, Setup, text_at
+from specjax import _targets, ops
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
 from specjax._record import record, static
 from specjax.drafters import _successors
 from specjax.drafters._chances import chances, gather_evidence
@@ -18,6 +19,7 @@ from specjax.ops._ranking import top_k
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # offered to each
+_WARM_UP_ROWS = 128
 
 
 @record
@@ -50,6 +52,16 @@ class Recycle:
 
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)
+
+    def warm_up(self, target: Target, tokens: int | None = None) -> Any:
+        """A `memory` that holds what the target predicts after each of its first `tokens` ids.
+
+        By default that is every id. It costs what a prompt of so many tokens would.
+        """
+        _targets.check_target("target", target)
+        vocab_size = _targets.vocab_size(target)
+        tokens = vocab_size if tokens is None else static_int("tokens", tokens, 1, vocab_size)
+        return _warm_up(self, target, Setup(_WARM_UP_ROWS, 1, vocab_size, 1, None), tokens)
 
     def init(self, setup: Setup) -> _State:
         static_int("the vocabulary's size, for Recycle,", setup.vocab_size, 1, 1 << TOKEN_BITS)
@@ -106,6 +118,27 @@ class Recycle:
         return state, Proposal(beam.tokens, beam.parents, beam.chances > 0, beam.chances)
 
 
+@jax.jit
+def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Memory:
+    """Shows the target each id alone, as a request of its own."""
+    rows = _WARM_UP_ROWS
+    zeros = jnp.zeros(rows, jnp.int32)
+
+    def learn(chunk: jax.Array, carry: tuple[_State, Any]) -> tuple[_State, Any]:
+        state, cache = carry
+        ids = chunk * rows + jnp.arange(rows, dtype=jnp.int32)[:, None]
+        block = _targets.chain(ids, zeros, (ids[:, 0] < tokens).astype(jnp.int32))
+        output, cache = _targets.forward(target, cache, block)
+        nothing = jnp.full_like(ids, -1)
+        cache = target.commit(cache, block, nothing, zeros)
+        return drafter.observe(
+            state, Pass(block, output, nothing, zeros, nothing, ids, True)
+        ), cache
+
+    start = drafter.init(setup), target.init_cache(rows, 1)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // rows)), learn, start)[0].memory
+
+
 def windows_of(block: Block, text: jax.Array) -> jax.Array:
     """int32 [B, T, WINDOW]: each node's token, its ancestors', then the text's; newest first."""
     # Put the committed text before the tree as a chain, so that one walk up covers both.
@@ -120,7 +153,7 @@ def windows_of(block: Block, text: jax.Array) -> jax.Array:
 
 
 def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Tokens and probabilities [B, T, S, K]: that each node has for each source; and its priority."""
+    """Tokens and probabilities [B, T, S, K]: from each node for each source; and its priority."""
     logits, valid = seen.output.logits, seen.block.valid
     known = min(SUCCESSORS, logits.shape[-1])
     best, predicted = top_k(logits, known, valid, implementation=implementation)

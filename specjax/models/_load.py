@@ -38,16 +38,29 @@ def from_pretrained(
 
     reader = _Reader(checkpoint, Packer(jnp.dtype(dtype), packed=implementation == "ffi"))
     vocabulary = config.hidden_size, config.vocab_size
+    tied = config.tied and not _has_own_head(checkpoint, config)
     decoder = Decoder(
         config,
         reader.matrix("model.", ["embed_tokens"], *vocabulary),
         [_read_layer(reader, config, f"model.layers.{i}.") for i in range(config.layers)],
         reader.scale("model.norm", config.hidden_size),
-        None if config.tied else reader.matrix("", ["lm_head"], *vocabulary),
+        None if tied else reader.matrix("", ["lm_head"], *vocabulary),
         implementation,
     )
     reader.refuse_unread()
     return decoder
+
+
+def _has_own_head(checkpoint: Checkpoint, config: Config) -> bool:
+    """transformers leaves a stored head that differs from the embedding untied, config or no."""
+    names, shape = (
+        ("lm_head.weight", "model.embed_tokens.weight"),
+        (config.vocab_size, config.hidden_size),
+    )
+    if names[0] not in checkpoint.tensor_names:
+        return False
+    head, embedding = (checkpoint.tensor(name, shape).view(np.uint8) for name in names)
+    return not np.array_equal(head, embedding)
 
 
 class _Reader:

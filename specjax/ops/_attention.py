@@ -73,7 +73,11 @@ def _xla(
     cache = cache.at[jnp.arange(batch)[:, None], layer, :, :, own_slots].set(rows, mode="drop")
     keys, values = cache[:, layer, 0], cache[:, layer, 1]
 
-    product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+    def product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        if jax.default_backend() == "cpu":  # where a batched bfloat16 dot may not be implemented
+            a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return jnp.einsum(axes, a, b, precision="highest", preferred_element_type=jnp.float32)
+
     scores = product("bthgd,bhsd->bhgts", queries.reshape(batch, nodes, kv_heads, -1, dim), keys)
     # A weight of zero would not stop a NaN value, so move it to the score, which the mask replaces.
     finite = jnp.isfinite(values)

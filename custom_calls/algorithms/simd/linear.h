@@ -45,6 +45,18 @@ __attribute__((noinline)) void multiply_block(const Word* x, const Word* weights
   }
 }
 
+// These lines were last in another core's cache, and fetching them takes as long as a short panel.
+inline void prefetch_outputs(const Linear& a, int64_t panel) {
+  const int width = a.gated ? kPanel / 2 : kPanel;
+  for (int64_t column = panel * width; column < least(a.outputs, (panel + 1) * width); column += 16) {
+    for (int64_t row = 0; row < a.row_count; ++row) {
+      const int64_t at = a.rows[row] * a.outputs + column;
+      __builtin_prefetch(a.out + at, 1);
+      if (a.residual) __builtin_prefetch(a.residual + at);
+    }
+  }
+}
+
 inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
   const int width = a.gated ? kPanel / 2 : kPanel;
   for (int64_t row = 0; row < a.row_count; ++row, sums += kPanel) {
@@ -66,8 +78,15 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   const Linear& a = *static_cast<const Linear*>(context);
   const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kBlockSteps;
   Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
-  // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
-  if (first) pack_rows<Element>(a, packed);
+  if (first) {
+    const char* weights = static_cast<const char*>(a.weights) + panel * a.steps * kPanel * sizeof(Word);
+    for (int64_t byte = 0; byte < least(kBlockBytes, a.steps * kPanel * sizeof(Word)); byte += 64) {
+      __builtin_prefetch(weights + byte, 0, 2);
+    }
+    // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
+    pack_rows<Element>(a, packed);
+  }
+  prefetch_outputs(a, panel);
 
   alignas(64) float sums[kBandRows * kPanel];
   const int tiles = ceil_div(a.row_count, kTileRows);

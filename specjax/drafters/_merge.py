@@ -1,0 +1,121 @@
+"""Several drafters' trees as one."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax import _proposals, ops
+from specjax._protocols import Context, Drafter, Pass, Proposal, Setup
+from specjax._record import record, static
+from specjax.ops._checks import MAX_NODES, static_int
+from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import first_true, take, within
+
+
+@record
+class _State:
+    parts: tuple[Any, ...]
+    vocab_size: int = static()
+    implementation: Implementation = static()
+
+    @property
+    def memory(self) -> tuple[Any, ...] | None:
+        memories = tuple(getattr(part, "memory", None) for part in self.parts)
+        return memories if any(memory is not None for memory in memories) else None
+
+
+@jax.tree_util.register_pytree_node_class
+class Merge:
+    """Joins drafters' trees, with shared prefixes merged, and keeps the likeliest nodes.
+
+    A node that several propose has the highest of their chances.
+
+    Args:
+        drafters: any drafters.
+        nodes: the tree's size, the root included. By default there is room for every draft.
+    """
+
+    def __init__(self, *drafters: Drafter, nodes: int | None = None) -> None:
+        if not drafters:
+            raise ValueError("Merge needs at least one drafter")
+        total = 1 + sum(_proposals.tree_shape(drafter)[0] - 1 for drafter in drafters)
+        static_int("the drafters' nodes together", total, 1, MAX_NODES)
+        self.drafters = drafters
+        self.nodes = total if nodes is None else static_int("nodes", nodes, 1, total)
+
+    def tree_flatten(self) -> tuple[tuple[Drafter, ...], int]:
+        return self.drafters, self.nodes
+
+    @classmethod
+    def tree_unflatten(cls, nodes: int, drafters: tuple[Drafter, ...]) -> "Merge":
+        merge = object.__new__(cls)
+        merge.drafters, merge.nodes = tuple(drafters), nodes
+        return merge
+
+    @property
+    def depth(self) -> int:
+        return max(_proposals.tree_shape(drafter)[1] for drafter in self.drafters)
+
+    @property
+    def reads_prompt_logits(self) -> bool:
+        return any(getattr(drafter, "reads_prompt_logits", True) for drafter in self.drafters)
+
+    def init(self, setup: Setup) -> _State:
+        memories = (None,) * len(self.drafters) if setup.memory is None else setup.memory
+        if not isinstance(memories, tuple) or len(memories) != len(self.drafters):
+            raise TypeError("memory must be the result.memory of a Merge of the same drafters")
+        parts = tuple(
+            drafter.init(dataclasses.replace(setup, memory=memory))
+            for drafter, memory in zip(self.drafters, memories, strict=True)
+        )
+        return _State(parts, setup.vocab_size, setup.implementation)
+
+    def observe(self, state: _State, seen: Pass) -> _State:
+        pairs = zip(self.drafters, state.parts, strict=True)
+        return dataclasses.replace(state, parts=tuple(d.observe(part, seen) for d, part in pairs))
+
+    def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
+        if context.wants_probs:  # a merged tree is no sample of any one distribution
+            context = dataclasses.replace(context, noise=None, wants_probs=False)
+        root = jnp.zeros((len(context.text), 1), jnp.int32)
+        parts, pieces, size = [], [(root, root - 1, root == 0, root + jnp.float32(1))], 1
+        for drafter, part in zip(self.drafters, state.parts, strict=True):
+            part, proposal = drafter.propose(part, context)
+            proposal = _proposals.checked(proposal, len(root), state.vocab_size, drafter.nodes)
+            parts.append(part)
+            pieces.append(_drafts(proposal, size - 1, state))
+            size += drafter.nodes - 1
+        tokens, parents, valid, chances = (jnp.concatenate(x, 1) for x in zip(*pieces, strict=True))
+        tree = ops.build_tree(parents, valid, implementation=state.implementation)
+        return dataclasses.replace(state, parts=tuple(parts)), _best(
+            tokens, tree, chances, self.nodes
+        )
+
+
+def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, ...]:
+    """The tokens, parents, validity and chances of all but the root, renumbered by `offset`."""
+    valid = (proposal.valid & within(proposal.tokens, state.vocab_size)).at[:, 0].set(True)
+    tree = ops.build_tree(proposal.parents, valid, implementation=state.implementation)
+    chances = _proposals.chances_or_shares(proposal.chances, tree.depths, tree.valid)
+    parents = jnp.where(tree.parents > 0, tree.parents + offset, tree.parents)
+    return tuple(field[:, 1:] for field in (proposal.tokens, parents, tree.valid, chances))
+
+
+def _best(tokens: jax.Array, tree: ops.Tree, chances: jax.Array, nodes: int) -> Proposal:
+    node = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
+
+    def unify(_: jax.Array, original: jax.Array) -> jax.Array:
+        """Each node's first twin: the same token under the same parent. One more level a call."""
+        parents = take(original, tree.parents)
+        twins = (parents[:, None] == parents[..., None]) & (tokens[:, None] == tokens[..., None])
+        return jnp.where(tree.valid, first_true(twins & tree.valid[:, None]), node)
+
+    original = jax.lax.fori_loop(jnp.int32(0), tree.depths.max(), unify, node)
+    # No node may outrank an ancestor, whatever its drafter claims.
+    chances = jnp.where(tree.visible, chances[:, None], 1).min(-1)
+    copies = (original[:, None] == node[..., None]) & tree.valid[:, None]
+    chances, kept = jax.lax.top_k(jnp.where(copies, chances[:, None], -1).max(-1), nodes)
+    parents = first_true(take(take(original, tree.parents), kept)[..., None] == kept[:, None])
+    return Proposal(take(tokens, kept), parents, chances >= 0, chances.clip(0))

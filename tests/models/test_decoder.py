@@ -1,0 +1,135 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from toys import BUSHY, Scripted, outputs
+
+import specjax
+from specjax import Block, drafters, models
+from specjax._targets import chain
+from specjax.ops import _cpu
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+@jax.jit
+def score(model, tokens):
+    batch, length = tokens.shape
+    block = chain(tokens, jnp.zeros(batch, jnp.int32), jnp.full(batch, length, jnp.int32))
+    return model.forward(model.init_cache(batch, length), block)[0].logits
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in GOLDEN.iterdir()))
+def test_logits_match_transformers(name, implementation):
+    expected = np.load(GOLDEN / name / "expected.npz")
+    model = models.from_pretrained(GOLDEN / name, dtype="float32", implementation=implementation)
+    logits = score(model, expected["tokens"].astype(np.int32))
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
+
+
+def test_a_bfloat16_checkpoint_runs_in_bfloat16(implementation):
+    expected = np.load(GOLDEN / "qwen3_bias_bf16" / "expected.npz")
+    model = models.from_pretrained(GOLDEN / "qwen3_bias_bf16", implementation=implementation)
+    error = abs(score(model, expected["tokens"].astype(np.int32)) - expected["logits"])
+    assert model.dtype == jnp.bfloat16
+    assert 0 < error.mean() < 0.02 * expected["logits"].std()
+
+
+@jax.jit
+def advance(model, cache, block, path, count):
+    output, cache = model.forward(cache, block)
+    return output.logits, model.commit(cache, block, path, count)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_logits_are_bit_identical_whatever_the_shape_of_the_pass(dtype):
+    model = models.from_pretrained(GOLDEN / "qwen3", dtype=dtype, implementation="ffi")
+    text = np.random.default_rng(0).integers(0, model.vocab_size, 48, np.int32)
+
+    def run(parents, path, batch):
+        """The last row takes the text along `path` of each tree; the other nodes hold junk."""
+        cache, logits = model.init_cache(batch, 100), []
+        for start in range(0, len(text), len(path)):
+            tokens = np.random.default_rng(start).integers(
+                0, model.vocab_size, (batch, len(parents))
+            )
+            tokens[-1, path] = text[start : start + len(path)]
+            starts = [*range(batch - 1), start]
+            block = Block.from_tree(tokens, [parents] * batch, starts)
+            every, cache = advance(
+                model, cache, block, np.array([path] * batch), np.full(batch, len(path))
+            )
+            logits.append(np.asarray(every)[-1, path])
+        return np.concatenate(logits)
+
+    for name in dict.fromkeys([_cpu.instruction_set(), "portable"]):
+        with _cpu.forced(name):
+            one_by_one = run([-1], [0], 1)
+            np.testing.assert_array_equal(run(range(-1, 47), list(range(48)), 1), one_by_one)
+            np.testing.assert_array_equal(run(BUSHY, [0, 2, 5, 7], 3), one_by_one)
+
+
+def test_speculation_gives_plain_decodings_tokens(implementation):
+    model = models.from_pretrained(GOLDEN / "llama_biases", implementation=implementation)
+    prompts, options = [[3, 1, 4, 1, 5], [9]], {"max_new_tokens": 24, "eos_token_ids": ()}
+    plain = outputs(specjax.generate(model, None, prompts, **options))
+    text = np.array([prompts[0] + plain[0]], np.int32)
+    assert score(model, text)[0, 4:-1].argmax(-1).tolist() == plain[0]
+    texts = [prompt + new for prompt, new in zip(prompts, plain, strict=True)]
+    drafter = Scripted.knowing(texts, 0.2, vocab=model.vocab_size, parents=BUSHY)
+    result = specjax.generate(model, drafter, prompts, **options, adaptive=False)
+    assert outputs(result) == plain
+    assert (result.accepted > 10).all()
+
+
+@pytest.mark.parametrize(
+    ("implementation", "drafter"),
+    [("ffi", "model"), ("ffi", "recycle"), ("xla", "lookup")],
+)
+def test_step_updates_the_cache_in_place(implementation, drafter):
+    # Spare layers make the cache far larger than anything else that a round holds.
+    model = models.from_pretrained(GOLDEN / "llama_tied_bf16", implementation=implementation)
+    drafter = {
+        "model": drafters.DraftModel(model, width=2, depth=2),
+        "recycle": drafters.Recycle(8),
+        "lookup": drafters.Lookup(2),
+    }[drafter]
+    options = {"max_new_tokens": 4, "capacity": model.max_context}
+    state = jax.eval_shape(lambda: specjax.init(model, drafter, [[1]], **options))
+    wide = jax.ShapeDtypeStruct(
+        (1, 64, *state.cache.shape[2:4], 2048, state.cache.shape[5]), state.cache.dtype
+    )
+    state = jax.tree.map(lambda leaf: wide if leaf.ndim == 6 else leaf, state)
+    step = jax.jit(specjax.step, donate_argnums=2).lower(model, drafter, state).compile()
+    assert step.memory_analysis().temp_size_in_bytes < wide.size * wide.dtype.itemsize / 4
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(GOLDEN / "llama", tmp_path / "model"))
+
+
+def test_a_tensor_that_the_config_does_not_explain_is_refused(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"model.layers.0.gate.weight": np.ones(2)}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model\.layers\.0\.gate\.weight"):
+        models.from_pretrained(folder)
+
+
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(folder):
+    config = json.loads((folder / "config.json").read_text())
+    assert not config["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    expected = np.load(folder / "expected.npz")
+    logits = score(models.from_pretrained(folder), expected["tokens"].astype(np.int32))
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
+
+
+def test_other_dtypes_are_refused():
+    with pytest.raises(ValueError, match="dtype must be bfloat16 or float32"):
+        models.from_pretrained(GOLDEN / "llama", dtype=jnp.int8)

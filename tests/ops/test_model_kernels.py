@@ -1,0 +1,147 @@
+"""Matmul, attention and ranking against NumPy, with every set of CPU kernels."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import ops
+from specjax.ops import _cpu
+from specjax.ops._attention import Placement, attention
+from specjax.ops._linear import embed, linear
+from specjax.ops._packing import Packer
+from specjax.ops._ranking import argmax, top_k
+
+DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+
+
+@pytest.fixture(params=["xla", "avx512", "avx2", "portable"])
+def kernels(request):
+    with contextlib.ExitStack() as stack:
+        if request.param != "xla":
+            try:
+                stack.enter_context(_cpu.forced(request.param))
+            except ValueError:
+                pytest.skip(f"this CPU lacks {request.param}")
+            assert _cpu.instruction_set() == request.param
+        yield "xla" if request.param == "xla" else "ffi"
+
+
+def rounded(x, dtype):
+    return np.asarray(x, np.float32).astype(dtype).astype(np.float64)
+
+
+def normed(x, scale):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
+
+
+jit_linear = jax.jit(linear, static_argnames=("epsilon", "zero_rest", "implementation"))
+jit_attention = jax.jit(attention, static_argnames=("epsilon", "implementation"))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "gated"), [(7, 5, False), (301, 70, True), (512, 256, False)]
+)
+def test_linear(kernels, dtype, inputs, outputs, gated):
+    rng = np.random.default_rng(0)
+    normal = functools.partial(rng.standard_normal, dtype=np.float32)
+    matrix, bias = normal((outputs * (1 + gated), inputs)) / 8, normal(outputs * (1 + gated))
+    x, norm, residual = normal((200, inputs)), normal(inputs), normal((200, outputs))
+    weights = Packer(dtype, packed=True)(matrix, bias, gated=gated)
+    product = rounded(normed(x, norm), dtype) @ rounded(matrix, dtype).T + bias
+    if gated:
+        product = product[:, :outputs] / (1 + np.exp(-product[:, :outputs])) * product[:, outputs:]
+
+    def run(live):
+        steps = {"norm": norm, "epsilon": 1e-5, "residual": residual, "zero_rest": True}
+        return np.asarray(jit_linear(x, weights, live, **steps, implementation=kernels))
+
+    whole = run(np.ones(200, bool))
+    # An input within float32's error of a bfloat16 boundary may round the other way.
+    np.testing.assert_allclose(
+        whole, product + residual, atol=1e-4 if dtype == jnp.float32 else 0.03
+    )
+    assert np.median(abs(whole - product - residual)) < 1e-5
+    for count in (*range(16), 29, 169):
+        live = rng.permutation(200) < count
+        np.testing.assert_array_equal(run(live), np.where(live[:, None], whole, 0))
+
+
+@DTYPES
+@pytest.mark.parametrize("packed", [False, True])
+def test_embedding_reads_the_matrix_back(dtype, packed):
+    matrix = np.random.default_rng(0).normal(size=(45, 7))
+    rows = embed(Packer(dtype, packed=packed)(matrix), jnp.array([[44, 0, 33]]))
+    np.testing.assert_array_equal(rows[0], matrix[[44, 0, 33]].astype(dtype).astype(np.float32))
+
+
+@DTYPES
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 64), (3, 3, 22)])
+def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads, kv_heads, dim):
+    rng = np.random.default_rng(1)
+    start, nodes, slots = np.array([0, 37, 45], np.int32), 9, 50  # the last does not fit
+    tree = ops.build_tree([[-1, 0, 0, 1, 2, 2, 5, 9, 6]] * 3)
+    visible, valid = np.asarray(tree.visible), np.asarray(tree.valid)
+    cache = rng.normal(size=(3, 2, 2, kv_heads, slots, dim)).astype(dtype)
+    cache[0, :, :, :, :], cache[1, :, :, :, 37:] = np.nan, np.nan
+    qkv = rng.standard_normal((3, nodes, heads + 2 * kv_heads, dim), np.float32)
+    qkv[:, 3, heads:] = qkv[:, 7] = np.nan  # a leaf, and padding
+    angles = rng.standard_normal((3, nodes, dim // 2), np.float32)
+    norms = {name: rng.standard_normal(dim, np.float32) for name in ("query_norm", "key_norm")}
+    placement = Placement(start, valid, visible, np.cos(angles), np.sin(angles))
+    after, out = jax.device_get(
+        jit_attention(
+            cache, np.int32(1), qkv, placement, **norms, epsilon=1e-5, implementation=kernels
+        )
+    )
+
+    def turned(x, scale):
+        low, high = np.split(normed(x, scale), 2, -1)
+        point = (low + 1j * high) * np.exp(1j * angles[:, :, None])
+        return rounded(np.concatenate([point.real, point.imag], -1), dtype)
+
+    queries, keys, values = np.split(qkv, [heads, heads + kv_heads], 2)
+    queries, keys = turned(queries, norms["query_norm"]), turned(keys, norms["key_norm"])
+    for b, t, h in np.ndindex(2, nodes, heads):
+        if t in (3, 7):
+            continue
+        group = h // (heads // kv_heads)
+        k, v = (
+            np.concatenate(
+                [cache[b, 1, i, group, : start[b]].astype(float), new[b, visible[b, t], group]]
+            )
+            for i, new in enumerate((keys, rounded(values, dtype)))
+        )
+        weights = np.exp(k @ queries[b, t, h] / dim**0.5)
+        tolerance = 1e-5 if dtype == jnp.float32 else 0.02
+        np.testing.assert_allclose(out[b, t, h], weights @ v / weights.sum(), atol=tolerance)
+    assert np.isnan(out[:2, 3]).all()
+    assert np.isnan(out[2, 0]).all()
+    for untouched in (np.s_[2], np.s_[:, 0], np.s_[1, 1, :, :, :37]):
+        assert after[untouched].tobytes() == cache[untouched].tobytes()
+
+
+@pytest.mark.parametrize("vocab", [5, 1003])
+def test_ranking_with_ties_and_values_that_are_not_finite(kernels, vocab):
+    rng = np.random.default_rng(2)
+    logits = rng.integers(-40, 1, (40, vocab)) * rng.choice(
+        [1.0, -0.0], (40, vocab), p=[0.99, 0.01]
+    )
+    for row in range(20):
+        logits[row, rng.integers(vocab, size=2)] = rng.choice([np.nan, np.inf, -np.inf, 3], 2)
+    logits[20], logits[21], logits[22], logits[22, 2] = -np.inf, np.nan, -np.inf, np.inf
+    logits, live = logits.astype(np.float32), np.arange(40) != 30
+
+    sound = live & ~np.isnan(logits).any(1) & np.isfinite(logits).any(1)
+    best = argmax(jnp.asarray(logits), jnp.asarray(live), implementation=kernels)
+    np.testing.assert_array_equal(best, np.where(sound, logits.argmax(1), -1))
+
+    plain = np.where(np.isnan(logits), -np.inf, logits)
+    order = np.argsort(-plain, 1, stable=True)[:, :5]
+    values, ids = top_k(jnp.asarray(logits), 5, jnp.asarray(live), implementation=kernels)
+    np.testing.assert_array_equal(ids, np.where(live[:, None], order, -1))
+    np.testing.assert_array_equal(values[live], np.take_along_axis(plain, order, 1)[live])
