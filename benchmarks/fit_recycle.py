@@ -62,7 +62,9 @@ class Watched(drafters.Recycle):
 def watched_step(target: specjax.Target, drafter: Watched, state: specjax.State) -> Any:
     after, info = specjax.step(target, drafter, state)
     depths = specjax.ops.build_tree(info.tree.parents).depths
-    evidence = gather_evidence(after.draft.entries, state.noise, state.committed[:, None] + depths)
+    evidence = gather_evidence(
+        after.draft.entries, state.noise, state.committed[:, None] + depths, None
+    )
     return after, (evidence, info.path, info.tokens, info.count)
 
 

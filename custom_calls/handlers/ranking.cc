@@ -1,8 +1,9 @@
-// Handlers that rank rows of logits. Rows that are not live are never read.
+// Handlers that rank tokens. Rows of logits that are not live are never read.
 #include <algorithm>
 #include <limits>
 
 #include "algorithms/kernels.h"
+#include "algorithms/tally.h"
 #include "handlers/handler.h"
 
 namespace specjax {
@@ -44,7 +45,26 @@ ffi::Error top_k(ffi::ThreadPool pool, Floats logits, Bools live, Out<Floats> va
   return ffi::Error::Success();
 }
 
+ffi::Error tally_rows(ffi::ThreadPool pool, Ints tokens, Floats votes, Out<Ints> candidates,
+                      Out<Floats> totals) {
+  const auto shape = tokens.dimensions();
+  SPECJAX_REQUIRE(shape.size() >= 2);
+  const int64_t sources = shape[shape.size() - 2], each = shape.back(), size = sources * each;
+  const size_t count = tokens.element_count();
+  SPECJAX_REQUIRE(size > 0 && votes.element_count() == count);
+  SPECJAX_REQUIRE(candidates->element_count() == count && totals->element_count() == count * sources);
+  parallel_for(workers_of(pool), count / size, count * size / 4, [&](int64_t row) {
+    tally(tokens.typed_data() + row * size, votes.typed_data() + row * size, sources, each,
+          candidates->typed_data() + row * size, totals->typed_data() + row * sources * size);
+  });
+  return ffi::Error::Success();
+}
+
 }  // namespace
+
+SPECJAX_HANDLER(tally, tally_rows,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<Ints>().Arg<Floats>().Ret<Ints>().Ret<Floats>());
 
 SPECJAX_HANDLER(argmax, argmax,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Bools>().Ret<Ints>());

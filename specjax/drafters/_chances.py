@@ -16,6 +16,8 @@ import numpy as np
 
 from specjax._sampling.noise import Noise
 from specjax.drafters._successors import Entries
+from specjax.ops._dispatch import Implementation
+from specjax.ops._tally import tally
 
 _HOTTEST = 1.5  # the network has seen no higher temperature
 
@@ -28,15 +30,12 @@ class Evidence(NamedTuple):
     for_context: jax.Array  # float32 [B, T, 3 S + 1]: how much each source knows; the temperature
 
 
-def gather_evidence(entries: Entries, noise: Noise | None, positions: jax.Array) -> Evidence:
+def gather_evidence(
+    entries: Entries, noise: Noise | None, positions: jax.Array, implementation: Implementation
+) -> Evidence:
     """`positions` [B, T] are those of the contexts' newest tokens."""
     offered = jnp.where(entries.probs > 0, entries.tokens, -1)
-    tokens = offered.reshape(*positions.shape, -1)
-    same = offered[..., None] == tokens[:, :, None, None]
-    opinions = jnp.where(same, jnp.sqrt(entries.probs)[..., None], 0).sum(-2)
-    slot = jax.lax.broadcasted_iota(jnp.int32, (1, 1, tokens.shape[-1], 1), 2)
-    earliest = jnp.where(tokens[..., None] == tokens[..., None, :], slot, slot.size).min(-2)
-    tokens = jnp.where(earliest == slot[..., 0], tokens, -1)
+    tokens, opinions = tally(offered, jnp.sqrt(entries.probs), implementation=implementation)
 
     heat, luck = jnp.zeros((*positions.shape, 1), jnp.float32), jnp.zeros_like(tokens, jnp.float32)
     if noise is not None:
@@ -51,11 +50,11 @@ def gather_evidence(entries: Entries, noise: Noise | None, positions: jax.Array)
 
 def log_chances(evidence: Evidence, weights: dict[str, Any]) -> jax.Array:
     """float32 [B, T, C + 1], the last being the chance that the target picks none of them."""
-    per_token = jnp.einsum("btfc,fh->bthc", evidence.for_token, weights["token"])
+    per_token = evidence.for_token.swapaxes(2, 3) @ weights["token"]
     per_context = evidence.for_context @ weights["context"] + weights["bias"][None, None]
     # Hidden unit 0 is linear: it takes a token's evidence to its score, and a context's to "none".
-    hidden = jax.nn.relu(per_token[:, :, 1:] + per_context[:, :, 1:, None])
-    scores = per_token[:, :, 0] + (hidden * weights["out"][None, None, :, None]).sum(2)
+    hidden = jax.nn.relu(per_token[..., 1:] + per_context[:, :, None, 1:])
+    scores = per_token[..., 0] + hidden @ weights["out"]
     scores = jnp.where(evidence.tokens >= 0, scores, -jnp.inf)
     return jax.nn.log_softmax(jnp.concatenate([scores, per_context[..., :1]], -1))
 

@@ -94,7 +94,8 @@ class Recycle:
         ) -> tuple[ops.Beam, jax.Array, jax.Array]:
             beam, windows, positions = carry
             entries = _successors.look_up(state.memory.table, windows, positions, state.request)
-            evidence, live = gather_evidence(entries, noise, positions), beam.frontier >= 0
+            evidence = gather_evidence(entries, noise, positions, state.implementation)
+            live = beam.frontier >= 0
             probs, best = top_k(
                 chances(evidence), _CHILDREN, live, implementation=state.implementation
             )

@@ -14,6 +14,7 @@ from specjax.ops._attention import Placement, attention
 from specjax.ops._linear import embed, linear
 from specjax.ops._packing import Packer
 from specjax.ops._ranking import argmax, top_k
+from specjax.ops._tally import tally
 
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
@@ -145,3 +146,10 @@ def test_ranking_with_ties_and_values_that_are_not_finite(kernels, vocab):
     values, ids = top_k(jnp.asarray(logits), 5, jnp.asarray(live), implementation=kernels)
     np.testing.assert_array_equal(ids, np.where(live[:, None], order, -1))
     np.testing.assert_array_equal(values[live], np.take_along_axis(plain, order, 1)[live])
+
+
+def test_tally(implementation):
+    tokens, votes = jnp.array([[[4, 7], [7, -1], [-5, 4]]]), jnp.arange(1.0, 7).reshape(1, 3, 2)
+    candidates, totals = tally(tokens, votes, implementation=implementation)
+    assert candidates.tolist() == [[4, 7, -1, -1, -1, -1]]
+    assert totals.tolist() == [[[1, 2, 0, 0, 0, 0], [0, 3, 0, 0, 0, 0], [6, 0, 0, 0, 0, 0]]]
