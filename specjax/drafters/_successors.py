@@ -103,7 +103,7 @@ def blend(
     best = jnp.where(rank[..., None] == place, packed[..., None], 0).max(-2)
     header = jnp.stack([old.keys.astype(jnp.int32), (old.counts + 1).clip(max=1 << 20)], -1)
     priority = jnp.where(probs[..., 0] > 0, priority[..., None], -1)
-    highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(2)
+    highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(2, initial=0)
     slots = jnp.where(priority == highest, _slots(old.keys), len(table))
     return table.at[slots].set(jnp.concatenate([header, best], -1), mode="drop")
 

@@ -81,7 +81,7 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   if (first) {
     const char* weights = static_cast<const char*>(a.weights) + panel * a.steps * kPanel * sizeof(Word);
     for (int64_t byte = 0; byte < least(kBlockBytes, a.steps * kPanel * sizeof(Word)); byte += 64) {
-      __builtin_prefetch(weights + byte, 0, 2);
+      __builtin_prefetch(weights + byte);
     }
     // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
     pack_rows<Element>(a, packed);
@@ -97,7 +97,7 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
     const Word* weights = static_cast<const Word*>(a.weights) + (panel * a.steps + step) * kPanel;
     // The tiles share the fetching of the next block, so that the bus is never idle.
     const bool one_sweep = kLanes == 16 && tiles == 1;
-    Prefetch ahead{reinterpret_cast<uintptr_t>(weights) + (one_sweep ? 4096 : kBlockBytes), stride};
+    Prefetch ahead{reinterpret_cast<uintptr_t>(weights) + (one_sweep ? kBlockBytes / 2 : kBlockBytes), stride};
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int rows = short_tile + (tile < long_tiles);
       with_constant<kTileRows>(rows, [&](auto constant) {

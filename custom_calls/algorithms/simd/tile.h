@@ -45,8 +45,8 @@ SPECJAX_INLINE void multiply_tile(const Word* x, int64_t x_stride, const Word* c
     for (int v = 0; v < Vectors; ++v) held[r][v] = resume ? load(sums + r * Width + v * kLanes) : Vec{};
   }
   for (const Word* end = x + steps; x != end; ++x, columns += Width) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + ahead.stride), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + ahead.stride));
     ahead.address += 2 * ahead.stride;
     Bits weights[Vectors];
     SPECJAX_UNROLL
