@@ -28,12 +28,19 @@ def stats(values):
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
-.PHONY: setup library test test-sanitized lint format demo clean
+.PHONY: setup library test test-sanitized test-xgrammar lint format demo clean
 
 setup: $(INSTALLED) library
 
 test: setup
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# XGrammar needs PyTorch, and a transformers that holds tokenizers back, so it has a venv of its own.
+test-xgrammar:
+	$(MAKE) setup VENV=.venv-xgrammar PINS="torch==2.13.0 transformers==5.15.0 pydantic apache-tvm-ffi"
+	.venv-xgrammar/bin/pip install --quiet --no-deps xgrammar
+	.venv-xgrammar/bin/python -c "import xgrammar"
+	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
 
 demo: export PROMPT := $(DEMO_PROMPT)
 demo: setup

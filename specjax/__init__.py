@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.
     def __getattr__(name: str) -> Any:
-        if name in ("constraints", "debug", "drafters", "ops", "rules"):
+        if name in ("constraints", "debug", "drafters", "models", "ops", "rules", "text"):
             return importlib.import_module(f"specjax.{name}")
         if name in __all__:
             return getattr(importlib.import_module("specjax._api"), name)

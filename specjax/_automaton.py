@@ -19,6 +19,7 @@ LONGEST_RUN = 8  # dictated tokens that are looked ahead from one state
 
 MAX_STATES = 1 << 14
 MAX_CELLS = 1 << 24  # states times token classes
+_MAX_BATCH_CELLS = 1 << 27
 _MAX_TOKEN = (1 << 24) - 1
 
 # A bound table begins with a state for unconstrained requests, and with two classes: the tokens
@@ -127,7 +128,7 @@ class Constraint:
         classes: int32 [B, V].
         table: int32 [S, C]: the next state, FORBIDDEN or ENDED.
         runs: int32 [S, LONGEST_RUN]: the tokens that each state dictates, then -1.
-        forces: whether every dictated token is the only one allowed, and so needs no checking.
+        forces: whether every dictated token is the only one allowed, so that a graft is certain.
     """
 
     states: jax.Array
@@ -196,6 +197,11 @@ def bind(
     height = _bucket(1 + sum(len(automaton.table) for automaton in distinct), _FEWEST_STATES)
     widest = max((automaton.table.shape[1] for automaton in distinct), default=0)
     width = _bucket(_FIRST_CLASS + widest, _FEWEST_CLASSES)
+    if height * width > _MAX_BATCH_CELLS:
+        raise ValueError(
+            f"these {len(distinct)} automata together need {height * width:,} table entries, past "
+            f"the limit of {_MAX_BATCH_CELLS:,} for one call"
+        )
     table = np.full((height, width), FORBIDDEN, np.int32)
     table[_FREE] = _FREE
     runs = np.full((height, LONGEST_RUN), -1, np.int32)

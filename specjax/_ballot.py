@@ -58,7 +58,8 @@ class Ballot:
             masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
         if not masks:
             return logits, jnp.zeros(nodes.shape, bool)
-        masked = jnp.where(functools.reduce(jnp.logical_and, masks), logits, -jnp.inf)
+        allowed = functools.reduce(jnp.logical_and, masks)
+        masked = jnp.where(allowed | jnp.isnan(logits), logits, -jnp.inf)
         return masked, (masked == -jnp.inf).all(-1) & (logits != -jnp.inf).any(-1)
 
     def log_probabilities(self, nodes: jax.Array) -> jax.Array:

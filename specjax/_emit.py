@@ -1,6 +1,7 @@
 """Adds to the text the accepted tokens that come before a request's end."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +21,20 @@ def room(state: State) -> jax.Array:
     return jnp.minimum(_budget_left(state), state.text.shape[1] - state.lengths)
 
 
-def emit(ballot: Ballot, accepted: ops.Accepted) -> tuple[State, ops.Accepted]:
+def emit(
+    ballot: Ballot, accepted: ops.Accepted, own_tokens: jax.Array
+) -> tuple[State, ops.Accepted]:
     """Appends `accepted` up to the first token that ends each request, and returns that much."""
     state = ballot.state
     kept, reasons = _cut(state, accepted)
+    append = functools.partial(
+        ops.write_kv, start=state.lengths, implementation=state.implementation
+    )
     drafts = jnp.minimum(kept.count, accepted.count - 1)
     state = dataclasses.replace(
         state,
-        text=ops.write_kv(
-            state.text, kept.tokens, state.lengths, implementation=state.implementation
-        ),
+        text=append(state.text, kept.tokens),
+        own_text=None if state.own_text is None else append(state.own_text, own_tokens),
         lengths=state.lengths + kept.count,
         constraint=state.constraint and state.constraint.advance(kept.tokens, kept.count),
         logprobs=state.logprobs and _with_logprobs(ballot, state.logprobs, kept),

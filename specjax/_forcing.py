@@ -24,17 +24,24 @@ class _Wrapper(Rule):
     rule: Any
 
     @property
-    def judges_chains(self) -> bool:
-        return self.rule.judges_chains
+    def _judges_chains(self) -> bool:
+        return self.rule._judges_chains
 
-    def drafter_noise(self, state: State) -> Noise | None:
-        return self.rule.drafter_noise(state)
+    @property
+    def _by_probability(self) -> bool:
+        return read_rule(self.rule)._by_probability
+
+    def _out_of_range(self, vocab_size: int) -> jax.Array | bool:
+        return self.rule._out_of_range(vocab_size)
+
+    def _drafter_noise(self, state: State) -> Noise | None:
+        return self.rule._drafter_noise(state)
 
     def _bound_rule(self, batch: int, depth: int, vocab_size: int) -> Rule:
         if isinstance(self.rule, _Wrapper):
             names = type(self).__name__, type(self.rule).__name__
             raise ValueError("{} cannot be combined with {}".format(*names))
-        return read_rule(self.rule).bind(batch, depth, vocab_size)
+        return read_rule(self.rule)._bind(batch, depth, vocab_size)
 
 
 @record
@@ -49,23 +56,25 @@ class ForcedLength(_Wrapper):
     rule: Any = None
 
     @property
-    def adapts(self) -> bool:
+    def _adapts(self) -> bool:
         return False
 
-    def bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
         static_int("the forced length, for this drafter,", self.length, 1, depth + 1)
         return dataclasses.replace(self, rule=self._bound_rule(batch, depth, vocab_size))
 
-    def accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
         if ballot.state.constraint is not None or ballot.bitmask is not None:
             raise ValueError("ForcedLength cannot be combined with a constraint or a bitmask")
-        real, own = self.rule.accept(ballot)
+        real, own = self.rule._accept(ballot)
         if ballot.after_prompt:
             return real, own
         block, length = ballot.block, room(ballot.state).clip(max=self.length)
         end = first_true(block.valid & (block.depths == length[:, None] - 1))
         # The rule's result is read, so that the compiler cannot leave its cost out.
-        token = jnp.where(end >= 0, ballot.token_after(jnp.where(real.count > 0, end, -1)), NO_PATH)
+        token = jnp.where(
+            end >= 0, ballot.token_after(jnp.where(real.tokens.max(1) > NO_PATH, end, -1)), NO_PATH
+        )
         on_path = block.valid & block.visible[jnp.arange(len(end)), end.clip(0)]
         tokens = jnp.broadcast_to(token[:, None], on_path.shape)
         accepted = ballot.follow(tokens, valid=on_path, forced=on_path)
@@ -77,17 +86,17 @@ class TeacherForcing(_Wrapper):
     """Keeps the output equal to `reference`: a token that differs is replaced and ends its round.
 
     `reference` is a list of new tokens for each request, or [B, L] padded with -1. Past its end a
-    request runs free. `info.own_token` is what the request would have emitted last.
+    request runs free. `result.own_tokens` holds what it would have emitted at each place.
     """
 
     reference: Any
     rule: Any = None
 
-    @property
-    def adapts(self) -> bool:
-        return read_rule(self.rule).adapts
+    def _out_of_range(self, vocab_size: int) -> jax.Array:
+        wild = (self.reference < -1) | (self.reference >= vocab_size)
+        return wild.any(1) | super()._out_of_range(vocab_size)
 
-    def bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
         reference = self.reference
         if not isinstance(reference, jax.Array | np.ndarray):
             rows = [
@@ -100,10 +109,9 @@ class TeacherForcing(_Wrapper):
         reference = padded_to(reference, bucket(reference.shape[1], 128))
         return TeacherForcing(reference, self._bound_rule(batch, depth, vocab_size))
 
-    def accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
-        state, (accepted, own) = ballot.state, self.rule.accept(ballot)
+    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+        state, (accepted, own) = ballot.state, self.rule._accept(ballot)
         expected = text_at(
             self.reference, state.lengths - state.requests.prompt_lengths, own.shape[1]
         )
-        expected = jnp.where(expected < state.vocab_size, expected, -1)
         return ops.force_reference(accepted, expected)[0], own

@@ -41,7 +41,7 @@ def init(
     logprobs: int | None = None,
     processed_logprobs: bool = False,
     constraint: Any = None,
-    graft: bool = True,
+    graft: bool | None = None,
     bitmask: Any = None,
     rule: Rule | None = None,
     memory: Any = None,
@@ -58,8 +58,8 @@ def init(
         max_new_tokens: an int, or one for each request. If traced, `capacity` is needed.
         prompt_lengths: [B], for an array of prompts. Entries past a length are ignored.
         eos_token_ids: any number of ids, `()` for none. By default the target's.
-        stop_sequences: lists of ids for all requests, or [B, S, L] padded with -1. One ends a
-            request when it appears in the output, and is kept there.
+        stop_sequences: lists of ids for all requests, a list of such lists for each, or [B, S, L]
+            padded with -1. One ends a request when it appears in the output, and is kept there.
         capacity: the most tokens that a request may hold, prompt and output together. By default
             enough, rounded up to a power of two. The target's context bounds it.
         sampling: by default greedy.
@@ -67,7 +67,8 @@ def init(
         logprobs: k, to get each token's log-probability and its k likeliest alternatives.
         processed_logprobs: take them from the distribution that was sampled, not the raw logits.
         constraint: from `specjax.constraints`; or a list with one, or None, for each request.
-        graft: whether text that the constraint dictates is added to the drafts.
+        graft: whether text that the constraint dictates is added to the drafts. By default it is,
+            unless the rule judges by probability.
         bitmask: int32 [B, ceil(V / 32)], for the first token; see `verify`. Not for `generate`.
         rule: from `specjax.rules`. By default the one that gives plain decoding's very tokens.
         memory: an earlier `result.memory` from the same kind of drafter, to go on from.
@@ -98,7 +99,7 @@ def init(
         processed_logprobs,
         graft,
     )
-    adaptive = adaptive and choices.rule.adapts
+    adaptive = adaptive and choices.rule._adapts
     if cost is not None and not adaptive:
         raise ValueError("cost only guides the tree's size, which adaptive=False or the rule fixes")
     if bitmask is not None:
@@ -121,8 +122,7 @@ def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: A
 
     The tokens are those that plain decoding gives, whatever the drafter proposes.
     """
-    if options.get("bitmask") is not None:
-        raise ValueError("a bitmask covers one round: use init, propose and verify, or constraint=")
+    refuse_bitmask(options)
     return run(target, drafter, init(target, drafter, prompts, **options)).result()
 
 
@@ -135,6 +135,11 @@ def run(target: Target, drafter: Drafter | None, state: State) -> State:
     return jax.lax.while_loop(
         lambda state: state.running.any(), lambda state: step(target, drafter, state)[0], state
     )
+
+
+def refuse_bitmask(options: dict[str, Any]) -> None:
+    if options.get("bitmask") is not None:
+        raise ValueError("a bitmask covers one round: use init, propose and verify, or constraint=")
 
 
 jitted_step = jax.jit(step, donate_argnums=2)

@@ -13,20 +13,17 @@ SPARE_NODES = LONGEST_RUN  # invalid nodes to widen a proposal by, so that a gra
 _CHANCE = 0.9
 
 
-def graft(constraint: Constraint, proposal: Proposal) -> tuple[Proposal, jax.Array]:
-    """A tree of the same N nodes, and which of them are dictated, as bool [B, N].
+def graft(constraint: Constraint, block: Block, chances: jax.Array | None) -> Proposal:
+    """A tree of as many nodes as `block`, whose drafts have `chances`.
 
     Dictated tokens are about as likely as the node that they hang from, their anchor, so they come
     right after it. Drafts keep their order, and the last ones give way if there is no room.
     """
-    batch, nodes = proposal.tokens.shape
+    batch, nodes = block.tokens.shape
     node = jnp.arange(nodes, dtype=jnp.int32)
-    block = Block.from_tree(
-        proposal.tokens, proposal.parents, jnp.zeros(batch, jnp.int32), proposal.valid
-    )
     states = constraint.node_states(block)
     runs = constraint.run(states)
-    reused = _holds_dictated(block, runs)
+    reused = block.valid & (block.tokens == take(runs[..., 0], block.parents))
     anchors = jnp.where(block.visible & ~reused[:, None], node[None, None], 0).max(-1)
     continued = (reused[:, None] & (block.parents[:, None] == node[None, :, None])).any(-1)
 
@@ -40,32 +37,19 @@ def graft(constraint: Constraint, proposal: Proposal) -> tuple[Proposal, jax.Arr
     valid = candidates(kept, (runs >= 0) & ~continued[..., None])
     tokens = candidates(block.tokens, runs)
     parents = candidates(block.parents * width, node[None, :, None] * width + link)
-    is_dictated = candidates(reused, runs >= 0)
     anchor = candidates(anchors, anchors[..., None])
     below = block.depths - take(block.depths, anchors)
     below = candidates(below, below[..., None] + 1 + link)
 
     rank = jnp.where(valid, anchor, nodes) * (nodes + width) + below
     chosen = jnp.argsort(rank, stable=True)[:, :nodes].astype(jnp.int32)
-    valid, tokens, parents, is_dictated, anchor, below = (
-        jnp.take_along_axis(field, chosen, 1)
-        for field in (valid, tokens, parents, is_dictated, anchor, below)
+    valid, tokens, parents, anchor, below = (
+        jnp.take_along_axis(field, chosen, 1) for field in (valid, tokens, parents, anchor, below)
     )
     parents = jnp.where(parents[..., None] == chosen[:, None], node[None, None], -1).max(-1)
 
-    chances = proposal.chances
     if chances is not None:
         each = jnp.asarray(1 if constraint.forces else _CHANCE, chances.dtype)
         chances = jnp.take_along_axis(chances.at[:, 0].set(1), anchor, 1)
         chances = jnp.where(valid, chances * each ** below.astype(chances.dtype), 0)
-    tree = Proposal(jnp.where(valid, tokens, 0), jnp.where(valid, parents, -1), valid, chances)
-    return tree, valid & is_dictated
-
-
-def dictated(constraint: Constraint, block: Block) -> jax.Array:
-    """bool [B, T]: the nodes that hold the token which their parent's state dictates."""
-    return _holds_dictated(block, constraint.run(constraint.node_states(block)))
-
-
-def _holds_dictated(block: Block, runs: jax.Array) -> jax.Array:
-    return block.valid & (block.tokens >= 0) & (block.tokens == take(runs[..., 0], block.parents))
+    return Proposal(jnp.where(valid, tokens, 0), jnp.where(valid, parents, -1), valid, chances)

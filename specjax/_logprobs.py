@@ -33,7 +33,8 @@ class Logprobs:
         new = {"chosen": take(row[:, 0], token[:, None])}
         if k := self.top.shape[-1]:
             live = position[:, None] >= 0
-            new["top"], new["top_tokens"] = top_k(row, k, live, implementation=implementation)
+            top, tokens = top_k(row, k, live, implementation=implementation)
+            new |= {"top": top, "top_tokens": jnp.where(top > -jnp.inf, tokens, -1)}
         old = {name: getattr(self, name) for name in new}
         written: Any = ops.write_kv(old, new, position, implementation=implementation)
         return dataclasses.replace(self, **written)

@@ -55,7 +55,7 @@ def _run_chunk(
     completes = ((count > 0) & (count == unread)).astype(jnp.int32)
     root = chain(text_at(state.text, start + count - 1, 1), start + count - 1, completes)
     ballot = Ballot(state, root, logits, bitmask=bitmask, after_prompt=True)
-    state, _ = emit(ballot, state.rule.accept(ballot)[0])
+    state, _ = emit(ballot, *state.rule._accept(ballot))
 
     node = jnp.arange(width, dtype=jnp.int32)[None]
     path = jnp.where(block.valid, node, -1)

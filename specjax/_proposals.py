@@ -10,7 +10,12 @@ from specjax.ops._checks import MAX_NODES, Arguments, static_int
 
 def tree_shape(drafter: Drafter) -> tuple[int, int]:
     """Its nodes, and the most drafts on one path."""
-    check_pytree("drafter", drafter, ("init", "observe", "propose"))
+    check_pytree(
+        "drafter",
+        drafter,
+        ("init", "observe", "propose"),
+        ("nodes", "depth", "reads_prompt_logits"),
+    )
     nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
     return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
 

@@ -132,6 +132,8 @@ class Setup:
         max_block: the widest block that the drafter will be shown.
         implementation: the round's, for any ops that the drafter calls.
         memory: an earlier call's `result.memory`, or None.
+        isolated: whether a request's drafts must depend on that request alone, because the rule
+            lets drafts decide which tokens are sampled.
     """
 
     batch: int = static()
@@ -140,6 +142,7 @@ class Setup:
     max_block: int = static()
     implementation: Implementation = static()
     memory: Any = None
+    isolated: bool = static(False)
 
 
 @record
@@ -190,7 +193,7 @@ class Pass:
 
 
 class Drafter(Protocol):
-    """A source of drafts, as a pytree. Nothing that it does can change the output.
+    """A source of drafts, as a pytree. Under the default rule it cannot change the output.
 
     It may also state `depth`, the most drafts on one path, and `reads_prompt_logits = False`,
     which spares the target most of the prompt's logits. If its state has a `memory` attribute,

@@ -11,6 +11,7 @@ from specjax._record import record
 from specjax.ops._checks import INT32, MAX_NODES, Arguments, is_traced, static_int
 
 _SMALLEST_BUCKET = 128
+_LARGEST_RESULT = 1 << 28
 
 
 @record
@@ -55,6 +56,11 @@ def read_budgets(max_new_tokens: Any, batch: int) -> Any:
     shape = "B" if isinstance(max_new_tokens, list | tuple) or np.ndim(max_new_tokens) else ""
     budgets = integers(Arguments(B=batch), "max_new_tokens", max_new_tokens, shape)
     check_range("max_new_tokens", budgets, 0, INT32.max)
+    if not is_traced(budgets) and batch * int(budgets.max()) > _LARGEST_RESULT:
+        raise ValueError(
+            f"max_new_tokens is the result's width, and {batch} rows of {budgets.max()} are past "
+            f"the limit of {_LARGEST_RESULT:,} tokens; no answer is longer than the model's context"
+        )
     return numpy_for(budgets).broadcast_to(budgets, batch)
 
 

@@ -33,6 +33,7 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
 
 def propose(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for a tree, and marks as valid the part that is sound and worth running."""
+    _check_drafter(drafter, state)
     state, proposal = _draft(drafter, state)
     if state.grafts:
         proposal = _graft(state, proposal)
@@ -55,12 +56,14 @@ def verify(
 ) -> tuple[State, Info]:
     """Runs the target on a tree, and emits what it agrees with.
 
-    The proposal may have been edited, or made elsewhere. It is distrusted like any other.
+    The proposal may have been edited, or made elsewhere. It is distrusted like any other. Only
+    its `probs` are believed, so set them to None after an edit that looks at the tokens.
 
     Args:
         bitmask: int32 [B, N, ceil(V / 32)], the tokens allowed after each node, as XGrammar lays
             them out: token t is bit `t % 32` of word `t // 32`.
     """
+    _check_drafter(drafter, state)
     proposal = checked(proposal, len(state.status), state.vocab_size)
     batch, nodes = proposal.tokens.shape
     if not 1 <= nodes <= state.nodes:
@@ -92,8 +95,8 @@ def _run(
 ) -> tuple[State, Info]:
     output, cache = forward(target, state.cache, block)
     ballot = Ballot(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
-    accepted, own_tokens = state.rule.accept(ballot)
-    state, (tokens, count, path) = emit(ballot, accepted)
+    accepted, own_tokens = state.rule._accept(ballot)
+    state, (tokens, count, path) = emit(ballot, accepted, own_tokens)
     nodes = block.valid.shape[1]
     cache = target.commit(cache, block, path[:, :nodes], count)
     seen = Pass(block, output, path[:, :nodes], count, tokens[:, :nodes], state.text, prompt=False)
@@ -111,13 +114,18 @@ def _run(
     return state, Info(tokens, count, path, _NO_TREE, logits, take(own_tokens, last)[:, 0])
 
 
+def _check_drafter(drafter: Drafter | None, state: State) -> None:
+    if (name := type(drafter).__name__) != state.drafter_name:
+        raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
+
+
 def _draft(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     if drafter is None:
         root = jnp.zeros((len(state.status), 1), jnp.int32)
         return state, Proposal(root, root, root == 0)
     wanted = state.running if state.pace is None else state.running & state.pace.drafting
-    noise = state.rule.drafter_noise(state)
-    context = Context(state.text, state.lengths, wanted, noise, state.rule.judges_chains)
+    noise = state.rule._drafter_noise(state)
+    context = Context(state.text, state.lengths, wanted, noise, state.rule._judges_chains)
     draft, proposal = drafter.propose(state.draft, context)
     proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
     proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
@@ -126,8 +134,8 @@ def _draft(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
 
 def _graft(state: State, proposal: Proposal) -> Proposal:
     assert state.constraint is not None
-    proposal = _screen.widened(dataclasses.replace(proposal, probs=None), SPARE_NODES)
-    return graft(state.constraint, _screen.of_block(_screen.screened(state, proposal), proposal))[0]
+    proposal = _screen.widened(proposal, SPARE_NODES)
+    return graft(state.constraint, _screen.screened(state, proposal), proposal.chances)
 
 
 def _at_smallest_size(

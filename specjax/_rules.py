@@ -17,25 +17,37 @@ from specjax.ops._tree_sampling import checked_threshold
 
 
 class Rule:
-    """What the round asks of a rule. The answers here are the default rule's."""
+    """What the round asks of a rule. The answers here are the default rule's.
+
+    The methods are private to specjax, so that the public classes promise only their arguments.
+    """
 
     @property
-    def adapts(self) -> bool:
+    def _adapts(self) -> bool:
         """Whether the tokens are the same whatever the tree's size, which the batch shares."""
-        return True
+        return not self._by_probability
 
     @property
-    def judges_chains(self) -> bool:
+    def _judges_chains(self) -> bool:
         return False
 
-    def bind(self, batch: int, depth: int, vocab_size: int) -> "Rule":
+    @property
+    def _by_probability(self) -> bool:
+        """Whether the drafts decide which tokens are sampled, so that requests must share none."""
+        return False
+
+    def _out_of_range(self, vocab_size: int) -> jax.Array | bool:
+        """bool [B], for arguments that were traced when they were bound."""
+        return False
+
+    def _bind(self, batch: int, depth: int, vocab_size: int) -> "Rule":
         """The rule with its arguments checked, for trees of at most `depth` drafts."""
         return self
 
-    def drafter_noise(self, state: State) -> Noise | None:
+    def _drafter_noise(self, state: State) -> Noise | None:
         return state.noise
 
-    def accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
         """What is accepted, and its tokens as they were before any teacher forcing."""
         accepted = ballot.same_tokens()
         return accepted, accepted.tokens
@@ -50,17 +62,17 @@ class _ByProbability(Rule):
     """A rule that keeps the distribution but not plain sampling's tokens."""
 
     @property
-    def adapts(self) -> bool:
-        return False
+    def _by_probability(self) -> bool:
+        return True
 
-    def drafter_noise(self, state: State) -> Noise | None:
+    def _drafter_noise(self, state: State) -> Noise | None:
         # New noise each round: what a rule made of the old drafts says something about theirs.
-        return fork(state.noise, 2 * state.rounds) if state.noise and self.judges_chains else None
+        return fork(state.noise, 2 * state.rounds) if state.noise and self._judges_chains else None
 
-    def accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
         state, valid = ballot.state, ballot.block.valid
         if ballot.after_prompt or state.noise is None:
-            return super().accept(ballot)  # with no draft or no sampling, every rule is that one
+            return super()._accept(ballot)  # with no draft, every rule is the default one
         nodes = jnp.broadcast_to(jnp.arange(valid.shape[1], dtype=jnp.int32), valid.shape)
         coins = fork(state.noise, 2 * state.rounds + 1)
 
@@ -87,7 +99,7 @@ class _OnChains(_ByProbability):
     _verify: Any
 
     @property
-    def judges_chains(self) -> bool:
+    def _judges_chains(self) -> bool:
         return True
 
     def _judge(
@@ -127,10 +139,14 @@ class TargetOnly(_ByProbability):
     threshold_single: Any = 1.0
     threshold_acc: Any = 1.0
 
-    def bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
         return TargetOnly(
             **{name: checked_threshold(name, x, batch) for name, x in vars(self).items()}
         )
+
+    def _out_of_range(self, vocab_size: int) -> jax.Array:
+        both = jnp.stack([self.threshold_single, self.threshold_acc])
+        return ~((both >= 0) & (both <= 1)).all(0)
 
     def _judge(
         self, ballot: Ballot, probs: jax.Array, uniforms: Callable[[int], jax.Array]

@@ -29,7 +29,7 @@ def fitted(
     Arrays [B, N, ...] in `along` keep step with the nodes.
     """
     nodes = min(state.nodes, proposal.tokens.shape[1])
-    if not (getattr(target, "chains_only", False) or state.rule.judges_chains):
+    if not (getattr(target, "chains_only", False) or state.rule._judges_chains):
         return jax.tree.map(lambda field: field[:, :nodes], (proposal, along))
     node = jnp.arange(proposal.tokens.shape[1], dtype=jnp.int32)
     parents = jnp.where(proposal.valid & (proposal.parents < node[None]), proposal.parents, -1)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from specjax import _stops, _targets
 from specjax._automaton import Constraint
 from specjax._emit import end
+from specjax._forcing import TeacherForcing
 from specjax._graft import SPARE_NODES
 from specjax._logprobs import Logprobs
 from specjax._pace import Pace
@@ -37,7 +38,7 @@ class Choices:
     rule: Rule
     logprobs: int | None = static()
     processed_logprobs: bool = static()
-    graft: bool = static()
+    graft: bool | None = static()
 
 
 def start(
@@ -54,7 +55,7 @@ def start(
     """Sizes the round for the drafter and the target's limits, and allocates its state."""
     batch, capacity = text.shape
     nodes, depth = (1, 0) if drafter is None else tree_shape(drafter)
-    choices = dataclasses.replace(choices, graft=choices.graft and choices.constraint is not None)
+    choices = _reconciled(choices)
     spare = SPARE_NODES if choices.graft else 0
     if nodes + spare > MAX_NODES:
         raise ValueError(
@@ -62,14 +63,30 @@ def start(
         )
     nodes = min(nodes + spare, _targets.limit(target, "max_block"))
     depth = min(depth + spare, nodes - 1)
-    rule = choices.rule.bind(batch, depth, vocab_size)
+    rule = choices.rule._bind(batch, depth, vocab_size)
     max_block = max(nodes, chunk_width(target, batch, capacity))
-    setup = Setup(batch, capacity, vocab_size, max_block, implementation, memory)
+    setup = Setup(
+        batch, capacity, vocab_size, max_block, implementation, memory, rule._by_probability
+    )
     choices, costs = dataclasses.replace(choices, rule=rule), costs if nodes > 1 else None
     state = _allocate(target, drafter, setup, text, requests, choices, costs, nodes, depth)
     if memory is not None and getattr(state.draft, "memory", None) is None:
-        raise ValueError(f"memory was given, but the drafter {type(drafter).__name__} keeps none")
+        raise ValueError(
+            f"memory was given, but the drafter {type(drafter).__name__} keeps none here"
+        )
     return state
+
+
+def _reconciled(choices: Choices) -> Choices:
+    """Settles whether to graft, and refuses what cannot be combined."""
+    by_probability, name = choices.rule._by_probability, type(choices.rule).__name__
+    if by_probability and choices.noise is None:
+        raise ValueError(f"the rule {name} judges samples, so it needs sampling= and key=")
+    if by_probability and choices.graft:
+        # A graft widens every request's tree, and under such a rule the tree decides the tokens.
+        raise ValueError(f"graft=True cannot be combined with the rule {name}")
+    wanted = not by_probability if choices.graft is None else choices.graft
+    return dataclasses.replace(choices, graft=wanted and choices.constraint is not None)
 
 
 @functools.partial(jax.jit, static_argnames=("nodes", "depth"))
@@ -87,6 +104,7 @@ def _allocate(
     batch, capacity = text.shape
     in_prompt = jnp.arange(capacity)[None] < requests.prompt_lengths[:, None]
     invalid = _invalid(jnp.where(in_prompt, text, 0), requests, choices.noise, setup.vocab_size)
+    invalid |= choices.rule._out_of_range(setup.vocab_size)
     lengths, zeros = jnp.where(invalid, 0, requests.prompt_lengths), jnp.zeros(batch, jnp.int32)
     k = choices.logprobs
     state = State(
@@ -100,6 +118,7 @@ def _allocate(
         noise=choices.noise,
         constraint=choices.constraint,
         rule=choices.rule,
+        own_text=jnp.full_like(text, -1) if isinstance(choices.rule, TeacherForcing) else None,
         logprobs=None
         if k is None
         else Logprobs.empty(batch, capacity, k, choices.processed_logprobs),
@@ -109,7 +128,8 @@ def _allocate(
         accepted_by_depth=jnp.zeros((batch, depth), jnp.int32),
         vocab_size=setup.vocab_size,
         nodes=nodes,
-        grafts=choices.graft,
+        grafts=bool(choices.graft),
+        drafter_name=type(drafter).__name__,
         implementation=setup.implementation,
     )
     # What came in as an argument must not go out as the same buffer: the state will be donated.

@@ -32,8 +32,9 @@ class Result:
         accepted_by_depth: int32 [B, A - 1], drafts that were emitted; column 0 is depth 1.
         memory: what the drafter has learned, for the `memory` argument of a later call; or None.
         logprobs: float32, like `tokens`, then 0. These three are None unless asked for.
-        top_tokens: int32 [B, max_new_tokens, k], the likeliest alternatives, and -1 after the end.
+        top_tokens: int32 [B, max_new_tokens, k], the likeliest tokens; -1 where there are none.
         top_logprobs: float32 [B, max_new_tokens, k].
+        own_tokens: under teacher forcing, like `tokens`: what the request itself chose there.
     """
 
     tokens: jax.Array
@@ -46,6 +47,7 @@ class Result:
     logprobs: jax.Array | None = None
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
+    own_tokens: jax.Array | None = None
 
     @property
     def accepted(self) -> jax.Array:
@@ -80,7 +82,7 @@ class Info:
 
 @record
 class State:
-    """Requests between rounds. It shares no buffer with anything, so it is safe to donate.
+    """Requests between rounds. It shares no buffer with `init`'s arguments: it is safe to donate.
 
     Only these fields are public:
 
@@ -88,6 +90,7 @@ class State:
         status: int32 [B], a `Status`.
         text: int32 [B, capacity], prompt and output, then -1.
         lengths: int32 [B], the tokens in `text`. The last is pending: not yet in the cache.
+        committed: int32 [B], the cache's slots in use.
         cache: the target's.
         draft: the drafter's state.
     """
@@ -97,11 +100,12 @@ class State:
     lengths: jax.Array
     cache: Any
     draft: Any
-    committed: jax.Array  # int32 [B]: slots of the cache in use
+    committed: jax.Array
     requests: Requests
     noise: Noise | None  # with the sampling options; None if there are none
     constraint: Constraint | None
     rule: Any  # one of `specjax.rules`
+    own_text: jax.Array | None  # like `text`, under teacher forcing
     logprobs: Logprobs | None
     pace: Pace | None
     rounds: jax.Array
@@ -109,6 +113,7 @@ class State:
     accepted_by_depth: jax.Array
     vocab_size: int = static()
     nodes: int = static()  # the most that a round runs
+    drafter_name: str = static()
     grafts: bool = static()  # whether what the constraint dictates is drafted
     implementation: Implementation = static()
     # The result's width, for a state that was made under `jit` and so cannot read its budgets.
@@ -134,7 +139,7 @@ class State:
         else:
             width = self.text.shape[1] if traced else int(np.asarray(budgets).max())
         first, end = xp.asarray(self.requests.prompt_lengths), xp.asarray(self.lengths)
-        position = first[:, None] + xp.arange(width, dtype=np.int32)[None]
+        position = first[:, None] + xp.arange(min(width, self.text.shape[1]), dtype=np.int32)[None]
 
         def output(by_position: jax.Array, padding: float) -> jax.Array:
             index = position.reshape(position.shape + (1,) * (by_position.ndim - 2))
@@ -142,11 +147,17 @@ class State:
                 xp.asarray(by_position), index.clip(0, self.text.shape[1] - 1), 1
             )
             emitted = index < end.reshape((-1,) + (1,) * (by_position.ndim - 1))
-            return jax.device_put(xp.where(emitted, values, by_position.dtype.type(padding)))
+            filler = by_position.dtype.type(padding)
+            spare = [(0, 0), (0, width - position.shape[1])] + [(0, 0)] * (by_position.ndim - 2)
+            return jax.device_put(
+                xp.pad(xp.where(emitted, values, filler), spare, constant_values=filler)
+            )
 
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
         copies = _copied((*counts, getattr(self.draft, "memory", None)))
         result = Result(output(self.text, -1), jax.device_put(end - first), *copies)
+        if self.own_text is not None:
+            result = dataclasses.replace(result, own_tokens=output(self.own_text, -1))
         if self.logprobs is None:
             return result
         return dataclasses.replace(
@@ -163,7 +174,10 @@ def _copied(arrays: Any) -> Any:
 
 
 def finish(state: State, which: Any, status: Status = Status.CANCELLED) -> State:
-    """Ends the running requests among `which`, bool [B]. They keep the tokens that they have."""
+    """Ends the running requests among `which`, bool [B]. They keep the tokens that they have.
+
+    The new state takes over the old one's buffers, so donating it ends both.
+    """
     which = Arguments(B=len(state.status)).flags("which", which, "B")
     if Status(status) == Status.RUNNING:
         raise ValueError("status must be one that ends a request, got RUNNING")

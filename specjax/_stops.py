@@ -17,21 +17,18 @@ def read_stops(stops: Any, batch: int, vocab_size: int) -> Any:
     """int32 [B, S, L], padded with -1 to shapes that similar calls share."""
     if isinstance(stops, str) or not isinstance(stops, Iterable):
         raise TypeError(f"stop_sequences must be lists of token ids, got {type(stops).__name__}")
-    if not isinstance(stops, jax.Array | np.ndarray):
-        stops = list(stops)
-    if len(stops) and np.ndim(stops[0]) == 2:
-        table = integers(Arguments(B=batch), "stop_sequences", stops, "B S L")
-        check_range("stop_sequences", table, -1, vocab_size - 1, "-1 or an id, so ")
-        if not is_traced(table) and _has_gap(table).any():
-            raise ValueError("stop_sequences must have -1 only after a sequence's last token")
+    if isinstance(stops, jax.Array | np.ndarray) and stops.ndim == 3:
+        table = stops
     else:
-        rows = [_read_one(f"stop_sequences[{i}]", row, vocab_size) for i, row in enumerate(stops)]
-        longest = max(map(len, rows), default=0)
-        table = numpy_for(rows).array([padded_to(row, longest) for row in rows], np.int32)
-        table = numpy_for(rows).broadcast_to(
-            table, (batch, len(rows), longest) if rows else (batch, 0)
-        )
-        table = table.reshape(batch, len(rows), longest)
+        stops = list(stops)
+        for_each = any(isinstance(item, Iterable) and any(map(np.ndim, item)) for item in stops)
+        groups = {f"[{i}]": group for i, group in enumerate(stops)} if for_each else {"": stops}
+        table = _table(groups, vocab_size, padding=for_each)
+        table = table if for_each else table.repeat(batch, 0)
+    table = integers(Arguments(B=batch), "stop_sequences", table, "B S L")
+    check_range("stop_sequences", table, -1, vocab_size - 1, "-1 or an id, so ")
+    if not is_traced(table) and _has_gap(table).any():
+        raise ValueError("stop_sequences must have -1 only after a sequence's last token")
     table = padded_to(table, bucket(table.shape[2], 8)).swapaxes(1, 2)
     return padded_to(table, bucket(table.shape[2], 4)).swapaxes(1, 2)
 
@@ -59,12 +56,26 @@ def first_stop(
     return first_true((agree.all(-1) & (stops[:, None, :, 0] >= 0)).any(-1))
 
 
-def _read_one(name: str, sequence: Any, vocab_size: int) -> Any:
-    ids = integers(Arguments(), name, sequence, "L")
-    if len(ids) == 0:
-        raise ValueError(f"{name} is empty; a stop sequence needs at least one token")
-    check_range(name, ids, 0, vocab_size - 1, "an id in the vocabulary, ")
-    return ids
+def _table(groups: dict[str, Any], vocab_size: int, padding: bool) -> Any:
+    """[groups, S, L] from lists of sequences, which may already end in -1 if `padding`."""
+
+    def read(name: str, sequence: Any) -> Any:
+        ids = integers(Arguments(), name, sequence, "L")
+        if len(ids) == 0:
+            raise ValueError(f"{name} is empty; a stop sequence needs at least one token")
+        check_range(name, ids, -int(padding), vocab_size - 1, "an id in the vocabulary, ")
+        return ids
+
+    rows = [
+        [read(f"stop_sequences{index}[{i}]", sequence) for i, sequence in enumerate(group)]
+        for index, group in groups.items()
+    ]
+    most, longest = max(1, *map(len, rows)), max([1, *(len(ids) for row in rows for ids in row)])
+    unused = np.zeros(0, np.int32)
+    padded = [
+        [padded_to(ids, longest) for ids in row + [unused] * (most - len(row))] for row in rows
+    ]
+    return numpy_for(padded).array(padded, np.int32)
 
 
 def _has_gap(stops: Any) -> Any:

@@ -10,7 +10,9 @@ from specjax._protocols import Block, Output, Target
 from specjax.ops._checks import INT32, static_int
 
 
-def check_pytree(name: str, value: Any, methods: tuple[str, ...]) -> None:
+def check_pytree(
+    name: str, value: Any, methods: tuple[str, ...], settings: tuple[str, ...]
+) -> None:
     """Raises unless `value` has the protocol's methods and can be an argument of `jit`."""
     kind = type(value).__name__
     if isinstance(value, type):
@@ -24,10 +26,19 @@ def check_pytree(name: str, value: Any, methods: tuple[str, ...]) -> None:
             f"{name} must be a pytree, and {kind} is not: make it a NamedTuple, an nnx.Module or a"
             " dataclass under jax.tree_util.register_dataclass"
         )
+    fields = {
+        path[0].name for path, _ in jax.tree.leaves_with_path(value) if hasattr(path[0], "name")
+    }
+    if traced := sorted(fields.intersection(settings)):
+        raise TypeError(
+            f"{kind}.{traced[0]} must be static, but is a leaf of the pytree: make it a class "
+            "attribute, a property, or a dataclass field with metadata={'static': True}"
+        )
 
 
 def check_target(name: str, target: Any) -> None:
-    check_pytree(name, target, ("init_cache", "forward", "commit"))
+    settings = "vocab_size", "max_context", "max_block", "chains_only", "skips_padding"
+    check_pytree(name, target, ("init_cache", "forward", "commit"), settings)
 
 
 def limit(target: Target, name: str) -> int:

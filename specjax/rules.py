@@ -1,7 +1,7 @@
 """Acceptance rules for the `rule` argument of `generate` and `init`.
 
-With none, a request gets plain decoding's very tokens. The first three keep only their
-distribution, and the last two give up the model's text altogether.
+With none, a request gets plain decoding's very tokens. `Rejection`, `BlockVerification` and
+`TargetOnly` keep only their distribution. The two that force give up the model's text altogether.
 """
 
 from specjax._forcing import ForcedLength, TeacherForcing

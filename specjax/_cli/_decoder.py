@@ -53,7 +53,7 @@ class Decoder:
     ) -> Run:
         """Shows the text as it comes. Here the prefill's time includes compilation."""
         state, prefill_seconds = self._prefill(prompt, seed)
-        generation = Generation(self.target, self.drafter, tokenizer, state, stops, batched=False)
+        generation = Generation(self.target, self.drafter, tokenizer, state, [stops], batched=False)
         decode_seconds, start = 0.0, time.perf_counter()
         for piece in generation:
             decode_seconds += time.perf_counter() - start
@@ -86,6 +86,7 @@ class Decoder:
             sampling=self.sampling,
             key=key,
             constraint=self.constraint,
+            graft=self.drafter is not None,  # plain decoding speculates in no way
             memory=self._memory,
             cost=self.cost,
             adaptive=self.adaptive,

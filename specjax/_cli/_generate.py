@@ -19,13 +19,12 @@ _ENDINGS = {
 
 def run(arguments: argparse.Namespace) -> None:
     _inputs.check_sampling(arguments)
-    stops = read_stop_strings(arguments.stop)
     if arguments.compare and arguments.drafter == "none":
         raise ValueError("--compare needs a drafter to compare with plain decoding")
     _inputs.check_drafter(arguments.drafter)
     text = _read_prompt(arguments.prompt)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
-    prompt = encode(text)
+    prompt, stops = encode(text), read_stop_strings(arguments.stop, encode.tokenizer)
     constraint = _constraint.load(arguments)
     seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
     if arguments.temperature and arguments.seed is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from specjax._record import record
 from specjax._sampling.options import Sampling, read_sampling
+from specjax.ops._draws import seeds_of
 
 _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
@@ -18,12 +19,10 @@ class Noise:
 
     A drafter that ranks its candidates the same way is accepted more often.
 
-    Attributes:
-        seeds: uint32 [B, 2].
-        sampling: the options, each as an array [B].
+    Only `gumbel` and `sampling`, the options as arrays [B], are public.
     """
 
-    seeds: jax.Array
+    seeds: jax.Array  # uint32 [B, 2]
     sampling: Sampling
 
     def gumbel(self, positions: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -59,32 +58,7 @@ def _mix(x: jax.Array) -> jax.Array:
 
 def read_noise(sampling: Sampling | None, key: Any, batch: int, vocab_size: int) -> Noise | None:
     """The checked options with each request's seeds, or None if there are no options."""
-    seeds = np.zeros((batch, 2), np.uint32) if key is None else _read_key(key, batch)
+    seeds = np.zeros((batch, 2), np.uint32) if key is None else seeds_of(key, batch)
     if sampling is None:
         return None
     return Noise(jnp.asarray(seeds), read_sampling(sampling, batch, vocab_size, key is not None))
-
-
-def _read_key(key: Any, batch: int) -> jax.Array:
-    """uint32 [B, 2] from one key for each request, or from one key folded with each index."""
-    if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        if getattr(key, "dtype", None) != np.uint32 or key.ndim == 0:
-            raise TypeError(f"key must be a JAX key, such as jax.random.key(0), got {key!r}")
-        key = jax.random.wrap_key_data(key)
-    if key.shape not in ((), (batch,)):
-        raise ValueError(f"key must be one key or B={batch} of them, got shape {list(key.shape)}")
-    return _seeds(key, np.arange(batch, dtype=np.uint32))
-
-
-@jax.jit
-def _seeds(key: jax.Array, rows: jax.Array) -> jax.Array:
-    if key.ndim == 0:  # not `vmap`, under which some kinds of key depend on their neighbours
-        key = jax.lax.map(lambda row: jax.random.fold_in(key, row), rows)
-
-    def digest(words: jax.Array) -> jax.Array:
-        digested = jax.random.key(0, impl="threefry2x32")
-        for word in words:
-            digested = jax.random.fold_in(digested, word)
-        return jax.random.key_data(digested)
-
-    return jax.vmap(digest)(jax.random.key_data(key))

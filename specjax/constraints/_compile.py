@@ -57,6 +57,6 @@ def _require_extra() -> None:
     for name in _EXTRA:
         if importlib.util.find_spec(name) is None:
             raise ModuleNotFoundError(
-                f"compiling a constraint needs {name}: pip install 'specjax[constraints]'",
+                f"compiling a constraint needs {name}: install specjax's [constraints] extra",
                 name=name,
             )

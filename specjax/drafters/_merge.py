@@ -13,6 +13,8 @@ from specjax.ops._checks import MAX_NODES, static_int
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import first_true, take, within
 
+_EACH_STEP = 0.7  # the chance of each further draft, from a drafter that states none
+
 
 @record
 class _State:
@@ -99,6 +101,8 @@ def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, 
     valid = (proposal.valid & within(proposal.tokens, state.vocab_size)).at[:, 0].set(True)
     tree = ops.build_tree(proposal.parents, valid, implementation=state.implementation)
     chances = _proposals.chances_or_shares(proposal.chances, tree.depths, tree.valid)
+    if proposal.chances is None:
+        chances *= _EACH_STEP ** tree.depths.astype(jnp.float32)
     parents = jnp.where(tree.parents > 0, tree.parents + offset, tree.parents)
     return tuple(field[:, 1:] for field in (proposal.tokens, parents, tree.valid, chances))
 

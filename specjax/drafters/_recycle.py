@@ -19,6 +19,7 @@ from specjax.ops._ranking import top_k
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # offered to each
+_ISOLATED_ENTRIES = 65_521  # for a request that has tables of its own
 _WARM_UP_ROWS = 128
 
 
@@ -30,9 +31,14 @@ class _Memory:
 
 @record
 class _State:
-    memory: _Memory
+    tables: _Memory
     request: jax.Array  # int32 [B]: a number that keeps each request's own text apart
     implementation: Implementation = static()
+    isolated: bool = static()
+
+    @property
+    def memory(self) -> _Memory | None:
+        return None if self.isolated else self.tables
 
 
 @record
@@ -65,26 +71,30 @@ class Recycle:
 
     def init(self, setup: Setup) -> _State:
         static_int("the vocabulary's size, for Recycle,", setup.vocab_size, 1, 1 << TOKEN_BITS)
-        memory = setup.memory
+        memory, shape = setup.memory, _successors.SHAPE
+        if setup.isolated:
+            memory, shape = None, (setup.batch, _ISOLATED_ENTRIES, shape[2])
         if memory is None:
-            memory = _Memory(jnp.zeros(_successors.SHAPE, jnp.int32), jnp.int32(0))
+            memory = _Memory(jnp.zeros(shape, jnp.int32), jnp.int32(0))
         if not isinstance(memory, _Memory):
             raise TypeError(
                 f"memory must be a Recycle's result.memory, got {type(memory).__name__}"
             )
-        Arguments().shape("memory", memory.table.shape, "{} {}".format(*_successors.SHAPE))
-        return _State(memory, jnp.zeros(setup.batch, jnp.int32), setup.implementation)
+        Arguments().shape("memory", memory.table.shape, " ".join(map(str, shape)))
+        request = jnp.zeros(setup.batch, jnp.int32)
+        return _State(memory, request, setup.implementation, setup.isolated)
 
     def observe(self, state: _State, seen: Pass) -> _State:
-        block, memory = seen.block, state.memory
+        block, memory = seen.block, state.tables
         fresh = (block.start == 0) & (seen.count > 0)
-        request = jnp.where(fresh, memory.requests + fresh.cumsum(dtype=jnp.int32), state.request)
+        number = 1 if state.isolated else memory.requests + fresh.cumsum(dtype=jnp.int32)
+        request = jnp.where(fresh, number, state.request)
         old = _successors.look_up(
             memory.table, windows_of(block, seen.text), block.positions, request
         )
         table = _successors.blend(memory.table, old, *_lessons(seen, state.implementation))
         memory = _Memory(table, memory.requests + fresh.sum(dtype=jnp.int32))
-        return dataclasses.replace(state, memory=memory, request=request)
+        return dataclasses.replace(state, tables=memory, request=request)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         noise = None if context.wants_probs else context.noise
@@ -93,7 +103,7 @@ class Recycle:
             carry: tuple[ops.Beam, jax.Array, jax.Array],
         ) -> tuple[ops.Beam, jax.Array, jax.Array]:
             beam, windows, positions = carry
-            entries = _successors.look_up(state.memory.table, windows, positions, state.request)
+            entries = _successors.look_up(state.tables.table, windows, positions, state.request)
             evidence = gather_evidence(entries, noise, positions, state.implementation)
             live = beam.frontier >= 0
             probs, best = top_k(
@@ -137,7 +147,7 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
         ), cache
 
     start = drafter.init(setup), target.init_cache(rows, 1)
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // rows)), learn, start)[0].memory
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // rows)), learn, start)[0].tables
 
 
 def windows_of(block: Block, text: jax.Array) -> jax.Array:

@@ -53,7 +53,8 @@ _MULTIPLIERS = np.array(
     ],
     np.uint32,
 )
-SHAPE = int(_SIZES.sum()), 2 + SUCCESSORS  # an entry is its key, its count, then its successors
+# An entry is its key, its count, then its successors.
+SHAPE = 1, int(_SIZES.sum()), 2 + SUCCESSORS
 
 
 class Entries(NamedTuple):
@@ -76,7 +77,7 @@ def look_up(
     )
     keys = (keys ^ keys >> 15) * np.uint32(0x85EBCA6B)
     keys ^= keys >> 13
-    rows = table.at[_slots(keys)].get(mode="promise_in_bounds")
+    rows = table.at[_places(table, keys)].get(mode="promise_in_bounds")
     rows = jnp.where((rows[..., 0].astype(jnp.uint32) == keys)[..., None], rows, 0)
     packed = rows[..., 2:]
     probs = (packed >> TOKEN_BITS).astype(jnp.float32) / _ONE
@@ -103,11 +104,18 @@ def blend(
     best = jnp.where(rank[..., None] == place, packed[..., None], 0).max(-2)
     header = jnp.stack([old.keys.astype(jnp.int32), (old.counts + 1).clip(max=1 << 20)], -1)
     priority = jnp.where(probs[..., 0] > 0, priority[..., None], -1)
-    highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(2, initial=0)
-    slots = jnp.where(priority == highest, _slots(old.keys), len(table))
-    return table.at[slots].set(jnp.concatenate([header, best], -1), mode="drop")
+    highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(
+        2, initial=0
+    )
+    owner, slots = _places(table, old.keys)
+    slots = jnp.where(priority == highest, slots, table.shape[1])
+    return table.at[owner, slots].set(jnp.concatenate([header, best], -1), mode="drop")
 
 
-def _slots(keys: jax.Array) -> jax.Array:
+def _places(table: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Indices into `table`: one of `SHAPE` for the whole batch, or one for each request."""
     first = _SIZES.cumsum(dtype=np.int32) - _SIZES
-    return first[None, None] + (keys.astype(jnp.int32) & (_SIZES - 1)[None, None])
+    slots = first[None, None] + (keys.astype(jnp.int32) & (_SIZES - 1)[None, None])
+    if table.shape[1] < SHAPE[1]:
+        slots %= table.shape[1]
+    return jnp.arange(len(table), dtype=jnp.int32)[:, None, None], slots

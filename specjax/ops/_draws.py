@@ -1,5 +1,6 @@
 """Uniform numbers for the sampling rules, and drawing a token with one."""
 
+import functools
 from typing import Any
 
 import jax
@@ -27,6 +28,15 @@ def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Arra
         raise ValueError(f"exactly one of key and uniforms must be given, got {got}")
     if key is None:
         return checked_uniforms(Arguments(B=batch), "uniforms", uniforms, f"B {columns}")
+    keys = jax.random.wrap_key_data(seeds_of(key, batch), impl="threefry2x32")
+    return jax.vmap(lambda key: jax.random.uniform(key, (columns,), jnp.float32))(keys)
+
+
+def seeds_of(key: Any, batch: int) -> jax.Array:
+    """uint32 [B, 2], from a key of any kind for each request or from `fold_in(key, i)`.
+
+    Drawn from directly under `vmap`, an `rbg` key would give values that depend on its neighbours.
+    """
     dtype = getattr(key, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
         if dtype is None or dtype != np.uint32 or key.ndim == 0:
@@ -34,9 +44,23 @@ def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Arra
         key = jax.random.wrap_key_data(key)
     if key.shape not in ((), (batch,)):
         raise ValueError(f"key must have shape [] or [B={batch}], got {list(key.shape)}")
+    return _seeds(key, np.arange(batch, dtype=np.uint32))
+
+
+@jax.jit
+def _seeds(key: jax.Array, rows: jax.Array) -> jax.Array:
     if key.ndim == 0:
-        key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.uint32))
-    return jax.vmap(lambda key: jax.random.uniform(key, (columns,), jnp.float32))(key)
+        fold = functools.partial(jax.random.fold_in, key)
+        folds_by_drawing = jax.random.key_impl(key) == "unsafe_rbg"
+        key = jax.lax.map(fold, rows) if folds_by_drawing else jax.vmap(fold)(rows)
+
+    def digest(words: jax.Array) -> jax.Array:
+        digested = jax.random.key(0, impl="threefry2x32")
+        for word in words:
+            digested = jax.random.fold_in(digested, word)
+        return jax.random.key_data(digested)
+
+    return jax.vmap(digest)(jax.random.key_data(key))
 
 
 def mass(weights: jax.Array) -> jax.Array:

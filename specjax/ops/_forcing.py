@@ -7,8 +7,7 @@ from specjax.ops._checks import Arguments, static_int
 from specjax.ops._dispatch import Implementation, check_implementation
 from specjax.ops._indexing import Indices, first_true, take
 from specjax.ops._tree import build_tree
-from specjax.ops._tree_sampling import checked_tree
-from specjax.ops._verify import Accepted, verify_greedy
+from specjax.ops._verify import Accepted, checked_tree, verify_greedy
 
 
 def force_length(
@@ -77,6 +76,5 @@ def force_reference(
     count = jnp.where(differs.any(1), first_true(differs) + 1, count)
     kept = column < count[:, None]
     forced = jnp.where(kept, jnp.where(differs, reference, tokens), -1)
-    return Accepted(forced, count, jnp.where(kept, path, -1)), take(tokens, count[:, None] - 1)[
-        :, 0
-    ]
+    own = take(tokens, count[:, None] - 1)[:, 0]
+    return Accepted(forced, count, jnp.where(kept, path, -1)), own

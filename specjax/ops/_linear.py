@@ -71,6 +71,7 @@ def linear(
 
 def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
     """The matrix's columns for `tokens`, as float32 `[..., inputs]`."""
+    tokens = tokens.clip(0, weights.outputs - 1)
     if not weights.packed:
         return weights.matrix.at[tokens].get(mode="clip").astype(jnp.float32)
     rows = weights.matrix.at[tokens // PANEL, :, tokens % PANEL].get(mode="clip")

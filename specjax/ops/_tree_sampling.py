@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
+from specjax.ops._checks import Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, check_implementation
 from specjax.ops._draws import draw_residual, mass, probs_at, row_at, uniforms_from
 from specjax.ops._indexing import Indices, first_true, follow, take
-from specjax.ops._tree import check_nodes
-from specjax.ops._verify import Accepted
+from specjax.ops._verify import Accepted, checked_tree
 
 
 def verify_tree_sampling(
@@ -63,23 +62,6 @@ def verify_tree_sampling(
         checked_threshold("threshold_acc", threshold_acc, batch),
         width,
     )
-
-
-def checked_tree(
-    arguments: Arguments, tokens: Any, parents: Any, valid: Any, max_depth: int | None
-) -> tuple[jax.Array, jax.Array, jax.Array, int]:
-    """Tokens, parents and validity [B, N], and the width of an `Accepted`."""
-    tokens = arguments.indices("tokens", tokens, "B N")
-    parents = arguments.indices("parents", parents, "B N")
-    nodes = tokens.shape[1]
-    check_nodes("tokens", nodes)
-    if valid is None:
-        valid = jnp.ones(tokens.shape, bool)
-    elif jnp.asarray(valid).ndim == 1:
-        counts = arguments.indices("valid", valid, "B")
-        valid = jnp.arange(nodes, dtype=jnp.int32)[None] < counts[:, None]
-    depth = nodes - 1 if max_depth is None else static_int("max_depth", max_depth, 0, MAX_NODES - 1)
-    return tokens, parents, arguments.flags("valid", valid, "B N"), depth + 1
 
 
 def checked_target_probs(arguments: Arguments, value: Any) -> jax.Array:

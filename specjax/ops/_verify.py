@@ -1,7 +1,7 @@
 """Greedy verification of a draft tree, and cutting what it accepted."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +53,28 @@ def verify_greedy(
         max_depth: the most drafts to accept; A is `max_depth + 1`, by default N.
     """
     arguments = Arguments()
+    tokens, parents, valid, width = checked_tree(arguments, tokens, parents, valid, max_depth)
+    target_tokens = arguments.indices("target_tokens", target_tokens, "B N")
+    if forced is None:
+        forced = jnp.zeros(tokens.shape, bool)
+    return dispatch(
+        implementation,
+        tokens,
+        parents,
+        target_tokens,
+        valid,
+        arguments.flags("forced", forced, "B N"),
+        xla=functools.partial(_verify_xla, width=width),
+        ffi=functools.partial(_verify_ffi, width=width),
+    )
+
+
+def checked_tree(
+    arguments: Arguments, tokens: Any, parents: Any, valid: Any, max_depth: int | None
+) -> tuple[jax.Array, jax.Array, jax.Array, int]:
+    """Tokens, parents and validity [B, N], and the width of an `Accepted`."""
     tokens = arguments.indices("tokens", tokens, "B N")
     parents = arguments.indices("parents", parents, "B N")
-    target_tokens = arguments.indices("target_tokens", target_tokens, "B N")
     nodes = tokens.shape[1]
     check_nodes("tokens", nodes)
     if valid is None:
@@ -63,21 +82,8 @@ def verify_greedy(
     elif jnp.asarray(valid).ndim == 1:
         counts = arguments.indices("valid", valid, "B")
         valid = jnp.arange(nodes, dtype=jnp.int32)[None] < counts[:, None]
-    if forced is None:
-        forced = jnp.zeros(tokens.shape, bool)
-    if max_depth is None:
-        max_depth = nodes - 1
-    width = static_int("max_depth", max_depth, 0, MAX_NODES - 1) + 1
-    return dispatch(
-        implementation,
-        tokens,
-        parents,
-        target_tokens,
-        arguments.flags("valid", valid, "B N"),
-        arguments.flags("forced", forced, "B N"),
-        xla=functools.partial(_verify_xla, width=width),
-        ffi=functools.partial(_verify_ffi, width=width),
-    )
+    depth = nodes - 1 if max_depth is None else static_int("max_depth", max_depth, 0, MAX_NODES - 1)
+    return tokens, parents, arguments.flags("valid", valid, "B N"), depth + 1
 
 
 @functools.partial(jax.jit, static_argnames="width")

@@ -1,6 +1,7 @@
 """One request's text, up to its first stop string."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from specjax.text._stream import TextStream
 from specjax.text._tokenizer import Tokenizer
@@ -46,7 +47,16 @@ class Answer:
         return any(stop.startswith(text) for stop in self._stops)
 
 
-def read_stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
+def stops_for_each(stop: Any, batch: int, tokenizer: Tokenizer) -> list[tuple[str, ...]]:
+    """From strings for all requests, or a list of strings for each."""
+    if not (isinstance(stop, list | tuple) and any(isinstance(s, list | tuple) for s in stop)):
+        return [read_stop_strings(stop, tokenizer)] * batch
+    if len(stop) != batch:
+        raise ValueError(f"stop must have a list for each of {batch} prompts, got {len(stop)}")
+    return [read_stop_strings(own, tokenizer) for own in stop]
+
+
+def read_stop_strings(stop: str | Sequence[str], tokenizer: Tokenizer) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
         raise TypeError(f"stop must be a string or a list of strings, got {stop!r}")
@@ -56,4 +66,9 @@ def read_stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
         # Half a character decodes as U+FFFD, so that would match in the middle of any emoji.
         if any(letter == "\ufffd" or "\ud800" <= letter <= "\udfff" for letter in text):
             raise ValueError(f"a stop string must be valid UTF-8 without U+FFFD, got {text!a}")
+        if special := tokenizer.special_token_in(text):
+            raise ValueError(
+                f"the stop string {text!r} can never match: {special} is a special token, which "
+                "has no text; give its id in stop_sequences or eos_token_ids"
+            )
     return tuple(stops)

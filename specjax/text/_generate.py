@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax._generate import init, run
+from specjax._generate import init, refuse_bitmask, run
 from specjax._protocols import Drafter, Target
 from specjax._state import State
-from specjax.text._answer import read_stop_strings
+from specjax.text._answer import stops_for_each
 from specjax.text._chat_template import Message
 from specjax.text._generation import Generation
 from specjax.text._tokenizer import Tokenizer
@@ -20,16 +20,15 @@ def generate(
     tokenizer: Tokenizer,
     prompts: Prompt | Sequence[Prompt],
     *,
-    stop: str | Sequence[str] = (),
+    stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
     **options: Any,
 ) -> Generation:
     """Decodes every request to its end; read `.text` and `.result`. It takes `stream`'s arguments.
 
     With no stop strings it is one compiled loop, like `specjax.generate`.
     """
-    stops = read_stop_strings(stop)
-    state = _start(target, drafter, tokenizer, prompts, options)
-    if not stops:
+    state, stops = _start(target, drafter, tokenizer, prompts, stop, options)
+    if not any(stops):
         state = run(target, drafter, state)
     generation = Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
     for _ in generation:
@@ -43,7 +42,7 @@ def stream(
     tokenizer: Tokenizer,
     prompts: Prompt | Sequence[Prompt],
     *,
-    stop: str | Sequence[str] = (),
+    stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
     **options: Any,
 ) -> Generation:
     """Runs the prompts, and returns an iterator over the text as it is decoded.
@@ -55,10 +54,10 @@ def stream(
         prompts: a string, which is continued as it is; a list of `{"role": ..., "content": ...}`
             messages, which goes through the chat template; or a list of either, for a batch.
         stop: strings that end any request in whose output they appear. They are not shown.
+            Or a list of such strings for each request.
         options: for `specjax.init`, which needs `max_new_tokens`.
     """
-    stops = read_stop_strings(stop)
-    state = _start(target, drafter, tokenizer, prompts, options)
+    state, stops = _start(target, drafter, tokenizer, prompts, stop, options)
     return Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
 
 
@@ -67,16 +66,17 @@ def _start(
     drafter: Drafter | None,
     tokenizer: Tokenizer,
     prompts: Any,
+    stop: Any,
     options: dict[str, Any],
-) -> State:
+) -> tuple[State, list[tuple[str, ...]]]:
     if not isinstance(tokenizer, Tokenizer):
         raise TypeError(f"tokenizer must be a specjax.text.Tokenizer, got {type(tokenizer)}")
-    if options.get("bitmask") is not None:
-        raise ValueError("a bitmask covers one round: use init, propose and verify, or constraint=")
+    refuse_bitmask(options)
     batch = prompts if _is_batch(prompts) else [prompts]
     if not batch:
         raise ValueError("prompts must not be an empty list")
-    return init(target, drafter, [_encode(tokenizer, prompt) for prompt in batch], **options)
+    stops = stops_for_each(stop, len(batch), tokenizer)
+    return init(target, drafter, [_encode(tokenizer, prompt) for prompt in batch], **options), stops
 
 
 def _is_batch(prompts: Any) -> bool:

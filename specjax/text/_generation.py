@@ -20,6 +20,7 @@ class Generation:
 
     A piece is a string for one prompt. For a batch it is a list of one string for each request,
     of which some may be empty. Iterating again goes on where the last loop left off.
+    Its constructor is private.
     """
 
     def __init__(
@@ -28,13 +29,13 @@ class Generation:
         drafter: Drafter | None,
         tokenizer: Tokenizer,
         state: State,
-        stops: Sequence[str],
+        stops: Sequence[Sequence[str]],
         batched: bool,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(state.requests.prompt_lengths)
         self._accepted = np.zeros(state.accepted_by_depth.shape, np.int32)
-        self._answers = [Answer(tokenizer, stops) for _ in self._first]
+        self._answers = [Answer(tokenizer, own) for own in stops]
         self._pieces: list[list[str]] = []
         self._given = 0
         text = np.asarray(state.text)

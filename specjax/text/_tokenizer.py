@@ -29,7 +29,7 @@ class Tokenizer:
             self._backend, added = _load(file)
         except Exception as error:  # tokenizers raises the base class.
             raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
-        self._special = {token for token, entry in added.items() if entry.special}
+        self._special = {token: entry.content for token, entry in added.items() if entry.special}
 
     @functools.cached_property
     def chat_template(self) -> ChatTemplate | None:
@@ -56,6 +56,9 @@ class Tokenizer:
         if token < 0 or token in self._special:
             return None
         return self._backend.id_to_token(token)
+
+    def special_token_in(self, text: str) -> str | None:
+        return next((spelling for spelling in self._special.values() if spelling in text), None)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -5,7 +5,7 @@ import pytest
 
 from specjax import Block, Proposal
 from specjax._automaton import Automaton, Constraint, bind, forcing
-from specjax._graft import SPARE_NODES, dictated, graft
+from specjax._graft import SPARE_NODES, graft
 
 VOCAB, EOS = 12, 11
 EOS_IDS = np.int32([EOS, -1, -1, -1])
@@ -108,9 +108,9 @@ def test_bad_transitions_are_refused(transitions, error, message):
 
 @jax.jit
 def grafted_block(constraint, proposal):
-    tree, flags = graft(constraint, proposal)
-    block = Block.from_tree(tree.tokens, tree.parents, [0], tree.valid)
-    return tree, flags, block, dictated(constraint, block)
+    block = Block.from_tree(proposal.tokens, proposal.parents, [0], proposal.valid)
+    tree = graft(constraint, block, proposal.chances)
+    return tree, Block.from_tree(tree.tokens, tree.parents, [0], tree.valid)
 
 
 def grafted(constraint, tokens, parents, chances=None, nodes=SPARE_NODES):
@@ -123,27 +123,26 @@ def grafted(constraint, tokens, parents, chances=None, nodes=SPARE_NODES):
         widened([True] * len(tokens), bool),
         chances and widened(chances, jnp.float32),
     )
-    tree, flags, block, recomputed = jax.device_get(grafted_block(constraint, proposal))
+    tree, block = jax.device_get(grafted_block(constraint, proposal))
     np.testing.assert_array_equal(block.valid, tree.valid)
-    np.testing.assert_array_equal(recomputed, flags)
     count = int(tree.valid.sum())
-    fields = tree.tokens, tree.parents, flags, tree.chances
+    fields = tree.tokens, tree.parents, tree.chances
     return [field if field is None else field[0, :count].tolist() for field in fields]
 
 
 def test_a_bare_root_gets_the_dictated_run():
-    assert grafted(fork(), [0], [-1]) == [[0, 1, 2, 3], [-1, 0, 1, 2], [0, 1, 1, 1], None]
+    assert grafted(fork(), [0], [-1]) == [[0, 1, 2, 3], [-1, 0, 1, 2], None]
 
 
 def test_children_are_reused_and_forbidden_drafts_dropped():
-    tokens, parents, flags, _ = grafted(fork(), [0, 9, 1, 2, 9, 2], [-1, 0, 0, 1, 2, 2])
-    assert (tokens, parents, flags) == ([0, 1, 2, 3], [-1, 0, 1, 2], [0, 1, 1, 1])
+    tokens, parents, _ = grafted(fork(), [0, 9, 1, 2, 9, 2], [-1, 0, 0, 1, 2, 2])
+    assert (tokens, parents) == ([0, 1, 2, 3], [-1, 0, 1, 2])
 
 
 def test_a_graft_follows_the_draft_that_it_hangs_from():
     tree = grafted(fork(1, 2, 3), [3, 4, 7, 8], [-1, 0, 0, 2], [1, 0.5, 0.3, 0.1])
-    assert tree[:3] == [[3, 4, 5, 6, 7, 8], [-1, 0, 1, 2, 0, 4], [0, 0, 1, 1, 0, 0]]
-    assert tree[3] == pytest.approx([1, 0.5, 0.45, 0.405, 0.3, 0.1])
+    assert tree[:2] == [[3, 4, 5, 6, 7, 8], [-1, 0, 1, 2, 0, 4]]
+    assert tree[2] == pytest.approx([1, 0.5, 0.45, 0.405, 0.3, 0.1])
 
 
 def test_the_last_drafts_give_way():
@@ -153,10 +152,10 @@ def test_the_last_drafts_give_way():
 
 def test_an_unconstrained_tree_is_left_as_it_is():
     tree = [5, 4, EOS, 8, 0], [-1, 0, 0, 1, 1]
-    assert grafted(bound([None]), *tree) == [*tree, [0] * 5, None]
+    assert grafted(bound([None]), *tree) == [*tree, None]
 
 
 def test_a_finished_request_gets_no_graft():
     nodes = np.zeros((1, SPARE_NODES), np.int32)
-    tree, flags, *_ = grafted_block(fork(), Proposal(nodes, nodes, nodes > 0))
-    assert not tree.valid.any() and not flags.any()
+    tree, _ = grafted_block(fork(), Proposal(nodes, nodes, nodes > 0))
+    assert not tree.valid.any()

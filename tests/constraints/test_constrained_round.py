@@ -85,6 +85,8 @@ def test_greedy_and_sampled(name):
         result = generate(DRAFTERS[name](expected), sampling=sampling, key=KEY)
         assert outputs(result) == expected
         assert result.accepted.sum() > 10
+        # The unconstrained request gets no graft, so its drafts are the drafter's.
+        assert (result.proposed[GRAMMARS.index(None)] > 0) == (name != "none")
 
 
 def test_a_target_that_takes_only_chains():

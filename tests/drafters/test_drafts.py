@@ -1,5 +1,6 @@
 """A wrong draft cannot show in the output, so these look at the drafts themselves."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +55,20 @@ def test_recycle_matches_suffixes_where_the_targets_logits_are_broken():
     _, proposal = jax.jit(RECYCLE.propose)(state.draft, context([1, 2, 3, 4, 5, 9, 1, 2]))
     assert proposal.tokens[0, :2].tolist() == [2, 3]
     assert np.isfinite(proposal.chances).all()
+
+
+def test_a_finished_request_teaches_recycle_nothing():
+    state = specjax.init(CYCLE, RECYCLE, [[0, 0, 0]], max_new_tokens=1, adaptive=False)
+    after, _ = jax.jit(specjax.step)(CYCLE, RECYCLE, state)
+    chex.assert_trees_all_equal(state.result().memory, after.result().memory)
+
+
+def test_recycle_ranks_under_the_targets_noise():
+    # Four equally likely tokens follow each, so a blind guess is right one time in four.
+    target = Bigram(jnp.where(jnp.eye(3).repeat(4, 0).repeat(4, 1) > 0, 0, -30.0))
+    options = {"sampling": specjax.Sampling(1.0), "key": jax.random.key(0), "adaptive": False}
+    result = specjax.generate(target, drafters.Recycle(2), [[0]] * 4, max_new_tokens=120, **options)
+    assert result.accepted.sum() > 0.5 * result.rounds.sum()
 
 
 def test_recycle_refuses_other_memory():

@@ -11,6 +11,8 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, drafters, models
+from specjax._generate import jitted_step, run
+from specjax._prefill import prefill
 from specjax._targets import chain
 from specjax.ops import _cpu
 
@@ -51,7 +53,7 @@ def test_logits_are_bit_identical_whatever_the_shape_of_the_pass(dtype):
     model = models.from_pretrained(GOLDEN / "qwen3", dtype=dtype, implementation="ffi")
     text = np.random.default_rng(0).integers(0, model.vocab_size, 48, np.int32)
 
-    def run(parents, path, batch):
+    def logits_along(parents, path, batch):
         """The last row takes the text along `path` of each tree; the other nodes hold junk."""
         cache, logits = model.init_cache(batch, 100), []
         for start in range(0, len(text), len(path)):
@@ -69,9 +71,11 @@ def test_logits_are_bit_identical_whatever_the_shape_of_the_pass(dtype):
 
     for name in dict.fromkeys([_cpu.instruction_set(), "portable"]):
         with _cpu.forced(name):
-            one_by_one = run([-1], [0], 1)
-            np.testing.assert_array_equal(run(range(-1, 47), list(range(48)), 1), one_by_one)
-            np.testing.assert_array_equal(run(BUSHY, [0, 2, 5, 7], 3), one_by_one)
+            one_by_one = logits_along([-1], [0], 1)
+            np.testing.assert_array_equal(
+                logits_along(range(-1, 47), list(range(48)), 1), one_by_one
+            )
+            np.testing.assert_array_equal(logits_along(BUSHY, [0, 2, 5, 7], 3), one_by_one)
 
 
 def test_speculation_gives_plain_decodings_tokens(implementation):
@@ -82,7 +86,8 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
     assert score(model, text)[0, 4:-1].argmax(-1).tolist() == plain[0]
     texts = [prompt + new for prompt, new in zip(prompts, plain, strict=True)]
     drafter = Scripted.knowing(texts, 0.2, vocab=model.vocab_size, parents=BUSHY)
-    result = specjax.generate(model, drafter, prompts, **options, adaptive=False)
+    with jax.enable_x64(True):
+        result = specjax.generate(model, drafter, prompts, **options, adaptive=False)
     assert outputs(result) == plain
     assert (result.accepted > 10).all()
 
@@ -105,8 +110,13 @@ def test_step_updates_the_cache_in_place(implementation, drafter):
         (1, 64, *state.cache.shape[2:4], 2048, state.cache.shape[5]), state.cache.dtype
     )
     state = jax.tree.map(lambda leaf: wide if leaf.ndim == 6 else leaf, state)
-    step = jax.jit(specjax.step, donate_argnums=2).lower(model, drafter, state).compile()
-    assert step.memory_analysis().temp_size_in_bytes < wide.size * wide.dtype.itemsize / 4
+    size = wide.size * wide.dtype.itemsize
+    programs = [jitted_step.lower(model, drafter, state)]
+    if isinstance(drafter, drafters.Recycle):
+        programs += [run.lower(model, drafter, state), prefill.lower(model, drafter, state, None)]
+    for program in programs:
+        memory = program.compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= size > 4 * memory.temp_size_in_bytes
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Bad input raises where it is concrete, and sets a status where it is traced."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,12 @@ from specjax import Sampling, Status, drafters, rules
 
 COUNTING = counting()
 KEY = {"key": jax.random.key(0)}
+ANY = specjax.constraints.Automaton.from_transitions({0: {1: 0}}, [0])
+
+
+class NodesAsData(NamedTuple):
+    nodes: int = 4
+    init = observe = propose = print
 
 
 @pytest.mark.parametrize(
@@ -30,7 +38,24 @@ KEY = {"key": jax.random.key(0)}
         ({"prompts": [[1] * 5], "target": Toy.make(max_context=4)}, "the model's context of 4"),
         ({"max_new_tokens": -1}, "max_new_tokens must be from 0"),
         ({"max_new_tokens": [1, 2]}, r"max_new_tokens must have shape \[B=1\]"),
-        ({"max_new_tokens": 2**31 - 1}, "more slots than int32"),
+        ({"max_new_tokens": 2**63 - 1, "capacity": 9}, "past the limit of 268,435,456"),
+        ({"capacity": 2**31 - 1}, "more slots than int32"),
+        ({"rule": rules.Rejection()}, "needs sampling="),
+        ({"rule": rules.Rejection(), "sampling": Sampling(), "graft": True}, "cannot be combined"),
+        (
+            {"rule": rules.ForcedLength(1), "constraint": ANY, "eos_token_ids": [0]},
+            "cannot be combined",
+        ),
+        (
+            {
+                "rule": rules.Rejection(),
+                "sampling": Sampling(),
+                "drafter": drafters.DraftModel(COUNTING, width=2),
+            },
+            "width must be 1",
+        ),
+        ({"drafter": NodesAsData()}, "NodesAsData.nodes must be static"),
+        ({"stop_sequences": [[[1], []]]}, r"stop_sequences\[0\]\[1\] is empty"),
         ({"eos_token_ids": [12]}, r"eos_token_ids\[0\] must be an id"),
         ({"stop_sequences": [[1], []]}, r"stop_sequences\[1\] is empty"),
         ({"stop_sequences": [[[1, -1, 2]]]}, "-1 only after"),
@@ -100,3 +125,9 @@ def test_under_jit_a_static_budget_is_the_width_and_a_traced_one_needs_capacity(
     assert jax.jit(generate)(jnp.array([[1, 2]])).tolist() == [[3, 4, 5]]
     with pytest.raises(ValueError, match="needs capacity"):
         jax.jit(generate)(jnp.array([[1, 2]]), 3)
+
+
+def test_step_refuses_another_kind_of_drafter():
+    state = specjax.init(COUNTING, None, [[1]], max_new_tokens=3)
+    with pytest.raises(TypeError, match="must be the NoneType that `init` got, got Lookup"):
+        specjax.step(COUNTING, drafters.Lookup(), state)

@@ -53,7 +53,7 @@ def test_padding_does_not_wrap_to_the_last_token():
 
 
 def test_a_stop_sequence_spans_rounds_and_is_matched_in_the_output_only():
-    stops = [[[1, 2, -1]], [[0, 1, 2]], [[3, 4, -1]], [[-1, -1, -1]]]
+    stops = [[[9], [1, 2]], [[0, 1, 2]], [[3, 4, -1]], []]
     state, emitted = one_round(PERFECT, stop_sequences=stops)
     assert emitted == [[2], [2, 3, 4, 5], [2, 3, 4], [2, 3, 4, 5]]
     assert state.status.tolist() == [Status.STOP, Status.RUNNING] * 2

@@ -1,6 +1,8 @@
 """Greedy output equals plain decoding, whatever the drafter does."""
 
 import dataclasses
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +48,16 @@ def test_statistics_count_what_was_emitted():
     assert result.proposed.tolist() == result.accepted.tolist() == [29, 24, 4]
 
 
-def test_wild_proposals_change_nothing():
+@pytest.mark.parametrize(
+    ("implementation", "adaptive"), [("xla", False), ("ffi", False), (None, True)]
+)
+def test_wild_proposals_change_nothing(implementation, adaptive):
     wild = np.array([-(2**31), -1, 0, 1, 2, 3, 5, 22, 23, 2**31 - 1], np.int32)
     odd = np.array([np.nan, np.inf, -1, 0.5, 1], np.float32)
     for seed in range(8):
         rng = np.random.default_rng(seed)
-        run(Fixed(*(jnp.asarray(rng.choice(values, (3, 8))) for values in (wild, wild, odd))))
+        drafter = Fixed(*(jnp.asarray(rng.choice(values, (3, 8))) for values in (wild, wild, odd)))
+        run(drafter, implementation=implementation, adaptive=adaptive)
 
 
 @pytest.mark.parametrize("drafter", [drafters.Lookup(5), drafters.Recycle(8)], ids=repr)
@@ -97,8 +103,52 @@ def test_long_prompts_run_in_chunks():
     assert result.rounds.tolist() == [2] * 4
 
 
-def test_with_x64_and_strict_promotion():
+def test_with_x64_and_no_rank_promotion():
+    parts = drafters.Recycle(8), drafters.DraftModel(TOY, width=2, depth=2), drafters.Lookup(4)
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
-        run(drafters.Recycle(8))
-        run(drafters.DraftModel(TOY, width=2, depth=2))
+        run(drafters.Merge(*parts))
         run(drafters.Lookup(4), dataclasses.replace(TOY, skips_padding=False))
+
+
+def test_under_vmap():
+    def generate(prompts):
+        return specjax.generate(TOY, drafters.Lookup(3), prompts, max_new_tokens=9).tokens
+
+    tokens = jax.vmap(generate)(jnp.array([[[3, 1]], [[7, 7]]]))
+    assert tokens[:, 0].tolist() == [decode(TOY, [3, 1], 9), decode(TOY, [7, 7], 9)]
+
+
+class Recurrent(NamedTuple):
+    """A user's own target, from public names alone: s <- 2 s + token, which cannot be rewound."""
+
+    table: jax.Array
+    chains_only = True
+
+    def init_cache(self, batch, slots):
+        return jnp.full(batch, 5, jnp.int32)
+
+    def states(self, cache, block):
+        def absorb(state, token):
+            return ((2 * state + token) % 101,) * 2
+
+        return jax.lax.scan(absorb, jnp.where(block.start == 0, 0, cache), block.tokens.T)[1].T
+
+    def forward(self, cache, block):
+        return specjax.Output(self.table[self.states(cache, block)]), cache
+
+    def commit(self, cache, block, path, count):
+        last = self.states(cache, block)[jnp.arange(len(count)), count - 1]
+        return jnp.where(count > 0, last, cache)
+
+    def logits(self, text):
+        return np.asarray(self.table)[functools.reduce(lambda s, t: (2 * s + t) % 101, text, 0)]
+
+
+def test_recurrent_state_is_committed_with_the_accepted_tokens_only():
+    target = Recurrent(TOY.table)
+    draft = Recurrent(TOY.table.at[::3].multiply(-1))
+    result = specjax.generate(
+        target, drafters.DraftModel(draft, depth=3), PROMPTS, max_new_tokens=40
+    )
+    assert outputs(result) == [decode(target, prompt, 40) for prompt in PROMPTS]
+    assert 0 < result.accepted.sum() < result.proposed.sum()

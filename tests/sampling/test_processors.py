@@ -41,10 +41,11 @@ def test_processors_agree_with_transformers_and_the_draw_with_them():
             logprobs=vocab,
             processed_logprobs=True,
         ).result()
-        ours = np.zeros_like(probs)
+        ours = np.zeros((batch, vocab + 1))  # the last column takes the -1s
         np.put_along_axis(
             ours, np.asarray(result.top_tokens[:, 0]), np.exp(result.top_logprobs[:, 0]), 1
         )
+        ours = ours[:, :-1]
         np.testing.assert_array_equal(ours > 0, probs > 0)
         np.testing.assert_allclose(ours, probs, atol=1e-6)
 

@@ -57,6 +57,57 @@ def test_the_first_tokens_follow_the_target(drafter, rule):
     assert result.accepted.mean() > 0.4
 
 
+@pytest.mark.parametrize(
+    ("rule", "mean"), [(rules.Rejection(), 10 / 9), (rules.BlockVerification(), 11 / 9)], ids=str
+)
+def test_how_many_of_two_drafts_are_accepted(rule, mean):
+    target, draft = (
+        Bigram(jnp.log(jnp.array([row] * 2))) for row in ([1 / 3, 2 / 3], [2 / 3, 1 / 3])
+    )
+    drafter = drafters.DraftModel(draft, depth=2)
+    options = {"sampling": Sampling(1.0), "key": jax.random.key(0), "rule": rule, "capacity": 6}
+    state = specjax.init(target, drafter, np.zeros((4000, 1), int), max_new_tokens=5, **options)
+    assert jax.jit(specjax.step)(target, drafter, state)[1].count.mean() - 1 == pytest.approx(
+        mean, abs=0.04
+    )
+
+
+def test_under_a_rule_batch_mates_change_nothing_even_with_recycle():
+    anything = specjax.constraints.Automaton.from_transitions({0: {0: 0, 1: 0}}, [0])
+    keys = jax.random.split(jax.random.key(3, impl="rbg"), 3)
+
+    def generate(order, prompts):
+        return outputs(
+            specjax.generate(
+                TARGET,
+                drafters.Recycle(6),
+                prompts,
+                max_new_tokens=40,
+                eos_token_ids=[2],
+                sampling=Sampling(1.0, min_new_tokens=40),
+                key=keys[np.array(order)],
+                rule=rules.TargetOnly(),
+                constraint=[anything if i else None for i in order],
+            )
+        )
+
+    assert generate([0, 1], [[0], [1, 0, 1, 1]])[0] == generate([2, 0], [[0, 0, 0], [0]])[1]
+
+
+def test_a_wrapper_runs_its_rule_and_traced_thresholds_are_checked():
+    @jax.jit
+    def generate(threshold):
+        rule = rules.ForcedLength(2, rules.TargetOnly(threshold_single=threshold))
+        options = {"sampling": Sampling(0.01), "key": jax.random.key(0), "rule": rule}
+        return specjax.generate(
+            counting(), Fixed.chain([7], [7]), [[0], [0]], max_new_tokens=3, **options
+        )
+
+    result = generate(jnp.array([1.0, -1.0]))
+    assert outputs(result) == [[1, 7, 8], []]
+    assert result.status[1] == Status.INVALID_INPUT
+
+
 def test_penalties_truncation_and_greedy_rows_under_a_rule():
     def next_probs(prefix):
         weights = (
@@ -100,6 +151,7 @@ def test_teacher_forcing_ends_the_round_at_the_first_difference():
     state = specjax.init(target, drafter, [[0], [0]], max_new_tokens=8, rule=rule)
     state, info = jax.jit(specjax.step)(target, drafter, state)
     assert outputs(state.result()) == [[1, 2, 9], [5, 6]]
+    assert state.result().own_tokens[:, :3].tolist() == [[1, 2, 3], [1, 6, -1]]
     assert info.own_token.tolist() == [3, 6]
     assert info.logits.argmax(1).tolist() == [3, 6]
     assert state.committed.tolist() == [3, 2]

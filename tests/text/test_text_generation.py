@@ -61,6 +61,10 @@ def test_held_text_is_flushed_when_its_own_request_ends(stream):
     assert generation.text == ["aa", "b" * BUDGET]
 
 
+def test_each_request_may_have_its_own_stop_strings(stream):
+    assert stream(text.generate, stop=[["b"], ["bbb"]]).result.lengths.tolist() == [BUDGET, 3]
+
+
 def test_eos_wins_over_a_stop_string_on_the_same_token(stream):
     generation = stream(stop=["a", "b"], eos_token_ids=byte_ids(b"a"))
     assert list(generation) == []
@@ -76,6 +80,8 @@ def test_eos_wins_over_a_stop_string_on_the_same_token(stream):
         ([{"role": "user", "text": "hi"}], {}, TypeError, "a prompt must be a string or"),
         ("hi", {"stop": ["a", ""]}, ValueError, "must not be empty"),
         ("hi", {"stop": "\ufffd"}, ValueError, "valid UTF-8"),
+        ("hi", {"stop": "<s>"}, ValueError, "<s> is a special token"),
+        ("hi", {"stop": [["a"], ["b"]]}, ValueError, "each of 1 prompts, got 2"),
         ("hi", {"stop": [[5]]}, TypeError, "stop must be a string or"),
         ("hi", {"bitmask": np.ones((1, 9), np.int32)}, ValueError, "covers one round"),
         ("hi", {"sampling": Sampling(temperature=1)}, ValueError, "needs a key"),
