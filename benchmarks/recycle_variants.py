@@ -53,13 +53,13 @@ def main() -> None:
     parser.add_argument("variants", nargs="+", choices=["corrupted", "avx2", "warm"])
     parser.add_argument("--model", default=_arguments.DEFAULT_MODEL)
     arguments = parser.parse_args()
-    encode, target = _inputs.PromptEncoder(arguments.model), models.from_pretrained(arguments.model)
+    encode = _inputs.PromptEncoder(arguments.model)
     prompts = [encode(prompt.text) for prompt in _prompts.read_prompts(arguments.prompts)]
 
     for variant in arguments.variants:
         runs: tuple[list[Run], list[Run]] = [], []
         with _cpu.forced("avx2" if variant == "avx2" else _cpu.instruction_set()):
-            pair = decoders(target, variant)
+            pair = decoders(models.from_pretrained(arguments.model), variant)
             for i, prompt in enumerate(prompts):
                 for side in (i % 2, 1 - i % 2):
                     runs[side].append(pair[side].measure(prompt))

@@ -27,6 +27,7 @@ struct Linear {
   int64_t row_count, inputs, outputs, panels, steps;
   float epsilon;
   bool bf16;
+  bool squeezed;  // whether each panel is a row of the groups in squeeze.h
   bool gated;  // a panel is 16 gates, then their 16 values; the result is silu(gate) * value
 };
 

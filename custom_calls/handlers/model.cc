@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "algorithms/kernels.h"
+#include "algorithms/squeeze.h"
 #include "handlers/handler.h"
 
 namespace specjax {
@@ -19,13 +20,19 @@ bool empty_or(const Floats& buffer, int64_t size) {
 ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools live, Floats norm,
                   Floats bias, Floats residual, Out<Floats> out, float epsilon, bool gated,
                   bool zero_rest) {
-  const bool bf16 = weights.element_type() == ffi::BF16;
+  const bool squeezed = weights.element_type() == ffi::U8;
+  const bool bf16 = squeezed || weights.element_type() == ffi::BF16;
   const auto packed = weights.dimensions();
   SPECJAX_REQUIRE(bf16 || weights.element_type() == ffi::F32);
-  SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2 && packed.size() == 4);
+  SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2);
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions()[1];
-  SPECJAX_REQUIRE(packed[2] == kPanel && packed[3] == (bf16 ? 2 : 1));
-  SPECJAX_REQUIRE(inputs > 0 && packed[1] == (inputs + packed[3] - 1) / packed[3]);
+  const int64_t steps = bf16 ? (inputs + 1) / 2 : inputs;
+  SPECJAX_REQUIRE(inputs > 0 && packed.size() == (squeezed ? 3 : 4));
+  if (squeezed) {
+    SPECJAX_REQUIRE(packed[1] * kGroupSteps == steps && packed[2] == sizeof(Group));
+  } else {
+    SPECJAX_REQUIRE(packed[1] == steps && packed[2] == kPanel && packed[3] == (bf16 ? 2 : 1));
+  }
   SPECJAX_REQUIRE(outputs <= packed[0] * (gated ? kPanel / 2 : kPanel));
   SPECJAX_REQUIRE(out->dimensions()[0] == rows && static_cast<int64_t>(live.element_count()) == rows);
   SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, packed[0] * kPanel));
@@ -43,8 +50,8 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
   kernels().linear(workers_of(pool),
                    {x.typed_data(), weights.untyped_data(), or_null(norm), or_null(bias),
                     or_null(residual), out->typed_data(), wanted.data(),
-                    static_cast<int64_t>(wanted.size()), inputs, outputs, packed[0], packed[1],
-                    epsilon, bf16, gated});
+                    static_cast<int64_t>(wanted.size()), inputs, outputs, packed[0], steps,
+                    epsilon, bf16, squeezed, gated});
   return ffi::Error::Success();
 }
 

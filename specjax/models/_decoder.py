@@ -21,7 +21,7 @@ from specjax.ops._linear import Weights, embed, linear
 # A round's time by rows, relative to one row, with each set of CPU kernels. Rows are nearly free
 # until arithmetic takes longer than reading the weights.
 _CPU_COSTS = {
-    "avx512": Cost((1, 8, 14, 20, 32, 64), (1.0, 1.12, 1.28, 1.54, 2.25, 4.2)),
+    "avx512": Cost((1, 8, 12, 16, 24, 32, 64), (1.0, 1.11, 1.24, 1.46, 2.0, 2.6, 5.0)),
     "avx2": Cost((1, 2, 4, 8, 32), (1.0, 1.05, 1.3, 2.3, 8.5)),
     "portable": Cost((1, 2, 4, 32), (1.0, 1.5, 2.6, 19.0)),
 }
@@ -74,7 +74,7 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.embedding.matrix.dtype
+        return self.embedding.dtype
 
     @property
     def skips_padding(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.ops import _native
 from specjax.ops._dispatch import Implementation, dispatch
+from specjax.ops._squeeze import columns_of
 
 PANEL = 32
 
@@ -20,7 +21,8 @@ class Weights:
     """A matrix in the layout that `ops/_packing.py` gave it.
 
     `matrix` is `[columns, inputs]` for XLA, or for the CPU kernel `[columns / 32, inputs / n, 32,
-    n]`, where n elements fill 32 bits. A gated matrix alternates gate and value columns: in two
+    n]`, where n elements fill 32 bits; or that, squeezed into uint8 `[columns / 32, groups, bytes]`.
+    A gated matrix alternates gate and value columns: in two
     halves if plain, in runs of 16 if packed. `bias` is float32 `[columns]`, in the same order.
     """
 
@@ -32,7 +34,18 @@ class Weights:
 
     @property
     def packed(self) -> bool:
-        return self.matrix.ndim == 4
+        return self.matrix.ndim > 2
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16) if self.matrix.ndim == 3 else self.matrix.dtype
+
+    def columns(self, index: jax.Array) -> jax.Array:
+        """[C, inputs], for an `index` [C] of columns that exist."""
+        if self.matrix.ndim == 3:
+            return columns_of(self.matrix, index)
+        rows = self.matrix[index // PANEL, :, index % PANEL] if self.packed else self.matrix[index]
+        return rows.reshape(len(index), -1)[:, : self.inputs]
 
 
 def linear(
@@ -71,11 +84,8 @@ def linear(
 
 def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
     """The matrix's columns for `tokens`, as float32 `[..., inputs]`."""
-    tokens = tokens.clip(0, weights.outputs - 1)
-    if not weights.packed:
-        return weights.matrix.at[tokens].get(mode="clip").astype(jnp.float32)
-    rows = weights.matrix.at[tokens // PANEL, :, tokens % PANEL].get(mode="clip")
-    return rows.reshape(*tokens.shape, -1)[..., : weights.inputs].astype(jnp.float32)
+    rows = weights.columns(tokens.reshape(-1).clip(0, weights.outputs - 1))
+    return rows.reshape(*tokens.shape, weights.inputs).astype(jnp.float32)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
@@ -105,7 +115,7 @@ def _xla(
 ) -> jax.Array:
     matrix = weights.matrix
     if weights.packed:
-        matrix = matrix.swapaxes(1, 2).reshape(len(matrix) * PANEL, -1)[:, : weights.inputs]
+        matrix = weights.columns(jnp.arange(len(matrix) * PANEL, dtype=jnp.int32))
     x = rms_norm(x, norm, epsilon).astype(matrix.dtype)
     out = jnp.einsum(
         "mk,nk->mn", x, matrix, precision="highest", preferred_element_type=jnp.float32

@@ -7,9 +7,12 @@ import mmap
 import jax
 import numpy as np
 
+from specjax.ops._cpu import instruction_set
 from specjax.ops._linear import PANEL, Weights
+from specjax.ops._squeeze import GROUP_BYTES, GROUP_INPUTS, squeeze
 
 _HUGE_PAGE = 2 << 20
+_FEW = 8  # panels that are turned and squeezed at a time, while they are in the cache
 _REGION = 256 << 20
 
 
@@ -53,13 +56,26 @@ class Packer:
         if spare := -matrix.shape[1] % per_word:
             matrix = np.pad(matrix, ((0, 0), (0, spare)))
         words = _panels(np.ascontiguousarray(matrix).view(np.uint32), gated)
-        panels, runs, run, steps = words.shape
-        packed = self._allocate((panels, steps, runs, run))
-        packed[...] = words.transpose(0, 3, 1, 2)
+        panels, steps = len(words), words.shape[-1]
+        words = words.transpose(0, 3, 1, 2)
+        # With narrower vectors a pass waits for arithmetic, which restoring would add to.
+        if per_word == 2 and matrix.shape[1] % GROUP_INPUTS == 0 and instruction_set() == "avx512":
+            squeezed = self._room((panels, 2 * steps // GROUP_INPUTS, GROUP_BYTES), np.uint8)
+            if all(
+                squeeze(np.ascontiguousarray(words[i : i + _FEW]), squeezed[i : i + _FEW])
+                for i in range(0, panels, _FEW)
+            ):
+                return self._taken(squeezed)
+        packed = self._taken(self._room(words.shape, np.uint32))
+        packed[...] = words
         return packed.view(self._dtype).reshape(panels, steps, PANEL, per_word)
 
-    def _allocate(self, shape: tuple[int, ...]) -> np.ndarray:
-        size = 4 * math.prod(shape)
+    def _taken(self, room: np.ndarray) -> np.ndarray:
+        self._free = self._free[room.nbytes :]
+        return room
+
+    def _room(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        size = np.dtype(dtype).itemsize * math.prod(shape)
         if size > self._free.size:
             # Pages that are never touched take no memory.
             region = mmap.mmap(-1, max(size, _REGION) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -67,8 +83,7 @@ class Packer:
                 region.madvise(mmap.MADV_HUGEPAGE)
             whole = np.frombuffer(region, np.uint8)
             self._free = whole[-whole.ctypes.data % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken.view(np.uint32).reshape(shape)
+        return self._free[:size].view(dtype).reshape(shape)
 
 
 def _panels(columns: np.ndarray, gated: bool) -> np.ndarray:

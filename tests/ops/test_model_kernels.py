@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,38 @@ def test_linear(kernels, dtype, inputs, outputs, gated):
     for count in (*range(16), 29, 169):
         live = rng.permutation(200) < count
         np.testing.assert_array_equal(run(live), np.where(live[:, None], whole, 0))
+
+
+def test_squeezed_weights_lose_nothing():
+    if _cpu.instruction_set() != "avx512":
+        pytest.skip("weights are squeezed only for avx512")
+    rng = np.random.default_rng(3)
+    matrix = rng.normal(size=(70, 320)).astype(jnp.bfloat16)
+    # Rare exponents, several in one step, and at a group's first and last places.
+    matrix[rng.integers(70, size=40), rng.integers(320, size=40)] = 2.0 ** rng.integers(-90, 9, 40)
+    matrix[:3, 0], matrix[31, 63], matrix[40, 5] = (1e-20, -1e-25, 1e6), 1e-30, -0.0
+    squeezed = Packer(jnp.bfloat16, packed=True)(matrix)
+    with _cpu.forced("portable"):
+        whole = Packer(jnp.bfloat16, packed=True)(matrix)
+    assert squeezed.matrix.nbytes < 0.77 * whole.matrix.nbytes
+    assert np.asarray(squeezed.columns(jnp.arange(70))).tobytes() == matrix.tobytes()
+
+    # Each row picks out one input, so that every weight shows in the result.
+    x = np.eye(320, dtype=np.float32)
+    for name, count in itertools.product(("avx512", "avx2", "portable"), (5, 12, 32, 320)):
+        with _cpu.forced(name):
+            parts = [
+                np.asarray(jit_linear(x, squeezed, np.arange(320) // count == i, zero_rest=True))
+                for i in range(-(-320 // count))
+            ]
+        np.testing.assert_array_equal(sum(parts), matrix.T.astype(np.float32))
+
+
+def test_weights_too_varied_to_squeeze_stay_whole():
+    matrix = (2.0 ** np.random.default_rng(0).integers(-99, 99, (32, 64))).astype(jnp.bfloat16)
+    weights = Packer(jnp.bfloat16, packed=True)(matrix)
+    assert weights.matrix.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(weights.columns(jnp.arange(32)), matrix)
 
 
 @DTYPES

@@ -59,7 +59,7 @@ void write_node(const void* context, int64_t index, bool) {
 }
 
 // Up to kQueries queries, and what has been worked out about them.
-struct Group {
+struct QueryGroup {
   int count;
   int64_t start, end;  // every query sees the slots below `start`, and none sees from `end` on
   float* out[kQueries];
@@ -70,7 +70,7 @@ struct Group {
 };
 
 template <typename Element>
-void score(const Attention& a, const Element* keys, const Element* values, Group& g) {
+void score(const Attention& a, const Element* keys, const Element* values, QueryGroup& g) {
   constexpr int kVectors = least(kQueries / kLanes, 2);
   const int64_t steps = a.dim / kPerWord<Element>;
   for (int64_t slot = 0; slot < g.end; slot += kScoreSlots) {
@@ -89,7 +89,7 @@ void score(const Attention& a, const Element* keys, const Element* values, Group
 }
 
 // Turns scores into weights that still have to be divided by their totals.
-inline void soften(Group& g, float scale) {
+inline void soften(QueryGroup& g, float scale) {
   for (int lane = 0; lane < g.count; lane += kLanes) {
     Bits own{};
     for (int i = 0; i < kLanes; ++i) own[i] = 1u << (lane + i);
@@ -112,7 +112,7 @@ inline void soften(Group& g, float scale) {
 // Sums the values for Queries queries from `query` on, and Vectors vectors from `column` on, each
 // `width` elements long.
 template <int Queries, int Vectors, typename Element>
-SPECJAX_INLINE void mix(const Group& g, const Element* values, int64_t dim, int query,
+SPECJAX_INLINE void mix(const QueryGroup& g, const Element* values, int64_t dim, int query,
                         int64_t column, int64_t width) {
   Vec sums[Queries][Vectors] = {};
   const auto add = [&](int64_t slot, uint32_t seen) __attribute__((always_inline)) {
@@ -139,7 +139,7 @@ SPECJAX_INLINE void mix(const Group& g, const Element* values, int64_t dim, int 
 }
 
 template <typename Element>
-void mix_all(const Group& g, const Element* values, int64_t dim) {
+void mix_all(const QueryGroup& g, const Element* values, int64_t dim) {
   constexpr int kWide = kValueVectors * kLanes;
   for (int query = 0; query < g.count; query += kValueQueries) {
     with_constant<kValueQueries>(least(kValueQueries, g.count - query), [&](auto queries) {
@@ -171,7 +171,7 @@ void attend(const void* context, int64_t item, bool) {
   const int64_t request = item / groups / a.kv_heads, head = item / groups % a.kv_heads;
   const int64_t sharing = a.heads / a.kv_heads, first_query = item % groups * kQueries;
   const int64_t first = first_row(a, request), steps = a.dim / kPerWord<Element>;
-  Group g;
+  QueryGroup g;
   g.count = least(kQueries, (first_row(a, request + 1) - first) * sharing - first_query);
   if (g.count <= 0) return;
   g.start = g.end = a.start[request];

@@ -4,13 +4,13 @@
 
 #include "algorithms/kernels.h"
 #include "algorithms/simd/tile.h"
+#include "algorithms/simd/unsqueeze.h"
 
 namespace specjax {
 namespace {
 
 // A panel is taken this many steps at a time, so that every row tile finds them in the L1 cache.
 constexpr int64_t kBlockSteps = 128;
-constexpr int64_t kBlockBytes = kBlockSteps * kPanel * sizeof(Word);
 // Rows are taken this many at a time, so that they stay in the L2 cache while the panels pass.
 constexpr int64_t kBandRows = 168;
 constexpr int kTileRows = kLanes == 16 ? 14 : 4;
@@ -45,6 +45,12 @@ __attribute__((noinline)) void multiply_block(const Word* x, const Word* weights
   }
 }
 
+__attribute__((noinline)) inline void restore_block(const char* block, int64_t steps, Word* to) {
+  for (int64_t i = 0; i < steps / kGroupSteps; ++i) {
+    unsqueeze(reinterpret_cast<const Group*>(block)[i], to + i * kGroupSteps * kPanel);
+  }
+}
+
 // These lines were last in another core's cache, and fetching them takes as long as a short panel.
 inline void prefetch_outputs(const Linear& a, int64_t panel) {
   const int width = a.gated ? kPanel / 2 : kPanel;
@@ -73,15 +79,42 @@ inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
   }
 }
 
+// Calls multiply(Constant<rows>, x, block, steps, sums, resume, ahead) for each block of a panel and
+// each tile of at most Most rows. The tiles share the fetching of what comes next, so that the bus
+// is never idle; `lone_stride` is the prefetch stride of a tile that has nobody to share with.
+template <int Most, typename Multiply>
+SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* stored, int step_bytes,
+                          int lone_stride, float* sums, const Multiply& multiply) {
+  const int tiles = ceil_div(a.row_count, Most);
+  const int short_tile = a.row_count / tiles, long_tiles = a.row_count % tiles;
+  const int64_t lead = kLanes == 16 && tiles == 1 ? 8192 : kBlockSteps * step_bytes;
+  const int stride = ceil_div(lone_stride, tiles);
+  for (int64_t step = 0; step < a.steps; step += kBlockSteps) {
+    const int64_t steps = least(kBlockSteps, a.steps - step);
+    const char* block = stored + step * step_bytes;
+    const int64_t share = ceil_div(steps * step_bytes, tiles);
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = short_tile + (tile < long_tiles);
+      const Prefetch ahead{reinterpret_cast<uintptr_t>(block) + lead + tile * share, stride};
+      with_constant<Most>(rows, [&](auto constant) {
+        multiply(constant, packed + step * a.row_count + row * kBlockSteps, block, steps,
+                 sums + row * kPanel, step > 0, ahead);
+      });
+      row += rows;
+    }
+  }
+}
+
 template <typename Element>
 void multiply_panel(const void* context, int64_t panel, bool first) {
   const Linear& a = *static_cast<const Linear*>(context);
   const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kBlockSteps;
   Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
+  const int step_bytes = a.squeezed ? sizeof(Group) / kGroupSteps : kPanel * sizeof(Word);
+  const char* stored = static_cast<const char*>(a.weights) + panel * a.steps * step_bytes;
   if (first) {
-    const char* weights = static_cast<const char*>(a.weights) + panel * a.steps * kPanel * sizeof(Word);
-    for (int64_t byte = 0; byte < least(kBlockBytes, a.steps * kPanel * sizeof(Word)); byte += 64) {
-      __builtin_prefetch(weights + byte);
+    for (int64_t byte = 0; byte < least(kBlockSteps, a.steps) * step_bytes; byte += 64) {
+      __builtin_prefetch(stored + byte);
     }
     // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
     pack_rows<Element>(a, packed);
@@ -89,25 +122,24 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   prefetch_outputs(a, panel);
 
   alignas(64) float sums[kBandRows * kPanel];
-  const int tiles = ceil_div(a.row_count, kTileRows);
-  const int short_tile = a.row_count / tiles, long_tiles = a.row_count % tiles;
-  const int stride = (64 + tiles - 1) / tiles;
-  for (int64_t step = 0; step < a.steps; step += kBlockSteps) {
-    const int64_t steps = least(kBlockSteps, a.steps - step);
-    const Word* weights = static_cast<const Word*>(a.weights) + (panel * a.steps + step) * kPanel;
-    // The tiles share the fetching of the next block, so that the bus is never idle.
-    const bool one_sweep = kLanes == 16 && tiles == 1;
-    Prefetch ahead{reinterpret_cast<uintptr_t>(weights) + (one_sweep ? kBlockBytes / 2 : kBlockBytes), stride};
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int rows = short_tile + (tile < long_tiles);
-      with_constant<kTileRows>(rows, [&](auto constant) {
-        multiply_block<Element, constant.value>(packed + step * a.row_count + row * kBlockSteps,
-                                                weights, steps, sums + row * kPanel, step > 0, ahead);
-      });
-      ahead.address += 2 * stride * steps;
-      row += rows;
-    }
+#if defined(SPECJAX_AVX512)
+  if (a.squeezed && a.row_count <= 3 * kSqueezedTileRows) {
+    sweep<kSqueezedTileRows>(a, packed, stored, step_bytes, 64, sums,
+                             [](auto rows, const Word* x, const char* block, auto... rest) {
+      multiply_squeezed<rows.value, kBlockSteps>(x, reinterpret_cast<const Group*>(block), rest...);
+    });
+    return finish_panel(a, panel, sums);
   }
+#endif
+  // Many tiles share one restored copy of a squeezed block.
+  alignas(64) Word restored[kBlockSteps * kPanel];
+  const char* last_restored = nullptr;
+  sweep<kTileRows>(a, packed, stored, step_bytes, step_bytes / 2, sums,
+                   [&](auto rows, const Word* x, const char* block, int64_t steps, auto... rest) {
+    if (a.squeezed && block != last_restored) restore_block(last_restored = block, steps, restored);
+    const Word* weights = a.squeezed ? restored : reinterpret_cast<const Word*>(block);
+    multiply_block<Element, rows.value>(x, weights, steps, rest...);
+  });
   finish_panel(a, panel, sums);
 }
 
