@@ -1,6 +1,7 @@
 #include "algorithms/squeeze.h"
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 
 namespace specjax {
@@ -29,18 +30,32 @@ void choose_codes(const uint16_t* weights, Group& group, uint8_t* codes) {
   }
 }
 
-bool squeeze(const uint16_t* weights, Group& group) {
-  uint8_t code_of[256], codes[kGroupWeights];
-  choose_codes(weights, group, code_of);
+// Fills `codes` and the group's patches. False if that takes more than `most` patches.
+bool encode(const uint16_t* weights, const uint8_t* code_of, int most, uint8_t* codes, Group& group) {
   std::fill_n(group.patch_bytes, kMostPatches, 0);
   std::fill_n(group.patch_places, kMostPatches, kGroupWeights);
-  for (int i = 0, patches = 0; i < kGroupWeights; ++i) {
-    codes[i] = code_of[weights[i] >> 8];
-    if (codes[i] != kRare) continue;
-    if (patches == kMostPatches) return false;
-    group.patch_bytes[patches] = weights[i] >> 8;
-    group.patch_places[patches++] = i;
-    codes[i] = 0;
+  for (int i = 0; i < kGroupWeights; i += 8) {
+    for (int j = 0; j < 8; ++j) codes[i + j] = code_of[weights[i + j] >> 8];
+  }
+  uint8_t* end = codes + kGroupWeights;
+  int patches = 0;
+  for (uint8_t* rare = codes; (rare = static_cast<uint8_t*>(std::memchr(rare, kRare, end - rare)));) {
+    if (patches == most) return false;
+    group.patch_bytes[patches] = weights[rare - codes] >> 8;
+    group.patch_places[patches++] = rare - codes;
+    *rare = 0;
+  }
+  return true;
+}
+
+// `code_of` holds the codes of the group before, if any. They usually serve, and save a count.
+bool squeeze(const uint16_t* __restrict weights, const Group* before, uint8_t* code_of, Group& __restrict group) {
+  uint8_t codes[kGroupWeights];
+  if (before && encode(weights, code_of, 1, codes, group)) {
+    std::copy_n(before->common, 16, group.common);
+  } else {
+    choose_codes(weights, group, code_of);
+    if (!encode(weights, code_of, kMostPatches, codes, group)) return false;
   }
   for (int pair = 0; pair < kGroupSteps / 2; ++pair) {
     for (int run = 0; run < kStepWeights; run += 8) {
@@ -61,8 +76,9 @@ bool squeeze(const uint16_t* weights, Group& group) {
 extern "C" __attribute__((visibility("default"))) bool specjax_squeeze(const uint16_t* weights,
                                                                        Group* groups,
                                                                        int64_t count) {
+  uint8_t code_of[256];
   for (int64_t i = 0; i < count; ++i) {
-    if (!squeeze(weights + i * kGroupWeights, groups[i])) return false;
+    if (!squeeze(weights + i * kGroupWeights, i ? groups + i - 1 : nullptr, code_of, groups[i])) return false;
   }
   return true;
 }

@@ -20,10 +20,10 @@ PANEL = 32
 class Weights:
     """A matrix in the layout that `ops/_packing.py` gave it.
 
-    `matrix` is `[columns, inputs]` for XLA, or for the CPU kernel `[columns / 32, inputs / n, 32,
-    n]`, where n elements fill 32 bits; or that, squeezed into uint8 `[columns / 32, groups, bytes]`.
-    A gated matrix alternates gate and value columns: in two
-    halves if plain, in runs of 16 if packed. `bias` is float32 `[columns]`, in the same order.
+    `matrix` is `[columns, inputs]` for XLA. For the CPU kernel it is `[columns / 32, inputs / n,
+    32, n]`, where n elements fill 32 bits; or that, squeezed into uint8 `[columns / 32, groups,
+    bytes]`. A gated matrix alternates gate and value columns: in two halves if plain, in runs of 16
+    if packed. `bias` is float32 `[columns]`, in the same order.
     """
 
     matrix: jax.Array

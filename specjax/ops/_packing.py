@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,6 +15,7 @@ from specjax.ops._squeeze import GROUP_BYTES, GROUP_INPUTS, squeeze
 
 _HUGE_PAGE = 2 << 20
 _FEW = 8  # panels that are turned and squeezed at a time, while they are in the cache
+_THREADS = 8
 _REGION = 256 << 20
 
 
@@ -61,11 +64,13 @@ class Packer:
         # With narrower vectors a pass waits for arithmetic, which restoring would add to.
         if per_word == 2 and matrix.shape[1] % GROUP_INPUTS == 0 and instruction_set() == "avx512":
             squeezed = self._room((panels, 2 * steps // GROUP_INPUTS, GROUP_BYTES), np.uint8)
-            if all(
-                squeeze(np.ascontiguousarray(words[i : i + _FEW]), squeezed[i : i + _FEW])
-                for i in range(0, panels, _FEW)
-            ):
-                return self._taken(squeezed)
+
+            def squeeze_few(i: int) -> bool:
+                return squeeze(np.ascontiguousarray(words[i : i + _FEW]), squeezed[i : i + _FEW])
+
+            with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+                if all(pool.map(squeeze_few, range(0, panels, _FEW))):
+                    return self._taken(squeezed)
         packed = self._taken(self._room(words.shape, np.uint32))
         packed[...] = words
         return packed.view(self._dtype).reshape(panels, steps, PANEL, per_word)

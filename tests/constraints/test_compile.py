@@ -239,5 +239,5 @@ def test_a_build_that_would_not_end_is_stopped(model, monkeypatch):
 
 def test_a_missing_extra_is_named(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "outlines_core", None)
-    with pytest.raises(ModuleNotFoundError, match=r"specjax\[constraints\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"\[constraints\] extra"):
         constraints.regex("a", model)
