@@ -41,11 +41,13 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
   std::vector<int32_t> wanted;
   wanted.reserve(rows);
   for (int64_t row = 0; row < rows; ++row) {
-    if (live.typed_data()[row]) {
-      wanted.push_back(row);
-    } else if (zero_rest) {
+    if (live.typed_data()[row]) wanted.push_back(row);
+  }
+  if (zero_rest) {
+    parallel_for(workers_of(pool), rows, (rows - wanted.size()) * outputs / 8, [&](int64_t row) {
+      if (live.typed_data()[row]) return;
       std::memset(out->typed_data() + row * outputs, 0, outputs * sizeof(float));
-    }
+    });
   }
   kernels().linear(workers_of(pool),
                    {x.typed_data(), weights.untyped_data(), or_null(norm), or_null(bias),

@@ -22,8 +22,8 @@ from specjax.ops._linear import Weights, embed, linear
 # until arithmetic takes longer than reading the weights.
 _CPU_COSTS = {
     "avx512": Cost((1, 8, 12, 16, 24, 32, 64), (1.0, 1.11, 1.24, 1.46, 2.0, 2.6, 5.0)),
-    "avx2": Cost((1, 2, 4, 8, 32), (1.0, 1.05, 1.3, 2.3, 8.5)),
-    "portable": Cost((1, 2, 4, 32), (1.0, 1.5, 2.6, 19.0)),
+    "avx2": Cost((1, 2, 4, 8, 32), (1.0, 1.1, 1.55, 2.9, 11.0)),
+    "portable": Cost((1, 2, 4, 8), (1.0, 1.5, 2.8, 5.2)),
 }
 
 
