@@ -82,7 +82,8 @@ class Merge:
         if context.wants_probs:  # a merged tree is no sample of any one distribution
             context = dataclasses.replace(context, noise=None, wants_probs=False)
         root = jnp.zeros((len(context.text), 1), jnp.int32)
-        parts, pieces, size = [], [(root, root - 1, root == 0, root + jnp.float32(1))], 1
+        pieces: list[tuple[jax.Array, ...]] = [(root, root - 1, root == 0, root + jnp.float32(1))]
+        parts, size = [], 1
         for drafter, part in zip(self.drafters, state.parts, strict=True):
             part, proposal = drafter.propose(part, context)
             proposal = _proposals.checked(proposal, len(root), state.vocab_size, drafter.nodes)

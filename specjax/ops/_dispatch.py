@@ -28,7 +28,8 @@ def check_implementation(implementation: Implementation) -> None:
 @functools.cache
 def ffi_available() -> bool:
     """Whether `ffi` can run. Where it cannot and that costs speed, says so once."""
-    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms.split(","):
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
         return False
     reason = _native.why_missing()
     if reason is not None and jax.default_backend() == "cpu":
