@@ -25,7 +25,7 @@ GROUPS = ["chat", "translation", "summarization", "qa", "math_reasoning", "rag"]
 
 def main() -> None:
     plot, *files = sys.argv[1:]
-    figure, axes = plt.subplots(1, len(files), figsize=(9, 3.6), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, len(files), figsize=(8, 3.6), sharey=True, layout="constrained")
     for file, panel in zip(files, np.atleast_1d(axes), strict=True):
         results = json.loads(Path(file).read_text())
         groups = [p["category"] if p["category"] in GROUPS else "chat" for p in results["prompts"]]
