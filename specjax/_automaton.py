@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from specjax._protocols import Block, record, static
+from specjax._requests import bucket
 from specjax.ops._checks import is_traced, static_int
 from specjax.ops._indexing import take, within
 
@@ -194,9 +195,9 @@ def bind(
     if distinct and not len(eos):
         raise ValueError("a constraint needs eos_token_ids to end the output with, got none")
 
-    height = _bucket(1 + sum(len(automaton.table) for automaton in distinct), _FEWEST_STATES)
+    height = bucket(1 + sum(len(automaton.table) for automaton in distinct), _FEWEST_STATES)
     widest = max((automaton.table.shape[1] for automaton in distinct), default=0)
-    width = _bucket(_FIRST_CLASS + widest, _FEWEST_CLASSES)
+    width = bucket(_FIRST_CLASS + widest, _FEWEST_CLASSES)
     if height * width > _MAX_BATCH_CELLS:
         raise ValueError(
             f"these {len(distinct)} automata together need {height * width:,} table entries, past "
@@ -265,7 +266,3 @@ def _runs(automaton: Automaton, eos: np.ndarray) -> np.ndarray:
         states = np.where(tokens >= 0, automaton.table[states, automaton.classes[tokens]], -1)
         runs.append(tokens)
     return np.stack(runs, 1)
-
-
-def _bucket(size: int, smallest: int) -> int:
-    return max(smallest, 1 << (size - 1).bit_length())

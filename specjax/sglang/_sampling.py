@@ -6,19 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
+from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation, check_implementation
 from specjax.ops._draws import checked_uniforms, draw, probs_at, row_at
 from specjax.ops._indexing import Indices, follow, take, within
-from specjax.ops._tree import check_nodes
 from specjax.ops._tree_sampling import (
     checked_target_probs,
     checked_threshold,
     choose_children,
     without,
 )
-from specjax.ops._values import check_values, on_host
-from specjax.sglang._verify import Verified, _check_lists_end, _check_one_to_one
+from specjax.sglang._verify import Verified, checked_links
 
 
 def tree_speculative_sampling_target_only(
@@ -56,21 +54,10 @@ def tree_speculative_sampling_target_only(
     """
     check_implementation(implementation)
     arguments = Arguments()
-    tree = (
-        arguments.indices("candidates", candidates, "B N"),
-        arguments.indices("retrive_index", retrive_index, "B N"),
-        arguments.indices("retrive_next_token", retrive_next_token, "B N"),
-        arguments.indices("retrive_next_sibling", retrive_next_sibling, "B N"),
+    tree = checked_links(
+        arguments, candidates, retrive_index, retrive_next_token, retrive_next_sibling
     )
-    batch, nodes = tree[0].shape
-    check_nodes("candidates", nodes)
-    check_values("retrive_index", retrive_index, 0, batch * nodes - 1)
-    check_values("retrive_next_token", retrive_next_token, -1, nodes - 1)
-    check_values("retrive_next_sibling", retrive_next_sibling, -1, nodes - 1)
-    if not is_traced(retrive_index):
-        _check_one_to_one(on_host(retrive_index))
-    if not is_traced(retrive_next_sibling):
-        _check_lists_end(on_host(retrive_next_sibling))
+    batch = len(tree[0])
     return _sample(
         *tree,
         checked_uniforms(arguments, "uniform_samples", uniform_samples, "B N"),

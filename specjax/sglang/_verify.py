@@ -50,16 +50,35 @@ def verify_tree_greedy(
         accept_token_num: [B], the accepted drafts: one less than the tokens emitted.
     """
     arguments = Arguments()
-    arrays = (
+    tree = checked_links(
+        arguments, candidates, retrive_index, retrive_next_token, retrive_next_sibling
+    )
+    width = static_int("num_spec_step", num_spec_step, 1, MAX_NODES)
+    return dispatch(
+        implementation,
+        *tree,
+        arguments.indices("target_predict", target_predict, "B N"),
+        xla=functools.partial(_verify_xla, width=width),
+        ffi=functools.partial(_verify_ffi, width=width),
+    )
+
+
+def checked_links(
+    arguments: Arguments,
+    candidates: Indices,
+    retrive_index: Indices,
+    retrive_next_token: Indices,
+    retrive_next_sibling: Indices,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """A tree in SGLang's layout, as int32 [B, N]. Concrete links that are unsound raise."""
+    tree = (
         arguments.indices("candidates", candidates, "B N"),
         arguments.indices("retrive_index", retrive_index, "B N"),
         arguments.indices("retrive_next_token", retrive_next_token, "B N"),
         arguments.indices("retrive_next_sibling", retrive_next_sibling, "B N"),
-        arguments.indices("target_predict", target_predict, "B N"),
     )
-    batch, nodes = arrays[0].shape
+    batch, nodes = tree[0].shape
     check_nodes("candidates", nodes)
-    width = static_int("num_spec_step", num_spec_step, 1, MAX_NODES)
     check_values("retrive_index", retrive_index, 0, batch * nodes - 1)
     check_values("retrive_next_token", retrive_next_token, -1, nodes - 1)
     check_values("retrive_next_sibling", retrive_next_sibling, -1, nodes - 1)
@@ -67,12 +86,7 @@ def verify_tree_greedy(
         _check_one_to_one(on_host(retrive_index))
     if not is_traced(retrive_next_sibling):
         _check_lists_end(on_host(retrive_next_sibling))
-    return dispatch(
-        implementation,
-        *arrays,
-        xla=functools.partial(_verify_xla, width=width),
-        ffi=functools.partial(_verify_ffi, width=width),
-    )
+    return tree
 
 
 def _check_one_to_one(flat_index: np.ndarray) -> None:
