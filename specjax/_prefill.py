@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from specjax._ballot import Ballot
 from specjax._emit import emit
+from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
 from specjax._targets import chain, forward, forward_at, limit, logits_at
@@ -42,7 +43,7 @@ def _run_chunk(
 ) -> State:
     width, start, unread = chunk_width(target, *state.text.shape), state.committed, _unread(state)
     count = unread.clip(max=width)
-    block = chain(text_at(state.text, start, width), start, count)
+    block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1
     if drafter is not None and getattr(drafter, "reads_prompt_logits", True):
         output, cache = forward(target, state.cache, block)

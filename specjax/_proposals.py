@@ -1,9 +1,11 @@
 """Reading any drafter and its proposals, with neither taken on trust."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
-from specjax._protocols import Drafter, Proposal
+from specjax._protocols import Block, Drafter, Proposal
 from specjax._targets import check_pytree
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
 
@@ -14,10 +16,22 @@ def tree_shape(drafter: Drafter) -> tuple[int, int]:
         "drafter",
         drafter,
         ("init", "observe", "propose"),
-        ("nodes", "depth", "reads_prompt_logits"),
+        ("nodes", "depth", "reads_prompt_logits", "taps"),
     )
     nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
     return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
+
+
+def taps_of(drafter: Drafter | None) -> tuple[int, ...]:
+    taps = getattr(drafter, "taps", ())
+    if not isinstance(taps, tuple):
+        raise TypeError(f"the drafter's taps must be a tuple of integers, got {taps!r}")
+    return tuple(static_int("each of the drafter's taps", tap, 0) for tap in taps)
+
+
+def tapped(block: Block, drafter: Drafter | None) -> Block:
+    """The block, asking for the hidden states that the drafter reads."""
+    return dataclasses.replace(block, taps=taps_of(drafter))
 
 
 def checked(proposal: Proposal, batch: int, vocab_size: int, nodes: int | None = None) -> Proposal:

@@ -28,6 +28,9 @@ class Block:
         visible: bool [B, T, T], ancestors and self. Padding sees itself, so no row is empty.
         scored: int32 [B, R] or None. If set, only these nodes' logits will be read, and a target
             may return just those, as [B, R, V]. R is below T. A target may ignore it.
+        taps: static; the hidden states that the drafter wants in `Output.features`, numbered like
+            transformers' `hidden_states`: 0 is the embedding, i the output of the i-th layer, and
+            the last comes after the final norm.
     """
 
     tokens: jax.Array
@@ -37,6 +40,7 @@ class Block:
     valid: jax.Array
     visible: jax.Array
     scored: jax.Array | None = None
+    taps: tuple[int, ...] = static(())
 
     @classmethod
     def from_tree(
@@ -69,7 +73,13 @@ class Block:
 
 @record
 class Output:
-    """What a target computed: `logits` [B, T, V], and any hidden states for draft heads."""
+    """What a target computed.
+
+    Attributes:
+        logits: [B, T, V].
+        features: float32 [B, T, len(block.taps), H] if the block has taps: every node's hidden
+            states, also where only some nodes are `scored`.
+    """
 
     logits: jax.Array
     features: Any = None
@@ -195,9 +205,9 @@ class Pass:
 class Drafter(Protocol):
     """A source of drafts, as a pytree. Under the default rule it cannot change the output.
 
-    It may also state `depth`, the most drafts on one path, and `reads_prompt_logits = False`,
-    which spares the target most of the prompt's logits. If its state has a `memory` attribute,
-    that becomes `result.memory`.
+    It may also state `depth`, the most drafts on one path; `reads_prompt_logits = False`, which
+    spares the target most of the prompt's logits; and `taps`, the hidden states that it wants to be
+    shown (see `Block`). If its state has a `memory` attribute, that becomes `result.memory`.
     """
 
     @property

@@ -12,7 +12,7 @@ from specjax._ballot import Ballot
 from specjax._emit import emit
 from specjax._graft import SPARE_NODES, graft
 from specjax._pace import tree_sizes
-from specjax._proposals import checked
+from specjax._proposals import checked, tapped
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._sampling.processors import read_bitmask
 from specjax._state import Info, State
@@ -93,6 +93,7 @@ def _run(
     draft_probs: jax.Array | None,
     bitmask: jax.Array | None,
 ) -> tuple[State, Info]:
+    block = tapped(block, drafter)
     output, cache = forward(target, state.cache, block)
     ballot = Ballot(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
     accepted, own_tokens = state.rule._accept(ballot)

@@ -92,7 +92,23 @@ def forward(target: Target, cache: Any, block: Block) -> tuple[Output, Any]:
         )
     if not jnp.issubdtype(logits.dtype, jnp.floating):
         raise TypeError(f"a target's logits must hold floats, got {logits.dtype}")
+    if block.taps:
+        _check_features(target, result[0].features, block)
     return result
+
+
+def _check_features(target: Target, features: Any, block: Block) -> None:
+    if features is None:
+        raise TypeError(
+            f"the drafter reads the hidden states {block.taps}, but {type(target).__name__} returns"
+            " no features: a target must answer Block.taps with Output.features"
+        )
+    (batch, nodes), shape = block.tokens.shape, list(getattr(features, "shape", ()))
+    if shape[:-1] != [batch, nodes, len(block.taps)]:
+        raise ValueError(
+            f"a target's features must have shape [B={batch}, T={nodes}, taps={len(block.taps)},"
+            f" H], got {shape}"
+        )
 
 
 def forward_at(

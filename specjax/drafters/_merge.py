@@ -64,6 +64,10 @@ class Merge:
     def reads_prompt_logits(self) -> bool:
         return any(getattr(drafter, "reads_prompt_logits", True) for drafter in self.drafters)
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(sorted({tap for d in self.drafters for tap in _proposals.taps_of(d)}))
+
     def init(self, setup: Setup) -> _State:
         memories = (None,) * len(self.drafters) if setup.memory is None else setup.memory
         if not isinstance(memories, tuple) or len(memories) != len(self.drafters):
@@ -76,7 +80,8 @@ class Merge:
 
     def observe(self, state: _State, seen: Pass) -> _State:
         pairs = zip(self.drafters, state.parts, strict=True)
-        return dataclasses.replace(state, parts=tuple(d.observe(part, seen) for d, part in pairs))
+        parts = tuple(d.observe(part, _with_own_taps(seen, d)) for d, part in pairs)
+        return dataclasses.replace(state, parts=parts)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         if context.wants_probs:  # a merged tree is no sample of any one distribution
@@ -95,6 +100,15 @@ class Merge:
         return dataclasses.replace(state, parts=tuple(parts)), _best(
             tokens, tree, chances, self.nodes
         )
+
+
+def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
+    block = _proposals.tapped(seen.block, drafter)
+    if not block.taps:
+        return seen
+    features = [seen.output.features[:, :, seen.block.taps.index(tap)] for tap in block.taps]
+    output = dataclasses.replace(seen.output, features=jnp.stack(features, 2))
+    return dataclasses.replace(seen, block=block, output=output)
 
 
 def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, ...]:
