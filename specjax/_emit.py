@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,36 @@ import jax.numpy as jnp
 from specjax import ops
 from specjax._ballot import DEAD_END, NO_PATH, UNSOUND, Ballot
 from specjax._logprobs import Logprobs
+from specjax._protocols import Block
 from specjax._state import State
 from specjax._status import Status
 from specjax._stops import first_stop
 from specjax._targets import logits_at
 from specjax.ops._indexing import take
+
+
+class Verdict(NamedTuple):
+    """What a round emitted, in the forms that its last stages read."""
+
+    kept: ops.Accepted
+    committed: jax.Array  # `kept.path`, no wider than the block that was run
+    last_node: jax.Array  # int32 [B, 1]: the end of that path, or -1
+    own_token: jax.Array  # int32 [B]: the last token before any teacher forcing, or -1
+
+
+def settle(ballot: Ballot, tree: Block) -> tuple[State, Verdict]:
+    """Judges a round's pass, which ran a prefix of `tree`, emits, and counts what happened."""
+    accepted, own_tokens = ballot.state.rule._accept(ballot)
+    state, kept = emit(ballot, accepted, own_tokens)
+    state = dataclasses.replace(
+        state,
+        committed=state.committed + kept.count,
+        pace=state.pace and state.pace.after(kept.tokens[:, 0]),
+        rounds=state.rounds + tree.valid[:, 0],
+        proposed=state.proposed + tree.valid[:, 1:].sum(1, dtype=jnp.int32),
+    )
+    last, committed = kept.count[:, None] - 1, kept.path[:, : ballot.block.valid.shape[1]]
+    return state, Verdict(kept, committed, take(kept.path, last), take(own_tokens, last)[:, 0])
 
 
 def room(state: State) -> jax.Array:

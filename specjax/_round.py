@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from specjax import _screen
 from specjax._ballot import Ballot
-from specjax._emit import emit
+from specjax._emit import settle
 from specjax._graft import SPARE_NODES, graft
 from specjax._pace import tree_sizes
 from specjax._proposals import checked, tapped
@@ -17,7 +17,6 @@ from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._sampling.processors import read_bitmask
 from specjax._state import Info, State
 from specjax._targets import forward, logits_at
-from specjax.ops._indexing import take
 
 _NO_TREE: Any = None  # until `verify` puts the whole tree in the info of a prefix
 
@@ -27,22 +26,15 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
 
     Compile it with `jax.jit(specjax.step, donate_argnums=2)`, which updates the cache in place.
     """
-    state, proposal = propose(target, drafter, state)
-    return verify(target, drafter, state, proposal)
+    state, proposal = _draft(target, drafter, state)
+    state, block, size = _screen.paced(target, state, proposal)
+    return _run_tree(target, drafter, state, proposal, block, size)
 
 
 def propose(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for a tree, and marks as valid the part that is sound and worth running."""
-    _check_drafter(drafter, state)
-    state, proposal = _draft(drafter, state)
-    if state.grafts:
-        proposal = _graft(state, proposal)
-    proposal, _ = _screen.fitted(proposal, target, state)
-    block = _screen.screened(state, proposal)
-    if state.pace is not None:
-        pace, size = state.pace.choose(target, block, proposal.chances)
-        block = _screen.pruned(block, jnp.arange(block.valid.shape[1])[None] < size)
-        state = dataclasses.replace(state, pace=pace)
+    state, proposal = _draft(target, drafter, state)
+    state, block, _ = _screen.paced(target, state, proposal)
     return state, _screen.of_block(block, proposal)
 
 
@@ -74,45 +66,55 @@ def verify(
         bitmask = read_bitmask(bitmask, "B N W", state.vocab_size, B=batch, N=nodes)
     proposal, bitmask = _screen.fitted(proposal, target, state, bitmask)
     block = _screen.screened(state, proposal)
-    tree = _screen.of_block(block, proposal)
+    size = _screen.smallest_size(target, state, block)
+    return _run_tree(target, drafter, state, proposal, block, size, bitmask)
 
-    def run(size: int, state: State) -> tuple[State, Info]:
-        probs, mask = jax.tree.map(lambda field: field[:, :size], (tree.probs, bitmask))
-        return _run(target, drafter, state, _screen.prefix(block, size), probs, mask)
 
-    sizes = (nodes,) if state.pace is None else tree_sizes(target, nodes)
-    state, info = _at_smallest_size(sizes, block.valid, run, state)
-    return state, dataclasses.replace(info, tree=tree)
+def _run_tree(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    proposal: Proposal,
+    tree: Block,
+    size: jax.Array | None,
+    bitmask: jax.Array | None = None,
+) -> tuple[State, Info]:
+    """Runs a screened tree: all of it, or the prefix that `size` picks among `tree_sizes`."""
+
+    def run(nodes: int, state: State) -> tuple[State, Info]:
+        probs, mask = jax.tree.map(lambda field: field[:, :nodes], (proposal.probs, bitmask))
+        return _run(target, drafter, state, tree, nodes, probs, mask)
+
+    nodes = tree.valid.shape[1]
+    if size is None:
+        state, info = run(nodes, state)
+    else:
+        state, info = _switch(size, tree_sizes(target, nodes), run, state)
+    return state, dataclasses.replace(info, tree=_screen.of_block(tree, proposal))
 
 
 def _run(
     target: Target,
     drafter: Drafter | None,
     state: State,
-    block: Block,
+    tree: Block,
+    nodes: int,
     draft_probs: jax.Array | None,
     bitmask: jax.Array | None,
 ) -> tuple[State, Info]:
-    block = tapped(block, drafter)
-    output, cache = forward(target, state.cache, block)
+    block = tapped(_screen.prefix(tree, nodes), drafter)
+    with jax.named_scope("target"):
+        output, cache = forward(target, state.cache, block)
     ballot = Ballot(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
-    accepted, own_tokens = state.rule._accept(ballot)
-    state, (tokens, count, path) = emit(ballot, accepted, own_tokens)
-    nodes = block.valid.shape[1]
-    cache = target.commit(cache, block, path[:, :nodes], count)
-    seen = Pass(block, output, path[:, :nodes], count, tokens[:, :nodes], state.text, prompt=False)
-    state = dataclasses.replace(
-        state,
-        cache=cache,
-        draft=None if drafter is None else drafter.observe(state.draft, seen),
-        committed=state.committed + count,
-        pace=state.pace and state.pace.after(tokens[:, 0]),
-        rounds=state.rounds + block.valid[:, 0],
-        proposed=state.proposed + block.valid[:, 1:].sum(1, dtype=jnp.int32),
-    )
-    last = count[:, None] - 1
-    logits = logits_at(output.logits, take(path, last))[:, 0].astype(jnp.float32)
-    return state, Info(tokens, count, path, _NO_TREE, logits, take(own_tokens, last)[:, 0])
+    state, verdict = settle(ballot, tree)
+    (tokens, count, path), committed = verdict.kept, verdict.committed
+    cache = target.commit(cache, block, committed, count)
+    seen = Pass(block, output, committed, count, tokens[:, :nodes], state.text, prompt=False)
+    with jax.named_scope("drafter"):
+        draft = None if drafter is None else drafter.observe(state.draft, seen)
+    state = dataclasses.replace(state, cache=cache, draft=draft)
+    logits = logits_at(output.logits, verdict.last_node)[:, 0].astype(jnp.float32)
+    return state, Info(tokens, count, path, _NO_TREE, logits, verdict.own_token)
 
 
 def _check_drafter(drafter: Drafter | None, state: State) -> None:
@@ -120,14 +122,23 @@ def _check_drafter(drafter: Drafter | None, state: State) -> None:
         raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
 
 
-def _draft(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
+def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
+    _check_drafter(drafter, state)
+    state, proposal = _ask(drafter, state)
+    if state.grafts:
+        proposal = _graft(state, proposal)
+    return state, _screen.fitted(proposal, target, state)[0]
+
+
+def _ask(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     if drafter is None:
         root = jnp.zeros((len(state.status), 1), jnp.int32)
         return state, Proposal(root, root, root == 0)
     wanted = state.running if state.pace is None else state.running & state.pace.drafting
     noise = state.rule._drafter_noise(state)
     context = Context(state.text, state.lengths, wanted, noise, state.rule._judges_chains)
-    draft, proposal = drafter.propose(state.draft, context)
+    with jax.named_scope("drafter"):
+        draft, proposal = drafter.propose(state.draft, context)
     proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
     proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
     return dataclasses.replace(state, draft=draft), proposal
@@ -139,18 +150,15 @@ def _graft(state: State, proposal: Proposal) -> Proposal:
     return graft(state.constraint, _screen.screened(state, proposal), proposal.chances)
 
 
-def _at_smallest_size(
+def _switch(
+    chosen: jax.Array,
     sizes: tuple[int, ...],
-    valid: jax.Array,
     run: Callable[[int, State], tuple[State, Info]],
     state: State,
 ) -> tuple[State, Info]:
     """A switch, as loops that run once or not at all: XLA copies a cache around a switch."""
-    if len(sizes) == 1:
-        return run(sizes[0], state)
-    chosen = sum(valid[:, size:].any().astype(jnp.int32) for size in sizes[:-1])
-    tokens = jnp.full((len(valid), state.max_depth + 1), -1, jnp.int32)
-    logits = jnp.zeros((len(valid), state.vocab_size), jnp.float32)
+    tokens = jnp.full((len(state.status), state.max_depth + 1), -1, jnp.int32)
+    logits = jnp.zeros((len(state.status), state.vocab_size), jnp.float32)
     outcome = state, Info(tokens, tokens[:, 0], tokens, _NO_TREE, logits, tokens[:, 0])
     for i, size in enumerate(sizes):
         _, outcome = jax.lax.while_loop(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._emit import room
+from specjax._pace import tree_sizes
 from specjax._protocols import Block, Proposal, Target, text_at
 from specjax._state import State
 from specjax.ops._indexing import first_true, follow, within
@@ -60,6 +61,26 @@ def screened(state: State, proposal: Proposal) -> Block:
     )
     levels = room(state).clip(max=state.max_depth + 1)
     return pruned(block, block.depths < levels[:, None])
+
+
+def paced(
+    target: Target, state: State, proposal: Proposal
+) -> tuple[State, Block, jax.Array | None]:
+    """The screened tree, less the nodes that are not expected to pay; and its `smallest_size`."""
+    block = screened(state, proposal)
+    if state.pace is not None:
+        pace, nodes = state.pace.choose(target, block, proposal.chances)
+        block = pruned(block, jnp.arange(block.valid.shape[1])[None] < nodes)
+        state = dataclasses.replace(state, pace=pace)
+    return state, block, smallest_size(target, state, block)
+
+
+def smallest_size(target: Target, state: State, block: Block) -> jax.Array | None:
+    """int32 []: the first of `tree_sizes` to hold every valid node. None if there is no choice."""
+    sizes = tree_sizes(target, block.valid.shape[1])
+    if state.pace is None or len(sizes) == 1:
+        return None
+    return jnp.stack([block.valid[:, size:].any() for size in sizes[:-1]]).sum(dtype=jnp.int32)
 
 
 def pruned(block: Block, keep: jax.Array) -> Block:
