@@ -57,6 +57,7 @@ def emit(
         ops.write_kv, start=state.lengths, implementation=state.implementation
     )
     drafts = jnp.minimum(kept.count, accepted.count - 1)
+    offset = jnp.arange(state.text.shape[1], dtype=jnp.int32)[None] - state.lengths[:, None]
     state = dataclasses.replace(
         state,
         text=append(state.text, kept.tokens),
@@ -66,6 +67,7 @@ def emit(
         logprobs=state.logprobs and _with_logprobs(ballot, state.logprobs, kept),
         accepted_by_depth=state.accepted_by_depth
         + (jnp.arange(state.max_depth)[None] < drafts[:, None]),
+        drafted=jnp.where(offset < 0, state.drafted, offset < drafts[:, None]),
     )
     return end(state, reasons), kept
 

@@ -126,6 +126,7 @@ def _allocate(
         rounds=zeros,
         proposed=zeros,
         accepted_by_depth=jnp.zeros((batch, depth), jnp.int32),
+        drafted=jnp.zeros(text.shape, bool),
         vocab_size=setup.vocab_size,
         nodes=nodes,
         grafts=bool(choices.graft),

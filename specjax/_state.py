@@ -30,6 +30,7 @@ class Result:
         rounds: int32 [B], target passes after the prompt.
         proposed: int32 [B], drafts that the target ran.
         accepted_by_depth: int32 [B, A - 1], drafts that were emitted; column 0 is depth 1.
+        drafted: bool, like `tokens`: true for an accepted draft, false for the target's own token.
         memory: what the drafter has learned, for the `memory` argument of a later call; or None.
         logprobs: float32, like `tokens`, then 0. These three are None unless asked for.
         top_tokens: int32 [B, max_new_tokens, k], the likeliest tokens; -1 where there are none.
@@ -43,6 +44,7 @@ class Result:
     rounds: jax.Array
     proposed: jax.Array
     accepted_by_depth: jax.Array
+    drafted: jax.Array
     memory: Any
     logprobs: jax.Array | None = None
     top_tokens: jax.Array | None = None
@@ -111,6 +113,7 @@ class State:
     rounds: jax.Array
     proposed: jax.Array
     accepted_by_depth: jax.Array
+    drafted: jax.Array  # bool, like `text`
     vocab_size: int = static()
     nodes: int = static()  # the most that a round runs
     drafter_name: str = static()
@@ -154,8 +157,9 @@ class State:
             )
 
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
-        copies = _copied((*counts, getattr(self.draft, "memory", None)))
-        result = Result(output(self.text, -1), jax.device_put(end - first), *copies)
+        copies, memory = _copied((counts, getattr(self.draft, "memory", None)))
+        tokens, drafted = output(self.text, -1), output(self.drafted, False)
+        result = Result(tokens, jax.device_put(end - first), *copies, drafted, memory)
         if self.own_text is not None:
             result = dataclasses.replace(result, own_tokens=output(self.own_text, -1))
         if self.logprobs is None:
