@@ -34,13 +34,25 @@ __all__ = [
     "verify",
 ]
 
+_SUBMODULES = (
+    "constraints",
+    "debug",
+    "drafters",
+    "models",
+    "ops",
+    "pictures",
+    "rules",
+    "testing",
+    "text",
+)
+
 if TYPE_CHECKING:
     from specjax import constraints, debug, drafters, ops, rules
     from specjax._api import *
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.
     def __getattr__(name: str) -> Any:
-        if name in ("constraints", "debug", "drafters", "models", "ops", "rules", "text"):
+        if name in _SUBMODULES:
             return importlib.import_module(f"specjax.{name}")
         if name in __all__:
             return getattr(importlib.import_module("specjax._api"), name)

@@ -1,0 +1,1 @@
+"""Pictures of rounds and results: HTML in a notebook, text in a terminal."""
