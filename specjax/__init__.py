@@ -29,6 +29,8 @@ __all__ = [
     "ops",
     "propose",
     "rules",
+    "scan_path",
+    "scan_tree",
     "step",
     "tune",
     "verify",

@@ -4,6 +4,7 @@
 from specjax._generate import generate, init
 from specjax._pace import Cost
 from specjax._protocols import Block, Context, Drafter, Output, Pass, Proposal, Setup, Target
+from specjax._recurrent import scan_path, scan_tree
 from specjax._round import propose, step, verify
 from specjax._sampling.noise import Noise as Noise
 from specjax._sampling.options import Sampling as Sampling
