@@ -1,5 +1,7 @@
 import pytest
 
+pytest_plugins = ["pallas_plugin"]
+
 
 @pytest.fixture(params=["xla", "ffi"])
 def implementation(request):

@@ -2,7 +2,8 @@
 
 B is the number of requests, N a tree's nodes, root included, and A the most tokens that a round
 emits. Indices go in as any integer type and come out as int32, with -1 for none. Every function
-takes `implementation`: "xla", "ffi" (C++, on CPUs), or None for the faster of them.
+takes `implementation`: "xla", "ffi" (C++, on CPUs), "pallas" (on NVIDIA GPUs), or None, which is
+"ffi" on a CPU and "xla" elsewhere.
 """
 
 from specjax.ops._expand import Beam, grow_beam, start_beam

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import jax
 
 from specjax.ops import _native
+from specjax.ops._pallas import support
 
 Implementation = Literal["xla", "ffi", "pallas"] | None
 T = TypeVar("T")
@@ -19,8 +20,8 @@ def check_implementation(implementation: Implementation) -> None:
         raise ValueError(
             f"implementation must be 'xla', 'ffi', 'pallas' or None, got {implementation!r}"
         )
-    if implementation == "pallas":
-        raise ValueError("implementation='pallas' has no kernels in this version; use 'xla'")
+    if implementation == "pallas" and (reason := support.why_unavailable()):
+        raise RuntimeError(f"specjax cannot run implementation='pallas': {reason}")
     if implementation == "ffi":
         _native.library()
 
@@ -38,10 +39,20 @@ def ffi_available() -> bool:
 
 
 def dispatch(
-    implementation: Implementation, *arguments: Any, xla: Callable[..., T], ffi: Callable[..., T]
+    implementation: Implementation,
+    *arguments: Any,
+    xla: Callable[..., T],
+    ffi: Callable[..., T],
+    pallas: Callable[..., T] | None = None,
 ) -> T:
-    """Runs the named implementation; for None, `ffi` when compiling for a CPU and else `xla`."""
+    """Runs the named implementation; for None, `ffi` when compiling for a CPU and else `xla`.
+
+    An operation that XLA does well on a GPU, such as a matmul, has no kernel, and its XLA code is
+    its `pallas` implementation too.
+    """
     check_implementation(implementation)
+    if implementation == "pallas":
+        return (pallas or xla)(*arguments)
     if implementation == "ffi":
         return ffi(*arguments)
     if implementation == "xla" or not ffi_available():

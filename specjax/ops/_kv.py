@@ -11,6 +11,7 @@ from specjax.ops import _native
 from specjax.ops._checks import Arguments, static_int
 from specjax.ops._dispatch import Implementation, check_implementation, dispatch
 from specjax.ops._indexing import Indices, within
+from specjax.ops._pallas import kv as kernels
 
 Cache = TypeVar("Cache")
 
@@ -50,6 +51,7 @@ def write_kv(
             start,
             xla=functools.partial(_write_xla, axis=slot_axis),
             ffi=functools.partial(_update_ffi, "write_kv", axis=slot_axis),
+            pallas=functools.partial(kernels.write_kv, axis=slot_axis),
         )
 
     return jax.tree.map(write, cache, rows)
@@ -94,6 +96,7 @@ def commit_kv(
             count,
             xla=functools.partial(_commit_xla, axis=slot_axis),
             ffi=functools.partial(_update_ffi, "commit_kv", axis=slot_axis),
+            pallas=functools.partial(kernels.commit_kv, axis=slot_axis),
         )
 
     return jax.tree.map(commit, cache)
@@ -121,11 +124,15 @@ def _checked_rows(rows: jax.Array, leaf: jax.Array, axis: int) -> jax.Array:
 
 
 def _supported(implementation: Implementation, leaf: jax.Array) -> Implementation:
-    """The C++ moves whole bytes, and XLA packs narrower elements."""
+    """Kernels move whole bytes, and XLA packs narrower elements."""
+    if implementation == "pallas" and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        raise TypeError(f"implementation='pallas' needs a cache of real numbers, got {leaf.dtype}")
     if leaf.dtype == bool or jax.dtypes.itemsize_bits(leaf.dtype) >= 8:
         return implementation
-    if implementation == "ffi":
-        raise TypeError(f"implementation='ffi' needs a cache of whole bytes, got {leaf.dtype}")
+    if implementation in ("ffi", "pallas"):
+        raise TypeError(
+            f"implementation={implementation!r} needs a cache of whole bytes, got {leaf.dtype}"
+        )
     return "xla"
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from specjax.ops import _native
 from specjax.ops._dispatch import Implementation, dispatch
+from specjax.ops._pallas import ranking as kernels
 
 
 def argmax(
@@ -16,7 +17,13 @@ def argmax(
 
     It is -1 for a row that is not `live`, holds a NaN, or has no finite logit.
     """
-    best = dispatch(implementation, *_rows(logits, live), xla=_argmax_xla, ffi=_argmax_ffi)
+    best = dispatch(
+        implementation,
+        *_rows(logits, live),
+        xla=_argmax_xla,
+        ffi=_argmax_ffi,
+        pallas=kernels.argmax,
+    )
     return best.reshape(live.shape)
 
 

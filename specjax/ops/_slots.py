@@ -9,6 +9,7 @@ from specjax.ops import _native
 from specjax.ops._checks import Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take
+from specjax.ops._pallas import slots as kernels
 from specjax.ops._values import check_ranges, check_values, on_host
 
 
@@ -39,7 +40,13 @@ def write_slots(
     check_values("slots", slots)
     ranges = _ranges(arguments, rows, start, count, written=True)
     return dispatch(
-        implementation, checked_table, *ranges, checked_slots, xla=_write_xla, ffi=_write_ffi
+        implementation,
+        checked_table,
+        *ranges,
+        checked_slots,
+        xla=_write_xla,
+        ffi=_write_ffi,
+        pallas=kernels.write_slots,
     )
 
 
@@ -85,7 +92,9 @@ def accepted_slots(
     slots = arguments.indices("slots", slots, "B N")
     nodes = arguments.indices("path", path, "B A")
     check_values("path", path, -1, slots.shape[1] - 1)
-    return dispatch(implementation, slots, nodes, xla=take, ffi=_take_ffi)
+    return dispatch(
+        implementation, slots, nodes, xla=take, ffi=_take_ffi, pallas=kernels.accepted_slots
+    )
 
 
 def _ranges(
@@ -112,6 +121,7 @@ def read_ranges(implementation: Implementation, *arrays: jax.Array, size: int) -
         *arrays,
         xla=functools.partial(_read_xla, size=size),
         ffi=functools.partial(_read_ffi, size=size),
+        pallas=functools.partial(kernels.read_slots, size=size),
     )
 
 

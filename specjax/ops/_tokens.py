@@ -7,6 +7,7 @@ from specjax.ops import _native
 from specjax.ops._checks import Arguments
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take
+from specjax.ops._pallas import tokens as kernels
 from specjax.ops._values import check_values
 
 
@@ -46,12 +47,22 @@ def shift_tokens(
     checked_count = arguments.indices("count", count, "B")
     last = arguments.indices("last", last, "B")
     check_values("count", count, 0, tokens.shape[1])
-    return dispatch(implementation, tokens, checked_count, last, xla=_shift_xla, ffi=_shift_ffi)
+    return dispatch(
+        implementation,
+        tokens,
+        checked_count,
+        last,
+        xla=_shift_xla,
+        ffi=_shift_ffi,
+        pallas=kernels.shift_tokens,
+    )
 
 
 def last_tokens(implementation: Implementation, tokens: jax.Array, count: jax.Array) -> jax.Array:
     """`pending_tokens` for arguments that have been checked."""
-    return dispatch(implementation, tokens, count, xla=_last_xla, ffi=_last_ffi)
+    return dispatch(
+        implementation, tokens, count, xla=_last_xla, ffi=_last_ffi, pallas=kernels.pending_tokens
+    )
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from specjax.ops import _native
 from specjax.ops._checks import MAX_NODES, Arguments
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, first_true, ints
+from specjax.ops._pallas import tree as kernels
 
 
 class Tree(NamedTuple):
@@ -50,7 +51,14 @@ def build_tree(
     if valid is None:
         valid = jnp.ones(parents.shape, bool)
     valid = arguments.flags("valid", valid, "B N")
-    return dispatch(implementation, parents, valid, xla=_build_tree_xla, ffi=_build_tree_ffi)
+    return dispatch(
+        implementation,
+        parents,
+        valid,
+        xla=_build_tree_xla,
+        ffi=_build_tree_ffi,
+        pallas=lambda *arrays: Tree(*kernels.build_tree(*arrays)),
+    )
 
 
 def parents_from_mask(visible: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
@@ -64,7 +72,13 @@ def parents_from_mask(visible: ArrayLike, *, implementation: Implementation = No
     """
     visible = Arguments().flags("visible", visible, "B N N")
     check_nodes("visible", visible.shape[1])
-    return dispatch(implementation, visible, xla=last_seen, ffi=_parents_from_mask_ffi)
+    return dispatch(
+        implementation,
+        visible,
+        xla=last_seen,
+        ffi=_parents_from_mask_ffi,
+        pallas=kernels.parents_from_mask,
+    )
 
 
 def check_nodes(name: str, nodes: int) -> None:

@@ -11,6 +11,7 @@ from specjax.ops import _native
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, first_true, follow, ints, take
+from specjax.ops._pallas import verify as kernels
 from specjax.ops._tree import check_nodes
 
 
@@ -66,6 +67,7 @@ def verify_greedy(
         arguments.flags("forced", forced, "B N"),
         xla=functools.partial(_verify_xla, width=width),
         ffi=functools.partial(_verify_ffi, width=width),
+        pallas=lambda *arrays: Accepted(*kernels.verify_greedy(*arrays, width=width)),
     )
 
 
@@ -143,6 +145,7 @@ def truncate(
         arguments.indices("eos_token_ids", eos_token_ids, "E"),
         xla=_truncate_xla,
         ffi=_truncate_ffi,
+        pallas=_truncate_pallas,
     )
 
 
@@ -164,4 +167,9 @@ def _truncate_ffi(tokens: jax.Array, *rest: jax.Array) -> tuple[Accepted, jax.Ar
     flag = jax.ShapeDtypeStruct((batch,), bool)
     results = ints(batch, width), ints(batch), ints(batch, width), flag
     *accepted, hit_eos = _native.call("truncate", results, tokens, *rest)
+    return Accepted(*accepted), hit_eos
+
+
+def _truncate_pallas(*arrays: jax.Array) -> tuple[Accepted, jax.Array]:
+    accepted, hit_eos = kernels.truncate(*arrays)
     return Accepted(*accepted), hit_eos

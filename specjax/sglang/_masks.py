@@ -13,7 +13,7 @@ from specjax.ops._indexing import Indices, packed_bounds
 from specjax.ops._values import on_host
 
 FULL_MASK, QLEN_ONLY, QLEN_ONLY_BITPACKING = range(3)
-MAX_MASK_SIZE = INT32.max - MAX_NODES
+MAX_LENGTH = MAX_MASK_SIZE = INT32.max - MAX_NODES
 
 
 def checked_mask_size(

@@ -10,8 +10,10 @@ from specjax.ops import _native
 from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, packed_bounds, take
+from specjax.ops._pallas import slots as kernels
 from specjax.ops._slots import load, read_ranges, store
 from specjax.ops._values import check_ranges, check_values, on_host
+from specjax.sglang import _pallas
 
 
 def assign_req_to_token_pool(
@@ -39,7 +41,9 @@ def assign_req_to_token_pool(
     check_values("out_cache_loc", out_cache_loc)
     ranges = req_pool_indices, start_offset, end_offset
     arrays = _ranges(req_to_token, *ranges, len(slots), written=True)
-    return dispatch(implementation, *arrays, slots, xla=_write_xla, ffi=_write_ffi)
+    return dispatch(
+        implementation, *arrays, slots, xla=_write_xla, ffi=_write_ffi, pallas=_write_pallas
+    )
 
 
 def assign_extend_cache_locs(
@@ -62,6 +66,7 @@ def assign_extend_cache_locs(
         *arrays,
         xla=functools.partial(_read_xla, size=size),
         ffi=lambda *arrays: _native.call("sglang_read_slots", ints(size), *arrays),
+        pallas=functools.partial(_read_pallas, size=size),
     )
 
 
@@ -105,6 +110,7 @@ def build_draft_decode_metadata(
         *_branches(req_to_token, req_pool_indices, seq_lens, topk, num_steps),
         xla=functools.partial(_branch_rows_xla, topk=topk, steps=num_steps),
         ffi=functools.partial(_branch_rows_ffi, topk=topk, steps=num_steps),
+        pallas=functools.partial(_pallas.branch_rows, topk=topk, steps=num_steps),
     )
 
 
@@ -146,12 +152,17 @@ def _branches(
     return arrays
 
 
+def _bounds(start: jax.Array, end: jax.Array, size: int) -> jax.Array:
+    """Where each range begins among `size` packed entries, then where the last one ends."""
+    lengths = jnp.where(end > start, end.astype(jnp.uint32) - start.astype(jnp.uint32), 0)
+    return packed_bounds(lengths, size)
+
+
 def _cells(
     rows: jax.Array, start: jax.Array, end: jax.Array, size: int
 ) -> tuple[jax.Array, jax.Array]:
     """The row and column of each of `size` packed entries; the row is -1 after the last range."""
-    lengths = jnp.where(end > start, end.astype(jnp.uint32) - start.astype(jnp.uint32), 0)
-    bounds = packed_bounds(lengths, size)
+    bounds = _bounds(start, end, size)
     boundaries = jnp.zeros(size, jnp.int32).at[bounds[1:]].add(1, mode="drop")
     request = jnp.cumsum(boundaries, dtype=jnp.int32)
     step = jnp.arange(size, dtype=jnp.int32) - take(bounds, request)
@@ -167,6 +178,22 @@ def _write_xla(
 
 def _write_ffi(table: jax.Array, *rest: jax.Array) -> jax.Array:
     return _native.call("sglang_write_slots", ints(*table.shape), table, *rest, in_place={0: 0})
+
+
+@jax.jit
+def _write_pallas(
+    table: jax.Array, rows: jax.Array, start: jax.Array, end: jax.Array, slots: jax.Array
+) -> jax.Array:
+    bounds = _bounds(start, end, len(slots))
+    return kernels.write_ranges(table, rows, start, jnp.diff(bounds), bounds[:-1], slots=slots)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _read_pallas(
+    table: jax.Array, rows: jax.Array, start: jax.Array, end: jax.Array, size: int
+) -> jax.Array:
+    bounds = _bounds(start, end, size)
+    return kernels.read_ranges(table, rows, start, jnp.diff(bounds), bounds[:-1], size=size)
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -11,6 +11,7 @@ from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take
 from specjax.ops._tokens import last_tokens
 from specjax.ops._values import check_disjoint, check_values, on_host
+from specjax.sglang import _pallas
 
 
 def fill_bonus_tokens(
@@ -56,6 +57,7 @@ def fill_accept_out_cache_loc(
         slots,
         xla=functools.partial(_accepted_xla, size=length),
         ffi=lambda *arrays: _native.call("sglang_accepted_slots", ints(length), *arrays),
+        pallas=functools.partial(_pallas.accepted_slots, size=length),
     )
 
 
@@ -90,7 +92,17 @@ def rotate_input_ids(
         at = arguments.indices("select_index", select_index, "B")
     if not is_traced((extend_start_loc, extend_seq_lens)):
         _check_segments(len(tokens), extend_start_loc, extend_seq_lens, select_index)
-    return dispatch(implementation, tokens, start, count, new, at, xla=_rotate_xla, ffi=_rotate_ffi)
+    return dispatch(
+        implementation,
+        tokens,
+        start,
+        count,
+        new,
+        at,
+        xla=_rotate_xla,
+        ffi=_rotate_ffi,
+        pallas=_pallas.rotate,
+    )
 
 
 def _check_segments(size: int, start: Indices, count: Indices, at: Indices | None) -> None:

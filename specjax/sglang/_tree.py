@@ -9,15 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from specjax.ops import _native
-from specjax.ops._checks import INT32, MAX_NODES, Arguments, static_int
+from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, first_true, ints, take, within
 from specjax.ops._tree import climb, first_children, last_seen, next_siblings
 from specjax.ops._values import check_values
+from specjax.sglang import _pallas
 from specjax.sglang._expand import count_candidates
-from specjax.sglang._masks import checked_mask_size, lay_out
-
-MAX_LENGTH = INT32.max - MAX_NODES
+from specjax.sglang._masks import MAX_LENGTH, checked_mask_size, lay_out
 
 
 class TreeIndices(NamedTuple):
@@ -88,6 +87,7 @@ def build_tree_kernel_efficient(
         lengths,
         xla=functools.partial(_build_xla, topk=topk, depth=depth),
         ffi=functools.partial(_build_ffi, topk=topk, depth=depth),
+        pallas=functools.partial(_pallas.build_tree, topk=topk, depth=depth),
     )
     return BuiltTree(lay_out(blocks, lengths, mode, size, implementation), *indices)
 
@@ -113,7 +113,14 @@ def reconstruct_indices_from_tree_mask(
     mask = arguments.flags("tree_mask", tree_mask, str(len(lengths) * nodes * nodes))
     check_values("verified_seq_len", verified_seq_len, 0, MAX_LENGTH)
     blocks = mask.reshape(len(lengths), nodes, nodes)
-    return dispatch(implementation, blocks, lengths, xla=_reconstruct_xla, ffi=_reconstruct_ffi)
+    return dispatch(
+        implementation,
+        blocks,
+        lengths,
+        xla=_reconstruct_xla,
+        ffi=_reconstruct_ffi,
+        pallas=lambda *arrays: TreeIndices(*_pallas.reconstruct(*arrays)),
+    )
 
 
 def _indices(

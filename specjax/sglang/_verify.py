@@ -13,6 +13,7 @@ from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take, within
 from specjax.ops._tree import check_nodes
 from specjax.ops._values import check_values, on_host
+from specjax.sglang import _pallas
 
 
 class Verified(NamedTuple):
@@ -60,6 +61,7 @@ def verify_tree_greedy(
         arguments.indices("target_predict", target_predict, "B N"),
         xla=functools.partial(_verify_xla, width=width),
         ffi=functools.partial(_verify_ffi, width=width),
+        pallas=functools.partial(_verify_pallas, width=width),
     )
 
 
@@ -129,6 +131,16 @@ def _verify_xla(
         return jnp.where(found, child, -1), flat[:, 0]
 
     accept_index = jax.lax.scan(descend, jnp.zeros((batch, 1), jnp.int32), length=width)[1].T
+    return _verified(accept_index, target)
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _verify_pallas(*arrays: jax.Array, width: int) -> Verified:
+    # Traced flat indices may repeat, and programs that wrote `predicts` would then race.
+    return _verified(_pallas.accept_index(*arrays, width=width), arrays[-1])
+
+
+def _verified(accept_index: jax.Array, target: jax.Array) -> Verified:
     at = jnp.zeros(target.size, bool).at[accept_index]
     accepted = at.set(True, mode="drop", wrap_negative_indices=False)
     drafts = (accept_index >= 0).sum(axis=1, dtype=jnp.int32) - 1

@@ -1,3 +1,5 @@
 """Checks for your own targets and drafters, toys to try them with, and assertions."""
 
-__all__: list[str] = []
+from specjax.testing._pallas import interpret_pallas
+
+__all__ = ["interpret_pallas"]

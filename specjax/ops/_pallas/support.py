@@ -1,0 +1,78 @@
+"""Whether Pallas kernels can run here, and on what."""
+
+import contextlib
+from typing import Any
+
+import jax
+
+OLDEST_JAX = (0, 11, 2)
+OLDEST_CARD = (8, 0)
+_COMPILING = "compiling"
+
+# What takes the place of a GPU. It is part of every jit key, so that a program traced for the
+# interpreter is never reused for a device, nor the reverse.
+_stand_in = jax.make_user_context(None)
+
+
+def interpreted(parameters: Any) -> contextlib.AbstractContextManager[None]:
+    """Kernels traced in this context run on the interpreter, with these parameters."""
+    return _stand_in(parameters)
+
+
+def compiling_only() -> contextlib.AbstractContextManager[None]:
+    """Lets kernels be traced for a GPU that this machine lacks."""
+    return _stand_in(_COMPILING)
+
+
+def interpreter() -> Any:
+    """The interpreter's parameters, or None if kernels are to be compiled."""
+    return None if _stand_in.value == _COMPILING else _stand_in.value
+
+
+def why_jax_is_unfit() -> str | None:
+    if jax.__version_info__ >= OLDEST_JAX:
+        return None
+    return (
+        f"it needs jax {_dotted(OLDEST_JAX)} or later, and so Python 3.12 or later, "
+        f"and this is jax {_dotted(jax.__version_info__)}"
+    )
+
+
+def why_unavailable() -> str | None:
+    """Why `pallas` cannot run, or None if it can."""
+    if reason := why_jax_is_unfit():
+        return reason
+    if _stand_in.value is not None:
+        return None
+    device = default_device()
+    needs = f"it needs an NVIDIA GPU of compute capability {_dotted(OLDEST_CARD)} or later"
+    capability = compute_capability(device)
+    if capability is None:
+        return (
+            f"{needs} and jax[cuda13] or jax[cuda12], and JAX is running on {device.device_kind} "
+            "(tests can use specjax.testing.interpret_pallas())"
+        )
+    if capability < OLDEST_CARD:
+        return (
+            f"{needs}, such as an A100 or an L4, and {device.device_kind} has {_dotted(capability)}"
+        )
+    return None
+
+
+def default_device() -> Any:
+    """The device that a computation goes to unless its arguments are committed elsewhere."""
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def compute_capability(device: Any) -> tuple[int, ...] | None:
+    """(8, 9) for an L4, and None for anything but an NVIDIA GPU."""
+    # AMD's cards state one too, such as "gfx942".
+    parts = str(getattr(device, "compute_capability", "")).split(".")
+    if device.platform != "gpu" or len(parts) != 2 or not all(map(str.isdigit, parts)):
+        return None
+    return tuple(map(int, parts))
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,41 @@
+"""Where, and whether, the tests marked `pallas` run."""
+
+import contextlib
+
+import pytest
+
+from specjax.ops._pallas import support
+from specjax.testing import interpret_pallas
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pallas",
+        choices=["quick", "all", "device"],
+        default="quick",
+        help="interpret a few Pallas cases (the default), interpret all, or run all on a GPU",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "pallas(slow=False): runs kernels; see --pallas")
+    config.addinivalue_line("markers", "xla: the twin of a pallas case, which a GPU runs too")
+
+
+@pytest.fixture(autouse=True)
+def _pallas(request):
+    marks = list(request.node.iter_markers("pallas"))
+    mode = request.config.getoption("pallas")
+    with contextlib.ExitStack() as stack:
+        if marks:
+            if (
+                reason := support.why_unavailable()
+                if mode == "device"
+                else support.why_jax_is_unfit()
+            ):
+                pytest.skip(f"pallas cannot run: {reason}")
+            if mode == "quick" and any(mark.kwargs.get("slow") for mark in marks):
+                pytest.skip("the interpreter is slow: use --pallas=all")
+            if mode != "device":
+                stack.enter_context(interpret_pallas())
+        yield
