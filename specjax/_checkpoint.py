@@ -72,6 +72,11 @@ class Checkpoint:
     def tensor_names(self) -> frozenset[str]:
         return frozenset(self._locations)
 
+    @property
+    def size(self) -> int:
+        """How many numbers its tensors hold."""
+        return sum(file.size for file in set(self._locations.values()))
+
     def tensor(self, name: str, shape: Sequence[int]) -> np.ndarray:
         """Reads a tensor of the given shape into a new array, in its stored dtype."""
         if name not in self._locations:

@@ -1,6 +1,7 @@
 """Reads single tensors from a safetensors file, and keeps nothing else of it in memory."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ class TensorFile:
     @property
     def names(self) -> frozenset[str]:
         return frozenset(self._entries)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(entry["shape"]) for entry in self._entries.values())
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """A new array in the stored dtype."""

@@ -14,6 +14,11 @@ constexpr int kStepWeights = 64;
 constexpr int kGroupWeights = kGroupSteps * kStepWeights;
 constexpr int kMostPatches = 16;
 
+// A matrix's buffer has room for it whole, so that other values never change its shape. The first
+// byte of its header says whether groups follow, or weights that were too varied for them.
+constexpr int kHeaderBytes = 64;
+constexpr int kRoomBytes = kHeaderBytes + 2 * kGroupWeights;  // for each group
+
 struct Group {
   uint8_t common[16];
   uint8_t patch_bytes[kMostPatches];

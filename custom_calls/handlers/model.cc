@@ -20,16 +20,20 @@ bool empty_or(const Floats& buffer, int64_t size) {
 ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools live, Floats norm,
                   Floats bias, Floats residual, Out<Floats> out, float epsilon, bool gated,
                   bool zero_rest) {
-  const bool squeezed = weights.element_type() == ffi::U8;
-  const bool bf16 = squeezed || weights.element_type() == ffi::BF16;
+  const bool has_header = weights.element_type() == ffi::U8;
+  const bool bf16 = has_header || weights.element_type() == ffi::BF16;
   const auto packed = weights.dimensions();
   SPECJAX_REQUIRE(bf16 || weights.element_type() == ffi::F32);
   SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2);
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions()[1];
   const int64_t steps = bf16 ? (inputs + 1) / 2 : inputs;
-  SPECJAX_REQUIRE(inputs > 0 && packed.size() == (squeezed ? 3 : 4));
-  if (squeezed) {
-    SPECJAX_REQUIRE(packed[1] * kGroupSteps == steps && packed[2] == sizeof(Group));
+  SPECJAX_REQUIRE(inputs > 0 && packed.size() == (has_header ? 3 : 4));
+  const auto* stored = static_cast<const uint8_t*>(weights.untyped_data());
+  bool squeezed = false;
+  if (has_header) {
+    SPECJAX_REQUIRE(packed[0] > 0 && packed[1] * kGroupSteps == steps && packed[2] == kRoomBytes);
+    squeezed = stored[0];
+    stored += kHeaderBytes;
   } else {
     SPECJAX_REQUIRE(packed[1] == steps && packed[2] == kPanel && packed[3] == (bf16 ? 2 : 1));
   }
@@ -50,7 +54,7 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
     });
   }
   kernels().linear(workers_of(pool),
-                   {x.typed_data(), weights.untyped_data(), or_null(norm), or_null(bias),
+                   {x.typed_data(), stored, or_null(norm), or_null(bias),
                     or_null(residual), out->typed_data(), wanted.data(),
                     static_cast<int64_t>(wanted.size()), inputs, outputs, packed[0], steps,
                     epsilon, bf16, squeezed, gated});

@@ -88,7 +88,10 @@ class Decoder(nnx.Module):
         config, dtype = self.config, self.dtype
         if self.implementation == "xla" and jax.default_backend() == "cpu":
             dtype = np.dtype(np.float32)  # to update a bfloat16 buffer, XLA may widen all of it
-        return jnp.zeros((batch, config.layers, 2, config.kv_heads, slots, config.head_dim), dtype)
+        # On a mesh, a device has only some of the heads.
+        layer = self.layers[0]
+        kv_heads = (layer.qkv.outputs - layer.attention_out.inputs) // (2 * config.head_dim)
+        return jnp.zeros((batch, config.layers, 2, kv_heads, slots, config.head_dim), dtype)
 
     def forward(self, cache: jax.Array, block: Block) -> tuple[Output, jax.Array]:
         config, valid = self.config, block.valid

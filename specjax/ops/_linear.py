@@ -21,9 +21,11 @@ class Weights:
     """A matrix in the layout that `ops/_packing.py` gave it.
 
     `matrix` is `[columns, inputs]` for XLA. For the CPU kernel it is `[columns / 32, inputs / n,
-    32, n]`, where n elements fill 32 bits; or that, squeezed into uint8 `[columns / 32, groups,
-    bytes]`. A gated matrix alternates gate and value columns: in two halves if plain, in runs of 16
-    if packed. `bias` is float32 `[columns]`, in the same order.
+    32, n]`, where n elements fill 32 bits; or uint8 `[columns / 32, groups, bytes]`, as
+    `ops/_squeeze.py` describes. A gated matrix alternates gate and value columns: in two halves if
+    plain, in runs of 16 if packed. `bias` is float32 `[columns]`, in the same order.
+
+    `summed_over` names a mesh axis whose devices each hold a part of the inputs.
     """
 
     matrix: jax.Array
@@ -31,6 +33,7 @@ class Weights:
     inputs: int = dataclasses.field(metadata={"static": True})
     outputs: int = dataclasses.field(metadata={"static": True})
     gated: bool = dataclasses.field(metadata={"static": True})
+    summed_over: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def packed(self) -> bool:
@@ -68,7 +71,9 @@ def linear(
         if implementation == "ffi":
             raise ValueError("implementation='ffi' needs weights that were packed for it")
         implementation = implementation or "xla"
-    rows = live.size
+    rows, axis = live.size, weights.summed_over
+    if axis is not None and residual is not None:
+        residual = jnp.where(jax.lax.axis_index(axis) == 0, residual, 0)
     out = dispatch(
         implementation,
         x.reshape(rows, weights.inputs),
@@ -79,6 +84,8 @@ def linear(
         xla=functools.partial(_xla, epsilon=epsilon, zero_rest=zero_rest),
         ffi=functools.partial(_ffi, epsilon=epsilon, zero_rest=zero_rest),
     )
+    if axis is not None:
+        out = jax.lax.psum(out, axis)
     return out.reshape(*live.shape, weights.outputs)
 
 
@@ -116,10 +123,7 @@ def _xla(
     matrix = weights.matrix
     if weights.packed:
         matrix = weights.columns(jnp.arange(len(matrix) * PANEL, dtype=jnp.int32))
-    x = rms_norm(x, norm, epsilon).astype(matrix.dtype)
-    out = jnp.einsum(
-        "mk,nk->mn", x, matrix, precision="highest", preferred_element_type=jnp.float32
-    )
+    out = _product(rms_norm(x, norm, epsilon), matrix)
     if weights.bias is not None:
         out += weights.bias[None]
     if weights.gated:
@@ -129,6 +133,17 @@ def _xla(
     if residual is not None:
         out += residual
     return jnp.where(live[:, None], out, 0) if zero_rest else out
+
+
+def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    multiply = functools.partial(
+        jnp.einsum, "mk,nk->mn", precision="highest", preferred_element_type=jnp.float32
+    )
+    if matrix.dtype != jnp.float16:
+        return multiply(x.astype(matrix.dtype), matrix)
+    # Models trained in bfloat16 have a few activations past float16's largest number.
+    scale = jnp.maximum(abs(x).max(-1, keepdims=True) / 2**15, 1)
+    return multiply((x / scale).astype(matrix.dtype), matrix) * scale
 
 
 def _ffi(

@@ -141,5 +141,5 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(folder):
 
 
 def test_other_dtypes_are_refused():
-    with pytest.raises(ValueError, match="dtype must be bfloat16 or float32"):
+    with pytest.raises(ValueError, match="dtype must be bfloat16, float16 or float32"):
         models.from_pretrained(GOLDEN / "llama", dtype=jnp.int8)

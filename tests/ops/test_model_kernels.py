@@ -12,8 +12,8 @@ import pytest
 from specjax import ops
 from specjax.ops import _cpu
 from specjax.ops._attention import Placement, attention
-from specjax.ops._linear import embed, linear
-from specjax.ops._packing import Packer
+from specjax.ops._linear import Weights, embed, linear
+from specjax.ops._packing import Packer, unpacked
 from specjax.ops._ranking import argmax, top_k
 from specjax.ops._tally import tally
 
@@ -73,36 +73,38 @@ def test_linear(kernels, dtype, inputs, outputs, gated):
         np.testing.assert_array_equal(run(live), np.where(live[:, None], whole, 0))
 
 
-def test_squeezed_weights_lose_nothing():
-    if _cpu.instruction_set() != "avx512":
-        pytest.skip("weights are squeezed only for avx512")
+@pytest.mark.parametrize("varied", [False, True])
+def test_squeezed_weights_lose_nothing(monkeypatch, varied):
+    """Weights that are too varied to squeeze stay whole, in a buffer of the same shape."""
+    monkeypatch.setattr("specjax.ops._packing.instruction_set", lambda: "avx512")
     rng = np.random.default_rng(3)
     matrix = rng.normal(size=(70, 320)).astype(jnp.bfloat16)
     # Rare exponents, several in one step, and at a group's first and last places.
     matrix[rng.integers(70, size=40), rng.integers(320, size=40)] = 2.0 ** rng.integers(-90, 9, 40)
     matrix[:3, 0], matrix[31, 63], matrix[40, 5] = (1e-20, -1e-25, 1e6), 1e-30, -0.0
-    squeezed = Packer(jnp.bfloat16, packed=True)(matrix)
-    with _cpu.forced("portable"):
-        whole = Packer(jnp.bfloat16, packed=True)(matrix)
-    assert squeezed.matrix.nbytes < 0.77 * whole.matrix.nbytes
-    assert np.asarray(squeezed.columns(jnp.arange(70))).tobytes() == matrix.tobytes()
+    if varied:
+        matrix[50, 64:128] = 2.0 ** np.arange(-96, 96, 3)
+    packer = Packer(jnp.bfloat16, packed=True)
+    first, following = packer.matrix([matrix], False), packer.matrix([-matrix], False)
+    assert first.shape == (3, 5, 4160)
+    assert (following.ctypes.data - first.ctypes.data < 0.77 * 96 * 320 * 2) != varied
+    assert unpacked(first, 70, 320, False).tobytes() == matrix.tobytes()
+    weights = Weights(jnp.asarray(first), None, 320, 70, False)
+    assert (
+        np.asarray(jax.jit(Weights.columns)(weights, jnp.arange(70))).tobytes() == matrix.tobytes()
+    )
 
     # Each row picks out one input, so that every weight shows in the result.
     x = np.eye(320, dtype=np.float32)
-    for name, count in itertools.product(("avx512", "avx2", "portable"), (5, 12, 32, 320)):
+    names = ["avx512", "avx2", "portable"]
+    runnable = names[names.index(_cpu.instruction_set()) :]
+    for name, count in itertools.product(runnable, (5, 12, 32, 320)):
         with _cpu.forced(name):
             parts = [
-                np.asarray(jit_linear(x, squeezed, np.arange(320) // count == i, zero_rest=True))
+                np.asarray(jit_linear(x, weights, np.arange(320) // count == i, zero_rest=True))
                 for i in range(-(-320 // count))
             ]
         np.testing.assert_array_equal(sum(parts), matrix.T.astype(np.float32))
-
-
-def test_weights_too_varied_to_squeeze_stay_whole():
-    matrix = (2.0 ** np.random.default_rng(0).integers(-99, 99, (32, 64))).astype(jnp.bfloat16)
-    weights = Packer(jnp.bfloat16, packed=True)(matrix)
-    assert weights.matrix.dtype == jnp.bfloat16
-    np.testing.assert_array_equal(weights.columns(jnp.arange(32)), matrix)
 
 
 @DTYPES

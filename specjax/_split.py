@@ -1,0 +1,74 @@
+"""Which rows of a stored tensor each device along a mesh's "model" axis takes."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+DATA, MODEL = "data", "model"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """A size that is shared out. `heads * 64` counts rows, and `a + b` lays sections end to end.
+
+    Attributes:
+        size: how many the checkpoint has.
+        picks: int [shards, local], which of them each shard takes, in order; -1 for zeros.
+    """
+
+    size: int
+    picks: np.ndarray
+
+    @classmethod
+    def whole(cls, size: "int | Split", order: Iterable[int] | None = None) -> "Split":
+        """One that every shard takes all of, or just what `order` lists."""
+        if isinstance(size, Split):
+            return size
+        return cls(size, np.array([np.arange(size) if order is None else list(order)], np.int32))
+
+    @classmethod
+    def evenly(cls, size: int, shards: int) -> "Split":
+        """Equal runs, of which the last are filled up with zeros."""
+        picks = np.arange(size + -size % shards, dtype=np.int32).reshape(shards, -1)
+        return cls(size, np.where(picks < size, picks, -1))
+
+    @property
+    def shards(self) -> int:
+        return len(self.picks)
+
+    @property
+    def local(self) -> int:
+        """How many each shard has."""
+        return self.picks.shape[1]
+
+    def each(self, width: int, channels: Iterable[int]) -> "Split":
+        """The rows `channels`, in that order, of the `width` that each head is stored in."""
+        heads = self.picks[..., None]
+        rows = np.where(heads < 0, -1, heads * width + np.array(list(channels), np.int32))
+        return Split(self.size * width, rows.reshape(self.shards, -1))
+
+    def __mul__(self, width: int) -> "Split":
+        return self.each(width, range(width))
+
+    def __add__(self, other: "Split") -> "Split":
+        later = np.where(other.picks < 0, -1, self.size + other.picks)
+        return Split(self.size + other.size, np.hstack([self.picks, later]))
+
+    def take(self, tensor: np.ndarray, shard: int, axis: int = 0) -> np.ndarray:
+        """The shard's part: a view, if that is a run."""
+        picks, before = self.picks[shard % self.shards], (slice(None),) * axis
+        if picks[0] >= 0 and (np.diff(picks) == 1).all():
+            return tensor[(*before, slice(picks[0], picks[-1] + 1))]
+        part = tensor.take(picks, axis)
+        part[(*before, picks < 0)] = 0
+        return part
+
+
+def split_heads(heads: int, kv_heads: int, shards: int) -> tuple[Split, Split]:
+    """Keeps each query head beside its key head. A head of zeros adds nothing to the output."""
+    if shards % kv_heads == 0 and heads % shards == 0:
+        repeated = np.arange(shards, dtype=np.int32)[:, None] // (shards // kv_heads)
+        return Split.evenly(heads, shards), Split(kv_heads, repeated)
+    groups = Split.evenly(kv_heads, shards)
+    return groups * (heads // kv_heads), groups
