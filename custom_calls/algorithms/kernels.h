@@ -29,9 +29,11 @@ struct Linear {
   bool bf16;
   bool squeezed;  // whether each panel is a row of the groups in squeeze.h
   bool gated;  // a panel is 16 gates, then their 16 values; the result is silu(gate) * value
+  bool gelu;   // in its tanh form, in place of silu
 };
 
-// One layer's attention over a dense cache, for the valid nodes of a block.
+// One layer's attention, for the valid nodes of a block. A request's slots fill its `width` pages
+// and then wrap around. Without a table, its one page is its row of the cache.
 struct Attention {
   const float* qkv;  // [batch, nodes, heads + 2 * kv_heads, dim]
   const float* cos;  // [batch, nodes, dim / 2]
@@ -40,11 +42,13 @@ struct Attention {
   const float* key_norm;
   const int32_t* start;  // [batch]
   const bool* visible;   // [batch, nodes, nodes]
-  void* cache;           // [batch, layers, 2, kv_heads, slots, dim]
+  const int32_t* first;  // [batch, nodes], from 0 to start: the first committed slot that a node sees
+  const int32_t* table;  // [batch, width], any values; or null
+  void* cache;           // [batch, layers, 2, kv_heads, slots, dim]; with a table, one row for all
   float* out;            // [batch, nodes, heads, dim]
   const int32_t* rows;   // the valid nodes as request * nodes + node, ascending
-  int64_t row_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots;
-  float epsilon;
+  int64_t row_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots, width, page_size;
+  float epsilon, scale;
   bool bf16;
 };
 
@@ -52,6 +56,9 @@ struct Kernels {
   const char* name;
   void (*linear)(const Workers&, const Linear&);
   void (*attention)(const Workers&, const Attention&);
+  // out = residual + norm(x), for one row.
+  void (*add_normed)(const float* residual, const float* x, const float* norm, float epsilon,
+                     int64_t size, float* out);
   // The lowest index of the largest value, or -1 given a NaN or no finite value.
   int32_t (*argmax)(const float* row, int64_t size);
   // The k largest in descending order, ties to the lower index. NaN counts as -inf.

@@ -13,24 +13,19 @@ struct Move {
   int64_t from, to;
 };
 
-// One request's moves, by ascending destination.
+// The moves within one row of the cache.
 struct Moves {
   std::vector<Move> list;
-  // A real path only moves rows towards the front, where copying in order overwrites no source.
+  // Whether copying in order overwrites no source, as on a real path through neighbouring slots.
   bool frontwards = true;
-};
 
-Moves plan_moves(int64_t slots, int64_t start, const int32_t* path, int64_t count) {
-  Moves moves;
-  for (int64_t j = 0; j < count; ++j) {
-    const Move move{start + path[j], start + j};
-    if (path[j] < 0 || move.from == move.to) continue;
-    if (std::min(move.from, move.to) < 0 || std::max(move.from, move.to) >= slots) continue;
-    moves.list.push_back(move);
-    moves.frontwards &= move.to < move.from;
+  void add(Move move, int64_t slots) {
+    if (move.from == move.to) return;
+    if (std::min(move.from, move.to) < 0 || std::max(move.from, move.to) >= slots) return;
+    frontwards &= move.to < move.from && (list.empty() || list.back().to < move.to);
+    list.push_back(move);
   }
-  return moves;
-}
+};
 
 void move_rows(const Moves& moves, char* plane, int64_t row_bytes) {
   if (moves.frontwards) {
@@ -46,6 +41,16 @@ void move_rows(const Moves& moves, char* plane, int64_t row_bytes) {
   for (size_t i = 0; i < moves.list.size(); ++i) {
     std::memcpy(plane + moves.list[i].to * row_bytes, &saved[i * row_bytes], row_bytes);
   }
+}
+
+void apply(const Workers& workers, const DenseCache& cache, const std::vector<Moves>& moves) {
+  int64_t bytes = 0;
+  for (const Moves& row : moves) bytes += row.list.size() * cache.planes * cache.row_bytes;
+  if (bytes == 0) return;
+  parallel_for(workers, cache.batch * cache.planes, bytes / kBytesPerOperation, [&](int64_t item) {
+    const int64_t request = item / cache.planes, plane = item % cache.planes;
+    move_rows(moves[request], cache.slot(request, plane, 0), cache.row_bytes);
+  });
 }
 
 }  // namespace
@@ -68,18 +73,22 @@ void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache&
 void commit_kv(const Workers& workers, const DenseCache& cache, const int32_t* start,
                const int32_t* path, int64_t width, const int32_t* count) {
   std::vector<Moves> moves(cache.batch);
-  int64_t moved = 0;
   for (int64_t b = 0; b < cache.batch; ++b) {
-    const int64_t steps = std::min<int64_t>(count[b], width);
-    moves[b] = plan_moves(cache.slots, start[b], path + b * width, steps);
-    moved += moves[b].list.size();
+    for (int64_t j = 0; j < std::min<int64_t>(count[b], width); ++j) {
+      const int64_t node = path[b * width + j];
+      if (node >= 0) moves[b].add({start[b] + node, start[b] + j}, cache.slots);
+    }
   }
-  const int64_t bytes = moved * cache.planes * cache.row_bytes;
-  if (bytes == 0) return;
-  parallel_for(workers, cache.batch * cache.planes, bytes / kBytesPerOperation, [&](int64_t item) {
-    const int64_t request = item / cache.planes, plane = item % cache.planes;
-    move_rows(moves[request], cache.slot(request, plane, 0), cache.row_bytes);
-  });
+  apply(workers, cache, moves);
+}
+
+void move_kv(const Workers& workers, const DenseCache& cache, const int32_t* sources,
+             const int32_t* destinations, int64_t width) {
+  std::vector<Moves> moves(cache.batch);
+  for (int64_t i = 0; i < cache.batch * width; ++i) {
+    moves[i / width].add({sources[i], destinations[i]}, cache.slots);
+  }
+  apply(workers, cache, moves);
 }
 
 }  // namespace specjax

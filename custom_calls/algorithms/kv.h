@@ -25,4 +25,8 @@ void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache&
 void commit_kv(const Workers& workers, const DenseCache& cache, const int32_t* start,
                const int32_t* path, int64_t width, const int32_t* count);
 
+// Moves slot sources[j] to destinations[j], as if all were read first. Both are [batch, width].
+void move_kv(const Workers& workers, const DenseCache& cache, const int32_t* sources,
+             const int32_t* destinations, int64_t width);
+
 }  // namespace specjax

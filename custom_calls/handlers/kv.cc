@@ -42,6 +42,17 @@ ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Int
   return ffi::Error::Success();
 }
 
+ffi::Error MoveKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints sources, Ints destinations,
+                  Out<ffi::AnyBuffer> after, int64_t axis) {
+  SPECJAX_REQUIRE(updated_in_place(before, *after));
+  SPECJAX_REQUIRE(has_slot_axis(*after, axis));
+  const DenseCache cache = dense_cache(*after, axis);
+  const int64_t width = extent(sources, 1);
+  SPECJAX_REQUIRE(have_shape({cache.batch, width}, sources, destinations));
+  move_kv(workers_of(pool), cache, sources.typed_data(), destinations.typed_data(), width);
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 SPECJAX_HANDLER(write_kv, WriteKv,
@@ -52,6 +63,11 @@ SPECJAX_HANDLER(write_kv, WriteKv,
 SPECJAX_HANDLER(commit_kv, CommitKv,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
                     .Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                    .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
+
+SPECJAX_HANDLER(move_kv, MoveKv,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>()
                     .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
 
 }  // namespace specjax

@@ -1,4 +1,5 @@
 // Handlers for a decoder's matmuls and attention. An empty operand means "leave that step out".
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -13,13 +14,19 @@ const float* or_null(const Floats& buffer) {
   return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
-bool empty_or(const Floats& buffer, int64_t size) {
-  return buffer.element_count() == 0 || static_cast<int64_t>(buffer.element_count()) == size;
+template <typename Buffer>
+bool holds(const Buffer& buffer, int64_t size) {
+  return static_cast<int64_t>(buffer.element_count()) == size;
+}
+
+template <typename Buffer>
+bool empty_or(const Buffer& buffer, int64_t size) {
+  return holds(buffer, 0) || holds(buffer, size);
 }
 
 ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools live, Floats norm,
                   Floats bias, Floats residual, Out<Floats> out, float epsilon, bool gated,
-                  bool zero_rest) {
+                  bool gelu, bool zero_rest) {
   const bool has_header = weights.element_type() == ffi::U8;
   const bool bf16 = has_header || weights.element_type() == ffi::BF16;
   const auto packed = weights.dimensions();
@@ -38,7 +45,7 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
     SPECJAX_REQUIRE(packed[1] == steps && packed[2] == kPanel && packed[3] == (bf16 ? 2 : 1));
   }
   SPECJAX_REQUIRE(outputs <= packed[0] * (gated ? kPanel / 2 : kPanel));
-  SPECJAX_REQUIRE(out->dimensions()[0] == rows && static_cast<int64_t>(live.element_count()) == rows);
+  SPECJAX_REQUIRE(out->dimensions()[0] == rows && holds(live, rows));
   SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, packed[0] * kPanel));
   SPECJAX_REQUIRE(empty_or(residual, rows * outputs));
 
@@ -57,50 +64,74 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
                    {x.typed_data(), stored, or_null(norm), or_null(bias),
                     or_null(residual), out->typed_data(), wanted.data(),
                     static_cast<int64_t>(wanted.size()), inputs, outputs, packed[0], steps,
-                    epsilon, bf16, squeezed, gated});
+                    epsilon, bf16, squeezed, gated, gelu});
+  return ffi::Error::Success();
+}
+
+ffi::Error add_normed(ffi::ThreadPool pool, Floats residual, Floats x, Floats norm, Out<Floats> out,
+                      float epsilon) {
+  const int64_t size = norm.element_count(), total = out->element_count();
+  SPECJAX_REQUIRE(size > 0 && total % size == 0 && holds(x, total) && holds(residual, total));
+  parallel_for(workers_of(pool), total / size, total / 4, [&](int64_t row) {
+    kernels().add_normed(residual.typed_data() + row * size, x.typed_data() + row * size,
+                         norm.typed_data(), epsilon, size, out->typed_data() + row * size);
+  });
   return ffi::Error::Success();
 }
 
 ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv, Floats cos,
                      Floats sin, Floats query_norm, Floats key_norm, Ints start, Bools valid,
-                     Bools visible, Ints layer, Out<ffi::AnyBuffer> cache, Out<Floats> out,
-                     float epsilon) {
+                     Bools visible, Ints layer, Ints first, Ints table, Out<ffi::AnyBuffer> cache,
+                     Out<Floats> out, int64_t page_size, float epsilon, float scale) {
   const bool bf16 = cache->element_type() == ffi::BF16;
   const auto shape = cache->dimensions();
   SPECJAX_REQUIRE(bf16 || cache->element_type() == ffi::F32);
   SPECJAX_REQUIRE(old_cache.untyped_data() == cache->untyped_data());
   SPECJAX_REQUIRE(shape.size() == 6 && shape[2] == 2 && out->dimensions().size() == 4);
-  const int64_t batch = shape[0], layers = shape[1], kv_heads = shape[3], slots = shape[4];
-  const int64_t dim = shape[5], nodes = out->dimensions()[1], heads = out->dimensions()[2];
-  const auto holds = [](const auto& buffer, int64_t size) {
-    return static_cast<int64_t>(buffer.element_count()) == size;
-  };
-  SPECJAX_REQUIRE(dim % 2 == 0 && kv_heads > 0 && heads % kv_heads == 0);
+  const int64_t layers = shape[1], kv_heads = shape[3], slots = shape[4], dim = shape[5];
+  const int64_t batch = out->dimensions()[0], nodes = out->dimensions()[1];
+  const int64_t heads = out->dimensions()[2];
+  const bool paged = page_size > 0;
+  SPECJAX_REQUIRE(shape[0] == (paged ? 1 : batch) && page_size <= slots);
+  SPECJAX_REQUIRE(!paged || (table.dimensions().size() == 2 && table.dimensions()[0] == batch));
+  const int64_t width = paged ? table.dimensions()[1] : 1;
+  if (!paged) page_size = slots;
+  SPECJAX_REQUIRE(dim > 0 && dim % 2 == 0 && kv_heads > 0 && heads % kv_heads == 0);
   SPECJAX_REQUIRE(holds(*out, batch * nodes * heads * dim));
   SPECJAX_REQUIRE(holds(qkv, batch * nodes * (heads + 2 * kv_heads) * dim));
   SPECJAX_REQUIRE(holds(cos, batch * nodes * dim / 2) && holds(sin, batch * nodes * dim / 2));
   SPECJAX_REQUIRE(empty_or(query_norm, dim) && empty_or(key_norm, dim));
   SPECJAX_REQUIRE(holds(start, batch) && holds(valid, batch * nodes));
-  SPECJAX_REQUIRE(holds(visible, batch * nodes * nodes));
+  SPECJAX_REQUIRE(holds(visible, batch * nodes * nodes) && empty_or(first, batch * nodes));
   SPECJAX_REQUIRE(holds(layer, 1) && *layer.typed_data() >= 0 && *layer.typed_data() < layers);
 
-  std::vector<int32_t> rows;
+  std::vector<int32_t> rows, firsts(batch * nodes);
   rows.reserve(batch * nodes);
-  for (int64_t row = 0; row < batch * nodes; ++row) {
-    if (!valid.typed_data()[row]) continue;
-    const int64_t first_slot = start.typed_data()[row / nodes];
-    if (first_slot >= 0 && first_slot + nodes <= slots) {
-      rows.push_back(row);
-    } else {
-      std::fill_n(out->typed_data() + row * heads * dim, heads * dim, __builtin_nanf(""));
+  for (int64_t request = 0; request < batch; ++request) {
+    const int32_t committed = start.typed_data()[request];
+    const int64_t begin = request * nodes, end = begin + nodes;
+    int64_t oldest = committed;
+    for (int64_t row = begin; row < end && committed >= 0; ++row) {
+      if (!holds(first, 0)) firsts[row] = std::clamp(first.typed_data()[row], 0, committed);
+      oldest = std::min<int64_t>(oldest, firsts[row]);
+    }
+    const bool fits = committed >= 0 && committed + nodes - oldest <= width * page_size;
+    for (int64_t row = begin; row < end; ++row) {
+      if (!valid.typed_data()[row]) continue;
+      if (fits) {
+        rows.push_back(row);
+      } else {
+        std::fill_n(out->typed_data() + row * heads * dim, heads * dim, __builtin_nanf(""));
+      }
     }
   }
   kernels().attention(workers_of(pool),
                       {qkv.typed_data(), cos.typed_data(), sin.typed_data(), or_null(query_norm),
-                       or_null(key_norm), start.typed_data(), visible.typed_data(),
-                       cache->untyped_data(), out->typed_data(), rows.data(),
-                       static_cast<int64_t>(rows.size()), batch, nodes, heads, kv_heads, dim, layers,
-                       *layer.typed_data(), slots, epsilon, bf16});
+                       or_null(key_norm), start.typed_data(), visible.typed_data(), firsts.data(),
+                       paged ? table.typed_data() : nullptr, cache->untyped_data(),
+                       out->typed_data(), rows.data(), static_cast<int64_t>(rows.size()), batch,
+                       nodes, heads, kv_heads, dim, layers, *layer.typed_data(), slots, width,
+                       page_size, epsilon, scale, bf16});
   return ffi::Error::Success();
 }
 
@@ -110,12 +141,18 @@ SPECJAX_HANDLER(linear, linear,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
                     .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Bools>()
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
-                    .Attr<float>("epsilon").Attr<bool>("gated").Attr<bool>("zero_rest"));
+                    .Attr<float>("epsilon").Attr<bool>("gated").Attr<bool>("gelu")
+                    .Attr<bool>("zero_rest"));
+
+SPECJAX_HANDLER(add_normed, add_normed,
+                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("epsilon"));
 
 SPECJAX_HANDLER(attention, attention,
                 ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
                     .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                     .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bools>().Arg<Bools>().Arg<Ints>()
-                    .Ret<ffi::AnyBuffer>().Ret<Floats>().Attr<float>("epsilon"));
+                    .Arg<Ints>().Arg<Ints>().Ret<ffi::AnyBuffer>().Ret<Floats>()
+                    .Attr<int64_t>("page_size").Attr<float>("epsilon").Attr<float>("scale"));
 
 }  // namespace specjax

@@ -1,6 +1,5 @@
-"""The decoder of Llama, Qwen2 and Qwen3."""
+"""The decoder of Llama, Qwen2, Qwen3, Mistral and Gemma 3."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax import ops
+from specjax._config import Config
+from specjax._kv_cache import RING_BLOCK, KvCache
+from specjax._layer import Arithmetic, Layer, run_layer
 from specjax._pace import Cost
 from specjax._protocols import Block, Output
-from specjax._record import record
-from specjax.models._config import Config
+from specjax.models._paging import Pageable
 from specjax.ops import _cpu
-from specjax.ops._attention import SLOT_AXIS, Placement, attention
 from specjax.ops._dispatch import Implementation
-from specjax.ops._linear import Weights, embed, linear
+from specjax.ops._linear import Weights, embed, rms_norm
 
 # A round's time by rows, relative to one row, with each set of CPU kernels. Rows are nearly free
 # until arithmetic takes longer than reading the weights.
@@ -27,21 +26,7 @@ _CPU_COSTS = {
 }
 
 
-@record
-class Layer:
-    """One layer's weights. Norm scales are float32."""
-
-    attention_norm: jax.Array
-    qkv: Weights
-    query_norm: jax.Array | None
-    key_norm: jax.Array | None
-    attention_out: Weights
-    mlp_norm: jax.Array
-    gate_up: Weights
-    down: Weights
-
-
-class Decoder(nnx.Module):
+class Decoder(Pageable):
     """A `Target`. Matmul inputs and the cache have the weights' dtype; all else is float32."""
 
     def __init__(
@@ -69,6 +54,10 @@ class Decoder(nnx.Module):
         return self.config.max_context
 
     @property
+    def max_block(self) -> int | None:
+        return RING_BLOCK if self.config.windows else None
+
+    @property
     def eos_token_ids(self) -> tuple[int, ...]:
         return self.config.eos_token_ids
 
@@ -84,73 +73,80 @@ class Decoder(nnx.Module):
     def cost(self) -> Cost | None:
         return _CPU_COSTS[_cpu.instruction_set()] if self.implementation == "ffi" else None
 
-    def init_cache(self, batch: int, slots: int) -> jax.Array:
-        config, dtype = self.config, self.dtype
-        if self.implementation == "xla" and jax.default_backend() == "cpu":
-            dtype = np.dtype(np.float32)  # to update a bfloat16 buffer, XLA may widen all of it
-        # On a mesh, a device has only some of the heads.
-        layer = self.layers[0]
-        kv_heads = (layer.qkv.outputs - layer.attention_out.inputs) // (2 * config.head_dim)
-        return jnp.zeros((batch, config.layers, 2, kv_heads, slots, config.head_dim), dtype)
+    @property
+    def arithmetic(self) -> Arithmetic:
+        config = self.config
+        return Arithmetic(config.norm_eps, self.implementation, config.gelu, config.score_scale)
 
-    def forward(self, cache: jax.Array, block: Block) -> tuple[Output, jax.Array]:
-        config, valid = self.config, block.valid
-        frequencies = np.array(config.rope_frequencies, np.float32)[None, None]
-        angles = block.positions[..., None].astype(jnp.float32) * frequencies
-        placement = Placement(block.start, valid, block.visible, jnp.cos(angles), jnp.sin(angles))
-        x = embed(self.embedding, block.tokens)
-        for index, layer in enumerate(self.layers):
-            x, cache = _run_layer(
-                layer, np.int32(index), x, cache, placement, config, self.implementation
-            )
+    def init_cache(self, batch: int, slots: int) -> Any:
+        """A `KvCache` for the layers that see everything, and one for those with a window."""
+        windows = self._windows
+        return tuple(
+            self._empty_kv(batch, slots, windows.count(window), window)
+            for window in dict.fromkeys(windows)
+        )
+
+    def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
+        x, valid = embed(self.embedding, block.tokens), block.valid
+        if (scale := self.config.embedding_scale) is not None:
+            x *= np.float32(self.dtype.type(scale))  # Gemma rounds it like a weight
+        states, cache = self._run_layers(x, cache, block)
+        x = states[-1]
         if block.scored is not None:
             x = jnp.take_along_axis(x, block.scored[..., None], 1, mode="clip")
             valid = jnp.take_along_axis(valid, block.scored, 1, mode="clip")
-        logits = linear(
-            x,
-            self.embedding if self.head is None else self.head,
-            valid,
-            norm=self.norm,
-            epsilon=config.norm_eps,
-            zero_rest=True,
+        head = self.embedding if self.head is None else self.head
+        logits = self.arithmetic.project(x, head, valid, norm=self.norm, zero_rest=True)
+        return Output(logits, self._features(states, block)), cache
+
+    def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
+        return tuple(part.commit(block.start, path, count) for part in cache)
+
+    @property
+    def _windows(self) -> tuple[int | None, ...]:
+        return self.config.windows or (None,) * self.config.layers
+
+    @property
+    def _kv_heads(self) -> int:
+        """On a mesh, this device's share, which only the weights tell."""
+        layer = next(layer for layer in self.layers if isinstance(layer, Layer))
+        return (layer.qkv.outputs - layer.attention_out.inputs) // (2 * self.config.head_dim)
+
+    def _empty_kv(self, batch: int, slots: int, layers: int, window: int | None = None) -> KvCache:
+        return KvCache.empty(
+            batch,
+            slots,
+            layers=layers,
+            kv_heads=self._kv_heads,
+            head_dim=self.config.head_dim,
+            dtype=self.dtype,
             implementation=self.implementation,
-        )
-        return Output(logits), cache
-
-    def commit(
-        self, cache: jax.Array, block: Block, path: jax.Array, count: jax.Array
-    ) -> jax.Array:
-        return ops.commit_kv(
-            cache, block.start, path, count, axis=SLOT_AXIS, implementation=self.implementation
+            window=window,
+            paging=self.paging,
         )
 
+    def _run_layers(self, x: jax.Array, cache: Any, block: Block) -> tuple[list[jax.Array], Any]:
+        """The embedding `x` and then each layer's output; and the cache."""
+        parts = {part.window: part for part in cache}
+        placements = {
+            window: part.place(block, self.config.frequencies_for(window))
+            for window, part in parts.items()
+        }
+        states, windows = [x], self._windows
+        for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
+            index = np.int32(windows[:i].count(window))
+            x, parts[window] = run_layer(
+                layer, index, x, parts[window], placements[window], self.arithmetic
+            )
+            states.append(x)
+        return states, tuple(parts.values())
 
-# Under `jit`, every layer shares one trace.
-@functools.partial(jax.jit, static_argnames=("config", "implementation"))
-def _run_layer(
-    layer: Layer,
-    index: jax.Array,
-    x: jax.Array,
-    cache: jax.Array,
-    placement: Placement,
-    config: Config,
-    implementation: Implementation,
-) -> tuple[jax.Array, jax.Array]:
-    shared: dict[str, Any] = {"epsilon": config.norm_eps, "implementation": implementation}
-
-    def project(x: jax.Array, weights: Weights, **steps: Any) -> jax.Array:
-        return linear(x, weights, placement.valid, **steps, **shared)
-
-    qkv = project(x, layer.qkv, norm=layer.attention_norm)
-    cache, attended = attention(
-        cache,
-        index,
-        qkv.reshape(*x.shape[:2], -1, config.head_dim),
-        placement,
-        query_norm=layer.query_norm,
-        key_norm=layer.key_norm,
-        **shared,
-    )
-    x = project(attended, layer.attention_out, residual=x)
-    hidden = project(x, layer.gate_up, norm=layer.mlp_norm)
-    return project(hidden, layer.down, residual=x), cache
+    def _features(self, states: list[jax.Array], block: Block) -> jax.Array | None:
+        if not block.taps:
+            return None
+        last = len(states) - 1
+        if not all(0 <= tap <= last for tap in block.taps):
+            raise ValueError(f"taps must be from 0 to the model's {last} layers, got {block.taps}")
+        states = [*states[:last], rms_norm(states[last], self.norm, self.config.norm_eps)]
+        features = jnp.stack([states[tap] for tap in block.taps], 2)
+        return jnp.where(block.valid[..., None, None], features, 0)

@@ -5,22 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 from specjax._checkpoint import Checkpoint
+from specjax._config.families import MODEL_TYPES
 from specjax._reader import Reader
 from specjax.models import _llama
 from specjax.ops._dispatch import Implementation
 
 # By the config's `model_type`. Each gives an `nnx.Module` that is a `Target`.
 _FAMILIES: dict[str, Callable[[Reader], Any]] = {
-    "llama": _llama.load,
-    "qwen2": _llama.load,
-    "qwen3": _llama.load,
+    **dict.fromkeys(MODEL_TYPES, _llama.load),
 }
 
 
 def from_pretrained(
     name: str | os.PathLike[str], *, dtype: Any = None, implementation: Implementation = None
 ) -> Any:
-    """Loads a Llama, Qwen2 or Qwen3 model as a `Target`.
+    """Loads a Llama, Qwen2, Qwen3, Mistral or Gemma 3 model as a `Target`.
 
     Args:
         name: a Hugging Face hub id, or a folder with `config.json` and safetensors.

@@ -58,6 +58,7 @@ def linear(
     *,
     norm: jax.Array | None = None,
     epsilon: float = 0.0,
+    gelu: bool = False,
     residual: jax.Array | None = None,
     zero_rest: bool = False,
     implementation: Implementation = None,
@@ -65,7 +66,8 @@ def linear(
     """`gate(rms_norm(x) @ weights + bias) + residual`: float32 `[..., outputs]`.
 
     The matmul's input is rounded to the weights' dtype; all else is float32. `ffi` spends nothing
-    on rows that are not `live` and leaves anything in them, unless `zero_rest` is set.
+    on rows that are not `live` and leaves anything in them, unless `zero_rest` is set. A gate is
+    SiLU, or if `gelu` is set, GELU in its tanh form.
     """
     if not weights.packed:
         if implementation == "ffi":
@@ -81,8 +83,8 @@ def linear(
         live.reshape(rows),
         norm,
         None if residual is None else residual.reshape(rows, weights.outputs),
-        xla=functools.partial(_xla, epsilon=epsilon, zero_rest=zero_rest),
-        ffi=functools.partial(_ffi, epsilon=epsilon, zero_rest=zero_rest),
+        xla=functools.partial(_xla, epsilon=epsilon, gelu=gelu, zero_rest=zero_rest),
+        ffi=functools.partial(_ffi, epsilon=epsilon, gelu=gelu, zero_rest=zero_rest),
     )
     if axis is not None:
         out = jax.lax.psum(out, axis)
@@ -105,9 +107,27 @@ def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array
     )
 
 
-def or_empty(array: jax.Array | None) -> Any:
+def add_normed(
+    residual: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    *,
+    epsilon: float,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`residual + rms_norm(x)`. Only `ffi` sums a row in the same order whatever the shape."""
+    result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
+    return dispatch(
+        implementation,
+        *(residual, x, scale),
+        xla=lambda residual, x, scale: residual + rms_norm(x, scale, epsilon),
+        ffi=functools.partial(_native.call, "add_normed", result, epsilon=np.float32(epsilon)),
+    )
+
+
+def or_empty(array: jax.Array | None, dtype: type = np.float32) -> Any:
     """How a handler is told to leave a step out."""
-    return np.zeros(0, np.float32) if array is None else array
+    return np.zeros(0, dtype) if array is None else array
 
 
 def _xla(
@@ -118,6 +138,7 @@ def _xla(
     residual: jax.Array | None,
     *,
     epsilon: float,
+    gelu: bool,
     zero_rest: bool,
 ) -> jax.Array:
     matrix = weights.matrix
@@ -128,7 +149,8 @@ def _xla(
         out += weights.bias[None]
     if weights.gated:
         runs = out.reshape(len(x), -1, 2, PANEL // 2 if weights.packed else weights.outputs)
-        out = (jax.nn.silu(runs[:, :, 0]) * runs[:, :, 1]).reshape(len(x), -1)
+        gates = jax.nn.gelu(runs[:, :, 0]) if gelu else jax.nn.silu(runs[:, :, 0])
+        out = (gates * runs[:, :, 1]).reshape(len(x), -1)
     out = out[:, : weights.outputs]
     if residual is not None:
         out += residual
@@ -154,6 +176,7 @@ def _ffi(
     residual: jax.Array | None,
     *,
     epsilon: float,
+    gelu: bool,
     zero_rest: bool,
 ) -> jax.Array:
     return _native.call(
@@ -165,5 +188,6 @@ def _ffi(
         *map(or_empty, (norm, weights.bias, residual)),
         epsilon=np.float32(epsilon),
         gated=weights.gated,
+        gelu=gelu,
         zero_rest=zero_rest,
     )

@@ -2,15 +2,17 @@
 
 Run it with PyTorch and transformers 5 installed; the tests need neither:
 
-    python tests/models/make_golden.py
+    python tests/models/make_golden.py [CASE ...]
 
 Each folder gets an expected.npz with `tokens` [2, T], float32 `logits` [2, T, V] and
-`rope_frequencies` [head_dim / 2].
+`rope_frequencies` [head_dim / 2]. Gemma's also has `window_frequencies`, and `hidden_states`
+[2, T, layers + 1, H].
 """
 
 import dataclasses
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,8 @@ class Case:
     sharded: bool = False
     version: int = 5
     """The release of transformers whose config layout the checkpoint has."""
+    vision: tuple[str, dict] | None = None
+    """The model type and the options that put a vision tower beside the text model."""
 
 
 def sizes(vocab, hidden, intermediate, heads, kv_heads, layers=2):
@@ -59,6 +63,30 @@ def plain_rope(theta):
     return {"rope_type": "default", "rope_theta": theta}
 
 
+def windowed(window, *sliding):
+    """The context is long enough to go around a window's ring several times."""
+    options = {"sliding_window": window, "max_position_embeddings": 1024}
+    types = ["sliding_attention" if slides else "full_attention" for slides in sliding]
+    return options | {"layer_types": types} if types else options
+
+
+def gemma(full, sliding):
+    return {
+        "head_dim": 12,
+        "query_pre_attn_scalar": 7,
+        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
+    }
+
+
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 5000.0, "factor": 3.0}
+TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
 TIED = {"tie_word_embeddings": True}
 CASES = {
     "llama": Case("llama", sizes(64, 32, 64, 4, 4)),
@@ -97,6 +125,35 @@ CASES = {
         dtype=torch.bfloat16,
         sharded=True,
     ),
+    "qwen2_window": Case(
+        "qwen2",
+        sizes(40, 16, 21, 2, 1)
+        | windowed(3)
+        | {"use_sliding_window": True, "max_window_layers": 1},
+        version=4,
+    ),
+    "mistral": Case("mistral", sizes(48, 24, 31, 4, 2) | windowed(5), version=4),
+    "mistral_vision": Case(
+        "mistral",
+        sizes(40, 16, 21, 2, 1, layers=1) | {"sliding_window": None},
+        vision=(
+            "mistral3",
+            {"vision_config": TOWER | {"head_dim": 8}, "tie_word_embeddings": False},
+        ),
+    ),
+    "gemma3": Case(
+        "gemma3_text",
+        sizes(48, 20, 27, 4, 2, layers=3)
+        | windowed(6, True, False, True)
+        | gemma(plain_rope(5000.0), plain_rope(50.0)),
+    ),
+    "gemma3_vision_bf16": Case(
+        "gemma3_text",
+        sizes(40, 18, 21, 2, 1) | windowed(9, True, False) | gemma(LINEAR_ROPE, plain_rope(50.0)),
+        dtype=torch.bfloat16,
+        version=4,
+        vision=("gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
+    ),
 }
 
 
@@ -105,53 +162,67 @@ def randomize(model):
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
-        elif name.endswith("bias"):
+        elif weight.ndim == 1:
             weight.normal_(std=0.3)
         else:
             weight.normal_(std=weight.shape[1] ** -0.5)
 
 
 def rewrite_as_version_4(path):
-    config = json.loads(path.read_text())
-    rope = config.pop("rope_parameters")
+    whole = json.loads(path.read_text())
+    whole["torch_dtype"] = whole.pop("dtype")
+    whole["transformers_version"] = "4.43.0"
+    config = whole.get("text_config", whole)
+    rope, layer_types = config.pop("rope_parameters"), config.pop("layer_types", None)
+    if "full_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        config["sliding_window_pattern"] = layer_types.index("full_attention") + 1
+        config.pop("_sliding_window_pattern", None)
+        rope = rope["full_attention"]
     config["rope_theta"] = rope.pop("rope_theta")
     config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    config["torch_dtype"] = config.pop("dtype")
-    config["transformers_version"] = "4.43.0"
-    if config.pop("layer_types", None):
+    if layer_types and config["sliding_window"] is None:
         config["sliding_window"] = 8  # Qwen2's own configs name a window and switch it off.
     if config.get("head_dim") == config["hidden_size"] // config["num_attention_heads"]:
         del config["head_dim"]
-    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    path.write_text(json.dumps(whole, indent=2, sort_keys=True) + "\n")
 
 
 def write(folder, case):
-    config = transformers.AutoConfig.for_model(case.family, **case.options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = text = transformers.AutoConfig.for_model(case.family, **case.options)
+    auto = transformers.AutoModelForCausalLM
+    if case.vision:
+        wrapper, options = case.vision
+        config = transformers.AutoConfig.for_model(wrapper, text_config=text, **options)
+        auto = transformers.AutoModelForImageTextToText
+    model = auto.from_config(config)
     randomize(model)
     model.to(case.dtype).save_pretrained(folder, max_shard_size="40KB" if case.sharded else "1GB")
     if case.version == 4:
         rewrite_as_version_4(folder / "config.json")
 
     # The expectation comes from the files, so that it covers how transformers reads them.
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    tokens = torch.randint(config.vocab_size, (2, LENGTH))
-    np.savez(
-        folder / "expected.npz",
-        tokens=tokens.numpy().astype(np.int32),
-        logits=model(tokens).logits.numpy(),
-        rope_frequencies=model.model.rotary_emb.inv_freq.numpy(),
-    )
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    # Mistral's token for an image is 10.
+    tokens = torch.randint(11 if case.vision else 0, text.vocab_size, (2, LENGTH))
+    output = model(tokens, output_hidden_states=True)
+    rotary = getattr(model.model, "language_model", model.model).rotary_emb
+    expected = {"tokens": tokens.int(), "logits": output.logits}
+    if case.family == "gemma3_text":
+        expected["rope_frequencies"] = rotary.full_attention_inv_freq
+        expected["window_frequencies"] = rotary.sliding_attention_inv_freq
+        expected["hidden_states"] = torch.stack(output.hidden_states, 2)
+    else:
+        expected["rope_frequencies"] = rotary.inv_freq
+    np.savez(folder / "expected.npz", **{name: array.numpy() for name, array in expected.items()})
 
 
 def main():
     torch.set_grad_enabled(False)
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
         torch.manual_seed(0)
         shutil.rmtree(GOLDEN / name, ignore_errors=True)
-        write(GOLDEN / name, case)
+        write(GOLDEN / name, CASES[name])
 
 
 if __name__ == "__main__":

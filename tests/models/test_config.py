@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from specjax._checkpoint import Checkpoint
-from specjax.models._config import Config, read_config
+from specjax._config import Config, read_config
 
 GOLDEN = Path(__file__).parent / "golden"
 LLAMA3 = {
@@ -58,17 +58,21 @@ def test_reads_every_field():
 def test_agrees_with_what_transformers_built(folder):
     checkpoint = Checkpoint(folder)
     config = read_config(checkpoint)
-    expected = np.load(folder / "expected.npz")["rope_frequencies"]
-    assert config.rope_frequencies == tuple(expected.tolist())
+    expected = np.load(folder / "expected.npz")
+    assert config.rope_frequencies == tuple(expected["rope_frequencies"].tolist())
+    if "window_frequencies" in expected:
+        # PyTorch's float32 power is not always the nearest one.
+        np.testing.assert_allclose(config.window_frequencies, expected["window_frequencies"], 2e-7)
 
-    names = {name.removeprefix("model.layers.0.") for name in checkpoint.tensor_names}
+    stored = [name for name in checkpoint.tensor_names if "vision" not in name]
+    names = {re.sub(r"^(.*layers\.0|language_model)\.", "", name): name for name in stored}
     assert config.qkv_bias == ("self_attn.q_proj.bias" in names)
     assert config.output_bias == ("self_attn.o_proj.bias" in names)
     assert config.mlp_bias == ("mlp.up_proj.bias" in names)
     assert config.qk_norm == ("self_attn.q_norm.weight" in names)
     assert config.tied == ("lm_head.weight" not in names)
     shape = (config.kv_heads * config.head_dim, config.hidden_size)
-    assert checkpoint.tensor("model.layers.0.self_attn.k_proj.weight", shape).dtype == config.dtype
+    assert checkpoint.tensor(names["self_attn.k_proj.weight"], shape).dtype == config.dtype
 
 
 @pytest.mark.parametrize(
@@ -77,12 +81,38 @@ def test_agrees_with_what_transformers_built(folder):
         ("llama", (32000, 11008, 64, 64, 2048, (2,))),
         ("qwen2", (151936, 22016, 32, 64, 32768, ())),
         ("qwen3", (151936, 22016, 32, 128, 32768, ())),
+        ("mistral", (32000, 14336, 8, 64, 131072, (2,))),
+        ("gemma3_text", (262208, 9216, 4, 256, 131072, (1,))),
     ],
 )
 def test_absent_keys_take_the_defaults_of_their_family(read, family, expected):
     config = read(family, num_attention_heads=64)
     fields = "vocab_size intermediate_size kv_heads head_dim max_context eos_token_ids"
     assert tuple(getattr(config, field) for field in fields.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"model_type": "mistral"}, (4096,) * 7),
+        ({"model_type": "mistral", "sliding_window": None}, ()),
+        ({"model_type": "mistral", "sliding_window": 2**40}, (131072,) * 7),
+        ({"model_type": "gemma3_text"}, (4096,) * 5 + (None, 4096)),
+        (
+            {"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 5},
+            (None,) * 5 + (4096,) * 2,
+        ),
+    ],
+    ids=str,
+)
+def test_which_layers_have_a_window(read, keys, expected):
+    assert read(num_hidden_layers=7, **keys).windows == expected
+
+
+def test_the_outer_config_of_a_vision_model_decides_eos_and_dtype(read):
+    text = {"sliding_window": 1024, "eos_token_id": 5}
+    whole = {"eos_token_id": [1, 106], "torch_dtype": "bfloat16"}
+    assert read("gemma3", text_config=text, **whole) == read("gemma3_text", **text | whole)
 
 
 def test_null_sizes_are_derived(read):
@@ -138,7 +168,7 @@ def test_options_without_effect_are_accepted(read, keys):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model_type": "mistral"}, "model_type='mistral'"),
+        ({"model_type": "gemma2"}, "model_type='gemma2'"),
         ({"model_type": "qwen3_moe"}, "model_type='qwen3_moe'"),
         ({"model_type": None}, "model_type=None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -147,15 +177,25 @@ def test_options_without_effect_are_accepted(read, keys):
         ({"num_local_experts": 8}, "num_local_experts=8"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
         ({"quantization": {"bits": 4}}, "quantization is not"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type='linear'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters="),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"sliding_window": 512}, "sliding_window=512"),
         ({"attention_chunk_size": 512}, "attention_chunk_size=512"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window=4096"),
-        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "'sliding_attention'"),
+        ({"layer_types": ["sliding_attention"] * 32}, "'sliding_attention'"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"]}, "'linear_attention'"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "each of 32 layers"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 32}, "use_sliding_window"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window must be"),
+        ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "hidden_activation='gelu'"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "softcapping=30.0"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "rope_parameters="),
+        ({"model_type": "gemma3"}, "text_config must be"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization": {"bits": 4}}, "quantization"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
         ({"hidden_size": "960"}, "hidden_size must be an integer"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be an integer of at least 1"),
         ({"num_key_value_heads": 5}, "num_key_value_heads=5 must divide"),

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -32,6 +33,22 @@ def test_logits_match_transformers(name, implementation):
     model = models.from_pretrained(GOLDEN / name, dtype="float32", implementation=implementation)
     logits = score(model, expected["tokens"].astype(np.int32))
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
+
+
+def test_taps_are_the_hidden_states_of_transformers():
+    expected = np.load(GOLDEN / "gemma3" / "expected.npz")
+    model, taps = models.from_pretrained(GOLDEN / "gemma3"), (3, 0, 2, 0)
+
+    def tapped(model, taps):
+        block = chain(expected["tokens"], jnp.zeros(2, jnp.int32), jnp.array([40, 25]))
+        block = dataclasses.replace(block, taps=taps, scored=jnp.zeros((2, 1), jnp.int32))
+        return model.forward(model.init_cache(2, 40), block)[0].features
+
+    states = expected["hidden_states"][:, :, taps]
+    states[1, 25:] = 0
+    np.testing.assert_allclose(jax.jit(tapped, static_argnums=1)(model, taps), states, atol=1e-4)
+    with pytest.raises(ValueError, match=r"taps must be from 0 to the model's 3 layers, got \(4,"):
+        jax.eval_shape(lambda model: tapped(model, (4,)), model)
 
 
 def test_a_bfloat16_checkpoint_runs_in_bfloat16(implementation):
@@ -93,12 +110,19 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
 
 
 @pytest.mark.parametrize(
-    ("implementation", "drafter"),
-    [("ffi", "model"), ("ffi", "recycle"), ("xla", "lookup")],
+    ("implementation", "drafter", "name", "paged"),
+    [
+        ("ffi", "model", "llama_tied_bf16", False),
+        ("ffi", "recycle", "llama_tied_bf16", False),
+        ("xla", "lookup", "llama_tied_bf16", False),
+        ("ffi", "lookup", "gemma3_vision_bf16", True),
+        ("xla", "lookup", "gemma3_vision_bf16", True),
+    ],
 )
-def test_step_updates_the_cache_in_place(implementation, drafter):
+def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
     # Spare layers make the cache far larger than anything else that a round holds.
-    model = models.from_pretrained(GOLDEN / "llama_tied_bf16", implementation=implementation)
+    model = models.from_pretrained(GOLDEN / name, implementation=implementation)
+    model = model.paged(pages=32) if paged else model
     drafter = {
         "model": drafters.DraftModel(model, width=2, depth=2),
         "recycle": drafters.Recycle(8),
@@ -106,9 +130,8 @@ def test_step_updates_the_cache_in_place(implementation, drafter):
     }[drafter]
     options = {"max_new_tokens": 4, "capacity": model.max_context}
     state = jax.eval_shape(lambda: specjax.init(model, drafter, [[1]], **options))
-    wide = jax.ShapeDtypeStruct(
-        (1, 64, *state.cache.shape[2:4], 2048, state.cache.shape[5]), state.cache.dtype
-    )
+    kv = state.cache[0].kv
+    wide = jax.ShapeDtypeStruct((1, 64, *kv.shape[2:4], 2048, kv.shape[5]), kv.dtype)
     state = jax.tree.map(lambda leaf: wide if leaf.ndim == 6 else leaf, state)
     size = wide.size * wide.dtype.itemsize
     programs = [jitted_step.lower(model, drafter, state)]

@@ -12,7 +12,7 @@ import pytest
 from specjax import ops
 from specjax.ops import _cpu
 from specjax.ops._attention import Placement, attention
-from specjax.ops._linear import Weights, embed, linear
+from specjax.ops._linear import Weights, add_normed, embed, linear
 from specjax.ops._packing import Packer, unpacked
 from specjax.ops._ranking import argmax, top_k
 from specjax.ops._tally import tally
@@ -40,8 +40,10 @@ def normed(x, scale):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
 
 
-jit_linear = jax.jit(linear, static_argnames=("epsilon", "zero_rest", "implementation"))
-jit_attention = jax.jit(attention, static_argnames=("epsilon", "implementation"))
+jit_linear = jax.jit(linear, static_argnames=("epsilon", "gelu", "zero_rest", "implementation"))
+jit_attention = jax.jit(
+    attention, static_argnames=("page_size", "epsilon", "scale", "implementation")
+)
 
 
 @DTYPES
@@ -71,6 +73,20 @@ def test_linear(kernels, dtype, inputs, outputs, gated):
     for count in (*range(16), 29, 169):
         live = rng.permutation(200) < count
         np.testing.assert_array_equal(run(live), np.where(live[:, None], whole, 0))
+
+
+def test_gelu_gate_and_added_norm(kernels):
+    rng = np.random.default_rng(4)
+    x, residual, scale = 4 * rng.standard_normal((3, 3, 21), np.float32)
+    x[0, :2] = 1e4, -1e4
+    weights = Packer(jnp.float32, packed=True)(np.tile(np.eye(21), (2, 1)), gated=True)
+    out = jit_linear(x, weights, np.ones(3, bool), gelu=True, implementation=kernels)
+    gelu = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x.astype(float) ** 3)))
+    np.testing.assert_allclose(out, gelu * x, rtol=1e-5, atol=1e-5)
+
+    add = functools.partial(add_normed, epsilon=1e-5, implementation=kernels)
+    out = jax.jit(add)(residual, x, scale[0])
+    np.testing.assert_allclose(out, residual + normed(x, scale[0]), atol=1e-5)
 
 
 @pytest.mark.parametrize("varied", [False, True])
@@ -159,6 +175,59 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
     assert np.isnan(out[2, 0]).all()
     for untouched in (np.s_[2], np.s_[:, 0], np.s_[1, 1, :, :, :37]):
         assert after[untouched].tobytes() == cache[untouched].tobytes()
+
+
+@pytest.mark.parametrize(("page_size", "dtype"), [(1, jnp.float32), (5, jnp.bfloat16)])
+def test_attention_through_a_wild_table_and_around_a_ring(kernels, page_size, dtype):
+    rng = np.random.default_rng(5)
+    batch, nodes, heads, dim, length = 3, 7, 3, 10, 30
+    width, top = length // page_size, np.iinfo(np.int32).max
+    pages, finite = batch * width + 2, 0
+    for _ in range(40):
+        table = rng.permutation(pages)[: batch * width].reshape(batch, width).astype(np.int32)
+        table[0] = np.sort(table[0])
+        wild = rng.integers(batch, size=2), rng.integers(width, size=2)
+        table[wild] = rng.choice([-1, -top - 1, pages, top, top // page_size], 2)
+        start = rng.choice([0, 3, 29, 77, 1000, top, -1], batch).astype(np.int32)
+        reach = rng.choice([1, 9, 24, 25], (batch, 1))
+        first = (start[:, None] - rng.integers(0, reach, (batch, nodes))).astype(np.int32)
+        valid = rng.random((batch, nodes)) < 0.8
+        visible = (rng.random((batch, nodes, nodes)) < 0.3) | np.eye(nodes, dtype=bool)
+        pool = rng.normal(size=(1, 2, 2, 1, pages * page_size, dim)).astype(dtype)
+        pool[0, 1, rng.integers(2), 0, rng.integers(pages * page_size, size=3), 0] = np.nan
+        pool[..., 0, :] = np.nan  # what a missing page might be mistaken for
+        qkv = rounded(rng.normal(size=(batch, nodes, heads + 2, dim)), dtype).astype(np.float32)
+        cos = np.ones((batch, nodes, dim // 2), np.float32)
+        placement = Placement(start, valid, visible, cos, 0 * cos, first)
+        options = {"table": table, "page_size": page_size, "scale": 0.2, "implementation": kernels}
+        after, out = jax.device_get(jit_attention(pool, np.int32(1), qkv, placement, **options))
+
+        for b, committed in enumerate(start.tolist()):
+            oldest = first[b].clip(0).tolist()
+            if committed < 0 or committed + nodes - min(oldest) > length:
+                assert np.isnan(out[b, valid[b]]).all()
+                continue
+            held = {}
+            for slot in range(min(oldest), committed + nodes):
+                page = int(table[b, slot % length // page_size])
+                held[slot] = np.full((2, dim), np.nan)
+                if 0 <= page < pages:
+                    held[slot] = pool[0, 1, :, 0, page * page_size + slot % page_size]
+                    if slot >= committed and valid[b, slot - committed]:
+                        held[slot][...] = qkv[b, slot - committed, heads:]
+            for t in np.flatnonzero(valid[b]):
+                seen = [*range(oldest[t], committed), *(committed + np.flatnonzero(visible[b, t]))]
+                keys, values = np.stack([held[slot].astype(float) for slot in seen], 1)
+                weights = np.exp(0.2 * qkv[b, t, :heads] @ keys.T)
+                expected = weights @ values / weights.sum(1, keepdims=True)
+                if np.isnan(expected).any():
+                    assert np.isnan(out[b, t]).any(1).all()
+                else:
+                    finite += 1
+                    tolerance = 1e-5 if dtype == jnp.float32 else 0.02
+                    np.testing.assert_allclose(out[b, t], expected, atol=tolerance)
+        np.testing.assert_array_equal(after.astype(np.float32), pool.astype(np.float32))
+    assert finite > 200
 
 
 @pytest.mark.parametrize("vocab", [5, 1003])

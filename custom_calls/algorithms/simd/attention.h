@@ -2,7 +2,7 @@
 //
 // Queries lie across the lanes and slots are visited in order, skipping those that a query cannot
 // see. A node's ancestors come in the same order whether they are committed or still in the tree,
-// so its sums are the same to the last bit.
+// and wherever their pages lie, so its sums are the same to the last bit.
 #pragma once
 
 #include "algorithms/kernels.h"
@@ -18,8 +18,30 @@ constexpr int kValueVectors = kLanes == 16 ? 4 : 2;
 
 template <typename Element>
 Element* cache_head(const Attention& a, int64_t request, int value, int64_t head) {
-  const int64_t index = ((request * a.layers + a.layer) * 2 + value) * a.kv_heads + head;
+  const int64_t row = a.table ? 0 : request;
+  const int64_t index = ((row * a.layers + a.layer) * 2 + value) * a.kv_heads + head;
   return static_cast<Element*>(a.cache) + index * a.slots * a.dim;
+}
+
+constexpr int64_t kNoPage = -1;
+
+// Where `count` slots from `slot` on lie in a head of the cache, in elements.
+inline void locate(const Attention& a, int64_t request, int64_t slot, int64_t count,
+                   int64_t* offsets) {
+  const int64_t pages = a.slots / a.page_size, dim = a.dim;
+  int64_t column = slot / a.page_size % a.width, within = slot % a.page_size;
+  while (count > 0) {
+    const int64_t page = a.table ? a.table[request * a.width + column] : 0;
+    const int64_t run = least(count, a.page_size - within);
+    if (page >= 0 && page < pages) {
+      const int64_t first = (page * a.page_size + within) * dim;
+      for (int64_t i = 0; i < run; ++i) offsets[i] = first + i * dim;
+    } else {
+      for (int64_t i = 0; i < run; ++i) offsets[i] = kNoPage;
+    }
+    offsets += run, count -= run, within = 0;
+    if (++column == a.width) column = 0;
+  }
 }
 
 inline const float* projected(const Attention& a, int64_t row, int64_t head) {
@@ -49,7 +71,9 @@ template <typename Element>
 void write_node(const void* context, int64_t index, bool) {
   const Attention& a = *static_cast<const Attention*>(context);
   const int64_t row = a.rows[index], request = row / a.nodes;
-  const int64_t at = (a.start[request] + row % a.nodes) * a.dim;
+  int64_t at;
+  locate(a, request, a.start[request] + row % a.nodes, 1, &at);
+  if (at == kNoPage) return;
   for (int64_t head = 0; head < a.kv_heads; ++head) {
     rotate(a, row, a.heads + head, a.key_norm, cache_head<Element>(a, request, 0, head) + at);
     const float* value = projected(a, row, a.heads + a.kv_heads + head);
@@ -58,28 +82,34 @@ void write_node(const void* context, int64_t index, bool) {
   }
 }
 
-// Up to kQueries queries, and what has been worked out about them.
+// Up to kQueries queries, and what has been worked out about them. Their slots are counted from the
+// first that any of them sees.
 struct QueryGroup {
   int count;
-  int64_t start, end;  // every query sees the slots below `start`, and none sees from `end` on
+  int64_t shared, start, end;  // all see from `shared` to below `start`, and none from `end` on
   float* out[kQueries];
-  Word* queries;   // [step][kQueries]
-  uint32_t* seen;  // [node]: a bit for each query that sees it
-  float* weights;  // [slot][kQueries]
+  Word* queries;     // [step][kQueries]
+  int64_t* offsets;  // [slot], from `locate`
+  uint32_t* seen;    // [slot]: a bit for each query that sees it; not set where all do
+  float* weights;    // [slot][kQueries]
   alignas(64) float totals[kQueries];
 };
 
 template <typename Element>
 void score(const Attention& a, const Element* keys, const Element* values, QueryGroup& g) {
   constexpr int kVectors = least(kQueries / kLanes, 2);
-  const int64_t steps = a.dim / kPerWord<Element>;
-  for (int64_t slot = 0; slot < g.end; slot += kScoreSlots) {
-    const Word* x = reinterpret_cast<const Word*>(keys + slot * a.dim);
-    const Prefetch ahead{reinterpret_cast<uintptr_t>(values + slot * a.dim), 2 * kScoreSlots};
-    for (int64_t byte = 0; byte < kScoreSlots * steps * 4; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(x) + 4096 + byte));
+  const int64_t steps = a.dim / kPerWord<Element>, lead = ceil_div(4096, steps * 4);
+  for (int64_t slot = 0, run; slot < g.end; slot += run) {
+    // A tile takes keys that are neighbours in memory.
+    const int64_t at = g.offsets[slot], most = least(kScoreSlots, g.end - slot);
+    for (run = 1; run < most && g.offsets[slot + run] == at + run * a.dim;) ++run;
+    const Word* x = reinterpret_cast<const Word*>(keys + at);
+    const Prefetch ahead{reinterpret_cast<uintptr_t>(values + at), 2 * run};
+    const auto later = reinterpret_cast<uintptr_t>(keys + g.offsets[least(slot + lead, g.end - 1)]);
+    for (int64_t byte = 0; byte < run * steps * 4; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
     }
-    with_constant<kScoreSlots>(least(kScoreSlots, g.end - slot), [&](auto slots) {
+    with_constant<kScoreSlots>(run, [&](auto slots) {
       for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
         multiply_tile<Element, slots.value, kVectors, kQueries>(
             x, steps, g.queries + lane, steps, g.weights + slot * kQueries + lane, false, ahead);
@@ -94,10 +124,12 @@ inline void soften(QueryGroup& g, float scale) {
     Bits own{};
     for (int i = 0; i < kLanes; ++i) own[i] = 1u << (lane + i);
     float* column = g.weights + lane;
-    for (int64_t slot = g.start; slot < g.end; ++slot) {
+    const auto mask = [&](int64_t slot) {
       float* at = column + slot * kQueries;
-      store(at, select((own & g.seen[slot - g.start]) != 0, load(at), splat(-kInfinity)));
-    }
+      store(at, select((own & g.seen[slot]) != 0, load(at), splat(-kInfinity)));
+    };
+    for (int64_t slot = 0; slot < g.shared; ++slot) mask(slot);
+    for (int64_t slot = g.start; slot < g.end; ++slot) mask(slot);
     Vec peak = splat(-kInfinity), total{};
     for (int64_t slot = 0; slot < g.end; ++slot) peak = larger(load(column + slot * kQueries), peak);
     for (int64_t slot = 0; slot < g.end; ++slot) {
@@ -112,13 +144,13 @@ inline void soften(QueryGroup& g, float scale) {
 // Sums the values for Queries queries from `query` on, and Vectors vectors from `column` on, each
 // `width` elements long.
 template <int Queries, int Vectors, typename Element>
-SPECJAX_INLINE void mix(const QueryGroup& g, const Element* values, int64_t dim, int query,
-                        int64_t column, int64_t width) {
+SPECJAX_INLINE void mix(const QueryGroup& g, const Element* values, int query, int64_t column,
+                        int64_t width) {
   Vec sums[Queries][Vectors] = {};
   const auto add = [&](int64_t slot, uint32_t seen) __attribute__((always_inline)) {
     Vec value[Vectors];
     SPECJAX_UNROLL
-    for (int v = 0; v < Vectors; ++v) value[v] = load(values + slot * dim + column + v * kLanes, width);
+    for (int v = 0; v < Vectors; ++v) value[v] = load(values + g.offsets[slot] + column + v * kLanes, width);
     SPECJAX_UNROLL
     for (int q = 0; q < Queries; ++q) {
       if (!(seen >> q & 1)) continue;  // a weight of zero would not stop a NaN
@@ -127,8 +159,9 @@ SPECJAX_INLINE void mix(const QueryGroup& g, const Element* values, int64_t dim,
       for (int v = 0; v < Vectors; ++v) sums[q][v] = multiply_add(weight, value[v], sums[q][v]);
     }
   };
-  for (int64_t slot = 0; slot < g.start; ++slot) add(slot, ~0u);
-  for (int64_t slot = g.start; slot < g.end; ++slot) add(slot, g.seen[slot - g.start] >> query);
+  for (int64_t slot = 0; slot < g.shared; ++slot) add(slot, g.seen[slot] >> query);
+  for (int64_t slot = g.shared; slot < g.start; ++slot) add(slot, ~0u);
+  for (int64_t slot = g.start; slot < g.end; ++slot) add(slot, g.seen[slot] >> query);
   SPECJAX_UNROLL
   for (int q = 0; q < Queries; ++q) {
     SPECJAX_UNROLL
@@ -144,8 +177,8 @@ void mix_all(const QueryGroup& g, const Element* values, int64_t dim) {
   for (int query = 0; query < g.count; query += kValueQueries) {
     with_constant<kValueQueries>(least(kValueQueries, g.count - query), [&](auto queries) {
       int64_t i = 0;
-      for (; i + kWide <= dim; i += kWide) mix<queries.value, kValueVectors>(g, values, dim, query, i, kLanes);
-      for (; i < dim; i += kLanes) mix<queries.value, 1>(g, values, dim, query, i, dim - i);
+      for (; i + kWide <= dim; i += kWide) mix<queries.value, kValueVectors>(g, values, query, i, kLanes);
+      for (; i < dim; i += kLanes) mix<queries.value, 1>(g, values, query, i, dim - i);
     });
   }
 }
@@ -165,6 +198,31 @@ struct Items {
   int64_t groups;  // for each request and key head; a request with fewer leaves the rest empty
 };
 
+// Fills in `seen` and `end` for the queries of `rows`, whose slots are counted from `origin`.
+inline void mark_seen(const Attention& a, const int64_t* rows, int64_t origin, QueryGroup& g) {
+  memset(g.seen, 0, 4 * g.shared);
+  memset(g.seen + g.start, 0, 4 * a.nodes);
+  for (int q = 0; q < g.count; ++q) {
+    for (int64_t slot = a.first[rows[q]] - origin; slot < g.shared; ++slot) g.seen[slot] |= 1u << q;
+    const auto* visible = reinterpret_cast<const uint8_t*>(a.visible) + rows[q] * a.nodes;
+    for (int64_t node = 0, nodes = a.nodes; node < nodes; ++node) {
+      g.seen[g.start + node] |= uint32_t{visible[node]} << q;
+    }
+  }
+  for (g.end = g.start + a.nodes; g.end > g.start && !g.seen[g.end - 1];) --g.end;
+}
+
+// Points the slots without a page at any memory. Returns a bit for each query that sees one.
+inline uint32_t patch_missing(QueryGroup& g) {
+  uint32_t lost = 0;
+  for (int64_t slot = 0; slot < g.end; ++slot) {
+    if (g.offsets[slot] != kNoPage) continue;
+    g.offsets[slot] = 0;
+    lost |= slot >= g.shared && slot < g.start ? ~0u : g.seen[slot];
+  }
+  return lost;
+}
+
 template <typename Element>
 void attend(const void* context, int64_t item, bool) {
   const auto& [a, groups] = *static_cast<const Items*>(context);
@@ -174,29 +232,39 @@ void attend(const void* context, int64_t item, bool) {
   QueryGroup g;
   g.count = least(kQueries, (first_row(a, request + 1) - first) * sharing - first_query);
   if (g.count <= 0) return;
-  g.start = g.end = a.start[request];
 
-  const int64_t weights = (g.start + a.nodes) * kQueries, queries = steps * kQueries;
-  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + a.nodes + steps)));
-  g.queries = reinterpret_cast<Word*>(g.weights + weights);
-  g.seen = g.queries + queries;
-  Word* query = g.seen + a.nodes;
-  memset(g.queries, 0, 4 * (queries + a.nodes));
+  int64_t rows[kQueries], origin = a.start[request], shared = 0;
   for (int q = 0; q < g.count; ++q) {
-    const int64_t row = a.rows[first + (first_query + q) / sharing];
-    const int64_t query_head = head * sharing + (first_query + q) % sharing;
-    g.out[q] = a.out + (row * a.heads + query_head) * a.dim;
-    rotate(a, row, query_head, a.query_norm, reinterpret_cast<Element*>(query));
-    for (int64_t step = 0; step < steps; ++step) g.queries[step * kQueries + q] = query[step];
-    const int64_t node = row % a.nodes;
-    const auto* visible = reinterpret_cast<const uint8_t*>(a.visible) + row * a.nodes;
-    for (int64_t other = 0; other <= node; ++other) g.seen[other] |= uint32_t{visible[other]} << q;
-    g.end = g.start + node + 1;
+    rows[q] = a.rows[first + (first_query + q) / sharing];
+    origin = least(origin, a.first[rows[q]]);
+    if (a.first[rows[q]] > shared) shared = a.first[rows[q]];
   }
+  g.shared = shared - origin;
+  g.start = a.start[request] - origin;
+
+  const int64_t slots = g.start + a.nodes, weights = slots * kQueries, queries = steps * kQueries;
+  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + 3 * slots + steps)));
+  g.queries = reinterpret_cast<Word*>(g.weights + weights);
+  g.offsets = reinterpret_cast<int64_t*>(g.queries + queries);
+  g.seen = reinterpret_cast<uint32_t*>(g.offsets + slots);
+  Word* query = g.seen + slots;
+  memset(g.queries, 0, 4 * queries);
+  for (int q = 0; q < g.count; ++q) {
+    const int64_t query_head = head * sharing + (first_query + q) % sharing;
+    g.out[q] = a.out + (rows[q] * a.heads + query_head) * a.dim;
+    rotate(a, rows[q], query_head, a.query_norm, reinterpret_cast<Element*>(query));
+    for (int64_t step = 0; step < steps; ++step) g.queries[step * kQueries + q] = query[step];
+  }
+  mark_seen(a, rows, origin, g);
+  locate(a, request, origin, g.end, g.offsets);
+  const uint32_t lost = a.table ? patch_missing(g) : 0;
 
   const Element* values = cache_head<Element>(a, request, 1, head);
   score(a, cache_head<Element>(a, request, 0, head), values, g);
-  soften(g, 1 / __builtin_sqrtf(a.dim));
+  soften(g, a.scale);
+  for (int q = 0; q < g.count; ++q) {
+    if (lost >> q & 1) g.totals[q] = __builtin_nanf("");
+  }
   mix_all(g, values, a.dim);
 }
 
@@ -206,10 +274,11 @@ inline void attention(const Workers& workers, const Attention& a) {
   Items items{a, 0};
   int64_t work = 0;
   for (int64_t request = 0; request < a.batch; ++request) {
-    const int64_t nodes = first_row(a, request + 1) - first_row(a, request);
+    const int64_t first = first_row(a, request), nodes = first_row(a, request + 1) - first;
+    if (nodes == 0) continue;
     const int64_t groups = ceil_div(nodes * (a.heads / a.kv_heads), kQueries);
     if (groups > items.groups) items.groups = groups;
-    work += groups * a.kv_heads * (a.start[request] + nodes) * a.dim;
+    work += groups * a.kv_heads * (a.start[request] - a.first[a.rows[first]] + nodes) * a.dim;
   }
   parallel_for(workers, a.batch * a.kv_heads * items.groups, work,
                a.bf16 ? attend<Bf16> : attend<float>, &items);

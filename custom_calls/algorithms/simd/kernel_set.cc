@@ -7,11 +7,11 @@
 namespace specjax {
 
 #if defined(SPECJAX_AVX512)
-const Kernels kAvx512 = {"avx512", linear, attention, argmax, top_k};
+const Kernels kAvx512 = {"avx512", linear, attention, add_normed, argmax, top_k};
 #elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {"avx2", linear, attention, argmax, top_k};
+const Kernels kAvx2 = {"avx2", linear, attention, add_normed, argmax, top_k};
 #else
-const Kernels kPortable = {"portable", linear, attention, argmax, top_k};
+const Kernels kPortable = {"portable", linear, attention, add_normed, argmax, top_k};
 #endif
 
 }  // namespace specjax

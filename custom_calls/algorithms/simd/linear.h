@@ -63,6 +63,12 @@ inline void prefetch_outputs(const Linear& a, int64_t panel) {
   }
 }
 
+// GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y, so the two differ only in the sigmoid's argument.
+SPECJAX_INLINE Vec activate(Vec v, bool gelu) {
+  const Vec argument = gelu ? 1.59576912f * (v + 0.044715f * v * v * v) : v;
+  return v / (1.0f + exponential(-argument));
+}
+
 inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
   const int width = a.gated ? kPanel / 2 : kPanel;
   for (int64_t row = 0; row < a.row_count; ++row, sums += kPanel) {
@@ -72,7 +78,7 @@ inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
     for (int i = 0; i < width && panel * width + i < a.outputs; i += kLanes) {
       const int64_t column = panel * width + i, at = a.rows[row] * a.outputs + column;
       Vec v = biased(i);
-      if (a.gated) v = v / (1.0f + exponential(-v)) * biased(width + i);
+      if (a.gated) v = activate(v, a.gelu) * biased(width + i);
       if (a.residual) v += load(a.residual + at, a.outputs - column);
       store(a.out + at, v, a.outputs - column);
     }
@@ -151,6 +157,15 @@ inline void linear(const Workers& workers, const Linear& a) {
     band.row_count = a.row_count * (i + 1) / bands - a.row_count * i / bands;
     parallel_for(workers, a.panels, a.panels * a.steps * (8 + band.row_count),
                  a.bf16 ? multiply_panel<Bf16> : multiply_panel<float>, &band);
+  }
+}
+
+inline void add_normed(const float* residual, const float* x, const float* norm, float epsilon,
+                       int64_t size, float* out) {
+  const float scale = inverse_rms(x, size, epsilon);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const int64_t left = size - i;
+    store(out + i, load(residual + i, left) + load(x + i, left) * scale * load(norm + i, left), left);
   }
 }
 

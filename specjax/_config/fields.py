@@ -1,0 +1,56 @@
+"""Reads single values of a config, and names the key where one is wrong."""
+
+import math
+from typing import Any
+
+# Keys that change the arithmetic, with the values under which they do not. Null is always one.
+_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "attention_chunk_size": (0,),
+    "dual_chunk_attention_config": ({},),
+    "per_layer_config": ({},),
+    "quantization": ({},),
+    "quantization_config": ({},),
+}
+
+
+def refuse_options(values: dict[str, Any]) -> None:
+    for key, implemented in _IMPLEMENTED.items():
+        value = values.get(key)
+        if value is not None and value not in implemented:
+            if isinstance(value, dict):
+                method = f" ({value['quant_method']})" if "quant_method" in value else ""
+                raise ValueError(f"{key}{method} is not implemented")
+            raise unimplemented(key, value, repr(implemented[0]))
+
+
+def size(values: dict[str, Any], key: str, *, default: int | None = None, least: int = 1) -> int:
+    value = default if values.get(key) is None else values[key]
+    if type(value) is not int or value < least:
+        raise ValueError(f"{key} must be an integer of at least {least}, got {value!r}")
+    return value
+
+
+def number(values: dict[str, Any], key: str) -> float:
+    value: Any = values.get(key)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"{key} must be a positive number, got {value!r}")
+    return float(value)
+
+
+def flag(values: dict[str, Any], key: str) -> bool:
+    value = values.get(key)
+    if value not in (None, False, True):
+        raise ValueError(f"{key} must be true or false, got {value!r}")
+    return bool(value)
+
+
+def unimplemented(key: str, value: Any, implemented: str) -> ValueError:
+    return ValueError(f"{key}={value!r} is not implemented (specjax has {implemented})")
