@@ -110,7 +110,7 @@ class Walk(NamedTuple):
 
 
 def states_held(nodes: int) -> int:
-    """The places that a `Walk` may need. Place k is first used by a tree of `3 * 2**k - 1` nodes."""
+    """The places that a `Walk` may need. Place k is first used with `3 * 2**k - 1` nodes."""
     return max(1, ((nodes + 1) // 3).bit_length())
 
 
