@@ -17,7 +17,7 @@ from specjax.ops._linear import Weights, add_normed, linear
 class Layer:
     """One layer's weights. Norm scales are float32, and None leaves a step out."""
 
-    attention_norm: jax.Array
+    attention_norm: jax.Array | None
     qkv: Weights
     query_norm: jax.Array | None
     key_norm: jax.Array | None
@@ -72,8 +72,12 @@ def run_layer(
     cache: KvCache,
     placement: Placement,
     arithmetic: Arithmetic,
+    residual: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache]:
-    """Attention and the MLP on `x`, float32 [B, T, H]. `index` is the layer's within `cache`."""
+    """Attention and the MLP on `x`, float32 [B, T, H]. `index` is the layer's within `cache`.
+
+    Attention's result is added to `residual`, by default `x`.
+    """
     live = placement.valid
     qkv = arithmetic.project(x, layer.qkv, live, norm=layer.attention_norm)
     cache, attended = cache.attend(
@@ -88,6 +92,7 @@ def run_layer(
     if layer.attention_gate is not None:
         gate = arithmetic.project(x, layer.attention_gate, live, norm=layer.attention_norm)
         attended *= jax.nn.sigmoid(gate).reshape(attended.shape)
+    x = x if residual is None else residual
     x = arithmetic.add(x, attended, layer.attention_out, live, layer.attention_out_norm)
     hidden = arithmetic.project(x, layer.gate_up, live, norm=layer.mlp_norm, gelu=arithmetic.gelu)
     return arithmetic.add(x, hidden, layer.down, live, layer.mlp_out_norm), cache

@@ -13,6 +13,7 @@ _DTYPES: dict[str, Any] = {
     "F16": np.float16,
     "F32": np.float32,
     "F64": np.float64,
+    "I64": np.int64,  # a draft head's map to the target's vocabulary
 }
 
 

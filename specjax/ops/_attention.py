@@ -68,8 +68,8 @@ def _xla(
 ) -> tuple[jax.Array, jax.Array]:
     (batch, nodes, all_heads, dim), kv_heads = qkv.shape, cache.shape[3]
     queries, keys, values = jnp.split(qkv, [all_heads - 2 * kv_heads, all_heads - kv_heads], 2)
-    queries = _rotate(rms_norm(queries, query_norm, epsilon), placement).astype(cache.dtype)
-    keys = _rotate(rms_norm(keys, key_norm, epsilon), placement)
+    queries = rotate(rms_norm(queries, query_norm, epsilon), placement).astype(cache.dtype)
+    keys = rotate(rms_norm(keys, key_norm, epsilon), placement)
 
     slots = _pages.period(cache, table, page_size)
     locate = functools.partial(_pages.locate, cache, table, page_size)
@@ -135,7 +135,7 @@ def _sees(visible: jax.Array, node: jax.Array) -> jax.Array:
     return (node < 0) | (seen & (node < nodes))
 
 
-def _rotate(x: jax.Array, placement: Placement) -> jax.Array:
+def rotate(x: jax.Array, placement: Placement) -> jax.Array:
     low, high = jnp.split(x, 2, -1)
     cos, sin = placement.cos[:, :, None], placement.sin[:, :, None]
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)

@@ -1,0 +1,49 @@
+"""Where the checkpoints of Llama and its relatives keep a layer, for models and for draft heads."""
+
+from typing import Any
+
+import jax
+
+from specjax._config import Config
+from specjax._layer import Layer
+from specjax._reader import Reader
+
+
+def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None = None) -> Layer:
+    """`inputs` is the width that attention reads, if that is not the hidden size."""
+    hidden, dim, attention = config.hidden_size, config.head_dim, f"{prefix}self_attn."
+    queries, keys = (heads * dim for heads in reader.heads(config.heads, config.kv_heads))
+    qkv, sizes = ["q_proj", "k_proj", "v_proj"], (inputs or hidden, queries, keys, keys)
+
+    def norm(name: str, size: int = hidden) -> jax.Array:
+        return reader.scale(prefix + name, size, config.norm_offset)
+
+    return Layer(
+        attention_norm=norm("input_layernorm"),
+        qkv=reader.matrix(attention, qkv, *sizes, bias=config.qkv_bias),
+        query_norm=norm("self_attn.q_norm", dim) if config.qk_norm else None,
+        key_norm=norm("self_attn.k_norm", dim) if config.qk_norm else None,
+        attention_out=reader.matrix(
+            attention, ["o_proj"], queries, hidden, bias=config.output_bias
+        ),
+        attention_out_norm=norm("post_attention_layernorm") if config.output_norms else None,
+        **read_mlp(reader, config, prefix),
+    )
+
+
+def read_mlp(reader: Reader, config: Config, prefix: str) -> dict[str, Any]:
+    """The fields of a `Layer` for its second half."""
+    hidden, wide = config.hidden_size, reader.split(config.intermediate_size)
+    mlp, gate_up, bias = f"{prefix}mlp.", ["gate_proj", "up_proj"], config.mlp_bias
+
+    def norm(name: str) -> jax.Array:
+        return reader.scale(prefix + name, hidden, config.norm_offset)
+
+    # Gemma's `post_attention_layernorm` is on attention's result; Llama's is on the MLP's input.
+    outputs = config.output_norms
+    return {
+        "mlp_norm": norm("pre_feedforward_layernorm" if outputs else "post_attention_layernorm"),
+        "gate_up": reader.matrix(mlp, gate_up, hidden, wide, wide, bias=bias, gated=True),
+        "down": reader.matrix(mlp, ["down_proj"], wide, hidden, bias=bias),
+        "mlp_out_norm": norm("post_feedforward_layernorm") if outputs else None,
+    }
