@@ -18,7 +18,7 @@ Vectors = tuple[jax.Array, ...]
 def _store_indices(b: jax.Array, refs: Ref, length: jax.Array, nodes: int, fields: Vectors) -> None:
     """Positions, flat indices and links, from the lanes of depths and links."""
     depths, *links = fields
-    positions = jnp.where(within(length, MAX_LENGTH + 1), length + depths, -1)
+    positions = lanes.where(within(length, MAX_LENGTH + 1), length + depths, -1)
     for ref, vector in zip(refs, (positions, b * nodes + lanes.iota(nodes), *links), strict=True):
         lanes.store(ref.at[b], vector)
 
@@ -38,17 +38,17 @@ def build_tree(
         def find_parent(node: jax.Array, parents: jax.Array) -> jax.Array:
             own = lanes.at(ids, node)
             wanted = lanes.read(frontiers.at[b], lanes.divide(own, topk)[0])
-            parent = jnp.where(own < topk, 0, lanes.first(is_draft & (ids == wanted)))
+            parent = lanes.where(own < topk, 0, lanes.first(is_draft & (ids == wanted)))
             is_candidate = within(own, count_candidates(topk, depth))
-            return lanes.put(parents, node, jnp.where(is_candidate, parent, -1))
+            return lanes.put(parents, node, lanes.where(is_candidate, parent, -1))
 
         parents = lanes.loop(nodes, find_parent, lanes.full(nodes, -1))
 
         # Every node sees the root, even an orphan, and no climb counts it.
         def mark(node: jax.Array, depths: jax.Array) -> jax.Array:
-            seen, length = tree.climb(jnp.where(parents > 0, parents, -1), node, depth)
+            seen, length = tree.climb(lanes.where(parents > 0, parents, -1), node, depth)
             lanes.store(mask.at[b, node], seen | (every_node == 0))
-            return lanes.put(depths, node, jnp.where(node > 0, length, 0))
+            return lanes.put(depths, node, lanes.where(node > 0, length, 0))
 
         depths = lanes.loop(nodes, mark, lanes.full(nodes, 0))
         _store_indices(b, indices, lengths[b], nodes, (depths, *tree.link(parents, nodes)))
@@ -71,7 +71,7 @@ def reconstruct(blocks: jax.Array, lengths: jax.Array) -> tuple[jax.Array, ...]:
             seen = tree.seen_before(blocks.at[b], node)
             return (
                 lanes.put(fields[0], node, lanes.count(seen)),
-                jnp.where(seen, node, fields[1]),
+                lanes.where(seen, node, fields[1]),
                 lanes.put(fields[2], node, lanes.last(seen)),
             )
 
@@ -95,14 +95,14 @@ def accept_index(*arrays: jax.Array, width: int) -> jax.Array:
         is_node = lanes.iota(nodes) < nodes
 
         def matching_child(node: jax.Array, token: jax.Array) -> jax.Array:
-            matches = jnp.where(is_node & (tokens == token), jnp.int32(1), 0)
+            matches = lanes.where(is_node & (tokens == token), jnp.int32(1), 0)
             # A cycle of siblings is left after one lap.
             child, _ = jax.lax.while_loop(
                 lambda carry: (lanes.at(matches, carry[0]) == 0) & (carry[1] < nodes),
                 lambda carry: (lanes.at(next_sibling, carry[0]), carry[1] + 1),
                 (lanes.at(first_child, node), jnp.int32(0)),
             )
-            return jnp.where(lanes.at(matches, child) > 0, child, -1)
+            return lanes.where(lanes.at(matches, child) > 0, child, -1)
 
         def descend(carry: Vectors) -> Vectors:
             node, flat, count, path = carry
@@ -132,7 +132,7 @@ def branch_rows(
         b, branch = lanes.divide(program, topk)
         row, length, own = rows[b], lengths[b], branches.at[program]
         committed, zero = length.clip(0, width), jnp.int32(0)
-        drafted = jnp.where(length < 0, 0, jnp.minimum(steps, width - committed))
+        drafted = lanes.where(length < 0, 0, jnp.minimum(steps, width - committed))
         slots.read_range(table, row, zero, committed, own, zero)
         slots.read_range(table, row, committed + branch * steps, drafted, own, committed)
 
@@ -172,9 +172,11 @@ def rotate(tokens: jax.Array, *segments: jax.Array) -> jax.Array:
 
         def shift(b: jax.Array, result: jax.Array) -> jax.Array:
             start, count, new, at = (field[b] for field in segments)
-            end = jnp.where((start >= 0) & (count > 0) & (count <= size - start), start + count, 0)
-            shifted = jnp.where(index == at, new, jnp.where(index + 1 < end, following, old))
-            return jnp.where((start <= index) & (index < end), shifted, result)
+            end = lanes.where(
+                (start >= 0) & (count > 0) & (count <= size - start), start + count, 0
+            )
+            shifted = lanes.where(index == at, new, lanes.where(index + 1 < end, following, old))
+            return lanes.where((start <= index) & (index < end), shifted, result)
 
         rotated[lanes.window(origin)] = lanes.loop(batch, shift, old)
 

@@ -104,7 +104,7 @@ def commit_kv(
         def save(j: jax.Array, end: jax.Array) -> jax.Array:
             source, moves = plan(j)
             lanes.when(moves, lambda: tiles.move(program, saved, j, cache, source))
-            return jnp.where(moves, j + 1, end)
+            return lanes.where(moves, j + 1, end)
 
         def restore(j: jax.Array, _: None) -> None:
             lanes.when(plan(j)[1], lambda: tiles.move(program, cache, root + j, saved, j))

@@ -41,30 +41,37 @@ def full(size: int, value: ArrayLike) -> jax.Array:
     return spread(jax.lax.full((rounded(size),), value, jnp.result_type(value)))
 
 
+def where(flags: ArrayLike, if_true: ArrayLike, if_false: ArrayLike) -> jax.Array:
+    """Use this, not `jnp.where`: Mosaic makes the result unsigned if `if_true` is no vector."""
+    if shape := jnp.shape(flags):
+        if_true = spread(jnp.broadcast_to(if_true, shape))
+    return jnp.where(flags, if_true, if_false)
+
+
 def at(vector: jax.Array, index: ArrayLike) -> jax.Array:
     """`vector[index]`, or -1 if there is no such lane."""
     index = jnp.int32(index)
-    entry = jnp.where(iota(len(vector)) == index, vector, INT32.min).max()
-    return jnp.where(within(index, len(vector)), entry, -1)
+    entry = where(iota(len(vector)) == index, vector, INT32.min).max()
+    return where(within(index, len(vector)), entry, -1)
 
 
 def put(vector: jax.Array, index: ArrayLike, value: ArrayLike) -> jax.Array:
-    return jnp.where(iota(len(vector)) == index, value, vector)
+    return where(iota(len(vector)) == index, value, vector)
 
 
 def first(flags: jax.Array) -> jax.Array:
     """The lowest lane that is true, or -1."""
-    lane = jnp.where(flags, iota(len(flags)), len(flags)).min()
-    return jnp.where(lane < len(flags), lane, -1)
+    lane = where(flags, iota(len(flags)), len(flags)).min()
+    return where(lane < len(flags), lane, -1)
 
 
 def last(flags: jax.Array) -> jax.Array:
     """The highest lane that is true, or -1."""
-    return jnp.where(flags, iota(len(flags)), -1).max()
+    return where(flags, iota(len(flags)), -1).max()
 
 
 def count(flags: jax.Array) -> jax.Array:
-    return jnp.where(flags, jnp.int32(1), 0).sum()
+    return where(flags, jnp.int32(1), 0).sum()
 
 
 def loop(turns: ArrayLike, body: Callable[[jax.Array, Any], Any], carry: Any = None) -> Any:
@@ -110,7 +117,7 @@ def load_window(row: Ref, start: ArrayLike, size: int = LANES) -> jax.Array:
 def read(row: Ref, index: ArrayLike, fill: ArrayLike = -1) -> jax.Array:
     """`row[index]`, or `fill` if that is out of bounds."""
     inside = within(jnp.int32(index), row.shape[0])
-    return jnp.where(inside, _widened(row[jnp.where(inside, index, 0)]), fill)
+    return where(inside, _widened(row[where(inside, index, 0)]), fill)
 
 
 def write(ref: Ref, index: Any, value: ArrayLike) -> None:
@@ -151,8 +158,8 @@ def copy(to: Ref, to_start: ArrayLike, source: Ref, start: ArrayLike, size: jax.
     if min(to.shape[0], source.shape[0]) < LANES:
         loop(size, copy_entry)
     else:
-        loop(jnp.where(size < LANES, size, 0), copy_entry)
-        loop(jnp.where(size < LANES, 0, divide(size - 1, LANES)[0] + 1), copy_vector)
+        loop(where(size < LANES, size, 0), copy_entry)
+        loop(where(size < LANES, 0, divide(size - 1, LANES)[0] + 1), copy_vector)
 
 
 def _wide_type(dtype: Any) -> Any:
@@ -167,5 +174,5 @@ def _cast(value: jax.Array, dtype: Any) -> jax.Array:
     if dtype == jnp.bool_:
         return value if value.dtype == bool else value != 0
     if value.dtype == bool:
-        value = jnp.where(value, jnp.int32(1), 0)
+        value = where(value, jnp.int32(1), 0)
     return value.astype(dtype)

@@ -29,18 +29,18 @@ def best_token(row: Ref) -> jax.Array:
             start = jnp.minimum(turn * chunk, size - chunk)  # the last overlaps the one before it
             logits = lanes.load_window(row, start, chunk).astype(jnp.float32)
         is_finite = (logits > -jnp.inf) & (logits < jnp.inf)
-        kind = jnp.where(logits == logits, jnp.where(is_finite, _FINITE, _NOTHING), _NAN)
+        kind = lanes.where(logits == logits, lanes.where(is_finite, _FINITE, _NOTHING), _NAN)
         better = logits > values
         return (
-            jnp.where(better, logits, values),
-            jnp.where(better, start, starts),
+            lanes.where(better, logits, values),
+            lanes.where(better, start, starts),
             jnp.maximum(found, kind),
         )
 
     start = lanes.full(chunk, -jnp.inf), lanes.full(chunk, 0), lanes.full(chunk, _NOTHING)
     values, starts, found = lanes.loop(-(-size // chunk), compare, start)
-    token = jnp.where(values == values.max(), starts + lanes.iota(chunk), INT32.max).min()
-    return jnp.where(found.max() == _FINITE, token, -1)
+    token = lanes.where(values == values.max(), starts + lanes.iota(chunk), INT32.max).min()
+    return lanes.where(found.max() == _FINITE, token, -1)
 
 
 @jax.jit

@@ -56,7 +56,7 @@ def write_ranges(
             origin = turn * LANES
             shares = (lanes.load_window(rows, origin) == row) & within(row, table.shape[0])
             first = lanes.first(shares)
-            leader = jnp.where((leader < 0) & (first >= 0), origin + first, leader)
+            leader = lanes.where((leader < 0) & (first >= 0), origin + first, leader)
             lanes.each(shares & (leader == b), lambda lane, _: write(origin + lane))
             return leader
 

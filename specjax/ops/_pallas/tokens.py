@@ -19,13 +19,11 @@ def pending_tokens(tokens: jax.Array, count: jax.Array) -> jax.Array:
 @jax.jit
 def shift_tokens(tokens: jax.Array, count: jax.Array, last: jax.Array) -> jax.Array:
     def shift_tokens(b: jax.Array, tokens: Ref, count: Ref, last: Ref, shifted: Ref) -> None:
+        row, result, (size,) = tokens.at[b], shifted.at[b], tokens.shape[1:]
         end = count[b] - 1
+        end = lanes.where(within(end, size), end, -1)
+        lanes.copy(result, 0, row, 1, end)
+        lanes.when(end >= 0, lambda: lanes.write(result, end, last[b]))
+        lanes.copy(result, end + 1, row, end + 1, size - end - 1)
 
-        def shift() -> None:
-            lanes.copy(shifted.at[b], 0, tokens.at[b], 1, end)
-            shifted[b, end] = last[b]
-
-        lanes.when(within(end, tokens.shape[1]), shift)
-
-    # The output starts as a copy, so the kernel never reads what it has written.
-    return launch(shift_tokens, len(count), (tokens, count, last), (tokens,))[0]
+    return launch(shift_tokens, len(count), (tokens, count, last), (ints(*tokens.shape),))[0]

@@ -15,14 +15,14 @@ def settle(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Parents, validity and depths, once the nodes that do not hang from the root are dropped."""
     node = lanes.iota(nodes)
-    parents = jnp.where(valid & (parents < node), parents, -1)
+    parents = lanes.where(valid & (parents < node), parents, -1)
 
     def adopt(parent: jax.Array, depths: jax.Array) -> jax.Array:
         depth = lanes.at(depths, parent)
-        return jnp.where((parents == parent) & (depth >= 0), depth + 1, depths)
+        return lanes.where((parents == parent) & (depth >= 0), depth + 1, depths)
 
-    depths = lanes.loop(nodes - 1, adopt, jnp.where(valid & (node == 0), jnp.int32(0), -1))
-    return jnp.where(depths > 0, parents, -1), depths >= 0, jnp.maximum(depths, 0)
+    depths = lanes.loop(nodes - 1, adopt, lanes.where(valid & (node == 0), jnp.int32(0), -1))
+    return lanes.where(depths > 0, parents, -1), depths >= 0, jnp.maximum(depths, 0)
 
 
 def link(parents: jax.Array, nodes: int) -> Pair:
@@ -33,7 +33,7 @@ def link(parents: jax.Array, nodes: int) -> Pair:
         child = nodes - 1 - turn
         parent = lanes.at(parents, child)
         is_elder = (parents == parent) & (parent >= 0) & (node < child)
-        return lanes.put(links[0], parent, child), jnp.where(is_elder, child, links[1])
+        return lanes.put(links[0], parent, child), lanes.where(is_elder, child, links[1])
 
     return lanes.loop(nodes, prepend, (lanes.full(nodes, -1),) * 2)
 

@@ -21,7 +21,7 @@ def walk(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The tokens, count and path of `verify_greedy`, from a node to a lane."""
     every_node = lanes.iota(len(tokens))
-    parents = jnp.where(valid & (parents < every_node), parents, -1)
+    parents = lanes.where(valid & (parents < every_node), parents, -1)
 
     def descend(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         node, emitted, count, path = carry
@@ -29,8 +29,8 @@ def walk(
         child = lanes.first((parents == node) & (tokens == token) & (token >= 0))
         if forced is not None:
             flagged = lanes.first((parents == node) & forced)
-            child = jnp.where(flagged >= 0, flagged, child)
-            token = jnp.where(flagged >= 0, lanes.at(tokens, flagged), token)
+            child = lanes.where(flagged >= 0, flagged, child)
+            token = lanes.where(flagged >= 0, lanes.at(tokens, flagged), token)
         return child, lanes.put(emitted, count, token), count + 1, lanes.put(path, count, node)
 
     root, none = lanes.first(valid & (every_node == 0)), lanes.full(width, -1)
@@ -45,16 +45,16 @@ def cut(tokens: jax.Array, count: jax.Array, eos: Ref) -> tuple[jax.Array, jax.A
     """How many of the first `count` tokens go up to the first EOS, and whether there is one."""
 
     def mark(i: jax.Array, marks: jax.Array) -> jax.Array:
-        return jnp.where(tokens == eos[i], 1, marks)
+        return lanes.where(tokens == eos[i], 1, marks)
 
     is_eos = lanes.loop(eos.shape[0], mark, lanes.full(len(tokens), 0)) != 0
     end = lanes.first(is_eos & (keep(tokens, count) >= 0))
-    return jnp.where(end >= 0, end + 1, count), end >= 0
+    return lanes.where(end >= 0, end + 1, count), end >= 0
 
 
 def keep(vector: jax.Array, count: jax.Array) -> jax.Array:
     """The first `count` lanes, then -1."""
-    return jnp.where(lanes.iota(len(vector)) < count, vector, -1)
+    return lanes.where(lanes.iota(len(vector)) < count, vector, -1)
 
 
 def _accepted(batch: int, width: int) -> tuple[Padded, jax.ShapeDtypeStruct, Padded]:
