@@ -4,6 +4,8 @@ VENV ?= .venv
 PINS ?=
 WORKERS ?= 2
 ARGS ?=
+CUDA ?= cuda13
+OFFLINE ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -28,7 +30,7 @@ def stats(values):
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
-.PHONY: setup library test test-sanitized test-xgrammar lint format demo clean
+.PHONY: setup library test test-sanitized test-xgrammar lint format demo clean gpu-check gpu-rehearsal
 
 setup: $(INSTALLED) library
 
@@ -41,6 +43,18 @@ test-xgrammar:
 	.venv-xgrammar/bin/pip install --quiet --no-deps xgrammar
 	.venv-xgrammar/bin/python -c "import xgrammar"
 	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
+
+# The GPU needs no C++ library, and CUDA's packages are large, so they get a venv of their own.
+gpu-check:
+ifeq ($(OFFLINE),)
+	@command -v nvidia-smi >/dev/null || \
+		{ echo "There is no NVIDIA driver (nvidia-smi). On a CPU, try make gpu-rehearsal."; exit 1; }
+	$(MAKE) .venv-$(CUDA)/.installed VENV=.venv-$(CUDA) PINS="'jax[$(CUDA)]'"
+endif
+	$(if $(OFFLINE),$(PYTHON),.venv-$(CUDA)/bin/python) benchmarks/gpu_check.py $(ARGS)
+
+gpu-rehearsal: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_check.py --rehearse $(ARGS)
 
 demo: export PROMPT := $(DEMO_PROMPT)
 demo: setup

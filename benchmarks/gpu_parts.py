@@ -1,0 +1,180 @@
+"""The measurements of `gpu_check.py`. Each prints Markdown, and fails if results differ."""
+
+import argparse
+import contextlib
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from kernel_cases import SIZES, Case, kernel_cases
+
+import specjax
+from specjax import drafters, models, testing
+from specjax.ops._pallas import support
+
+
+def write_random_model(folder: Path, layers: int, heads: int, vocabulary: int) -> None:
+    """A Llama whose attention matters to its output, so that a misplaced cache row shows."""
+    width, rng = 64 * heads, np.random.default_rng(0)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": False,
+    }
+    matrices = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
+    shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, width))
+    norms = ["model.norm"]
+    for layer in (f"model.layers.{i}" for i in range(layers)):
+        shapes |= {f"{layer}.{name}_proj": (width, width) for name in matrices}
+        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    scale = np.float32(2 / width**0.5)
+    weights = {
+        name: rng.standard_normal(shape, np.float32) * scale for name, shape in shapes.items()
+    }
+    weights |= dict.fromkeys(norms, np.ones(width, np.float32))
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {f"{name}.weight": value for name, value in weights.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+def median_seconds(run: Callable[[], Any], repeats: int) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(repeats))
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def rounds(names: list[str], model: str | None, tiny: bool) -> bool:
+    """Whole generations, in float32 so that rounding is unlikely to break a tie either way."""
+    batch, budget, nodes, repeats = (2, 6, 4, 1) if tiny else (8, 128, 16, 3)
+    with tempfile.TemporaryDirectory() as folder:
+        if model is None:
+            write_random_model(Path(folder), *((1, 1, 256) if tiny else (4, 8, 49_152)))
+        load = functools.partial(models.from_pretrained, model or folder, dtype="float32")
+        targets = {name: load(implementation=name) for name in names}
+    rng = np.random.default_rng(1)
+    prompts = [rng.integers(targets["xla"].vocab_size, size=4 + b).tolist() for b in range(batch)]
+    sampled = {"sampling": specjax.Sampling(temperature=0.7), "key": jax.random.key(0)}
+    # A model that drafts for itself is accepted deep into a tree, whatever its weights.
+    itself = drafters.DraftModel(targets["xla"], width=2, depth=2 if tiny else 4, nodes=nodes)
+    setups = {
+        "Recycle, greedy": (drafters.Recycle(nodes=nodes), {}),
+        "the model itself, greedy": (itself, {}),
+        "the model itself, sampled": (itself, sampled),
+    }
+    print(f"{model or 'A seeded random Llama'} in float32: {batch} requests, {budget} new tokens.")
+    print("A round's time is the generation's, prompt included, over its rounds.\n")
+    header("Drafter", "Implementation", "Same as plain decoding", "Tokens a round", "ms a round")
+    all_same = True
+    for title, (drafter, options) in setups.items():
+        generate = functools.partial(
+            specjax.generate, prompts=prompts, max_new_tokens=budget, eos_token_ids=(), **options
+        )
+        plain = generate(targets["xla"], None, implementation="xla")
+        for name in names:
+            run = functools.partial(generate, targets[name], drafter, implementation=name)
+            result, verdict = run(), "yes"
+            try:
+                result.raise_for_status()
+                testing.assert_same_output(result, plain)
+            except (AssertionError, RuntimeError) as error:
+                all_same, verdict = False, f"NO: {error}"
+            passes = np.asarray(result.rounds).clip(1)
+            milliseconds = 1e3 * median_seconds(run, repeats) / passes.max()
+            row(
+                title, name, verdict, f"{np.mean((budget - 1) / passes):.2f}", f"{milliseconds:.3f}"
+            )
+    return all_same
+
+
+def repeated(case: Case, implementation: str) -> Callable[[Any, int], Any]:
+    """The call in a compiled loop, which leaves Python's overhead out of its time."""
+    call = functools.partial(case.function, implementation=implementation)
+
+    def body(_: jax.Array, carry: Any) -> Any:
+        # Behind the barrier the arrays are new to XLA each turn, so it can hoist nothing.
+        arrays = list(jax.lax.optimization_barrier(carry)[0])
+        if case.updates is None:
+            return arrays, call(*arrays)
+        arrays[case.updates] = call(*arrays)
+        return arrays, None
+
+    @jax.jit
+    def loop(arrays: Any, turns: int) -> Any:
+        shapes = jax.eval_shape(body, 0, (arrays, None))[1]
+        start = list(arrays), jax.tree.map(jax.numpy.zeros_like, shapes)
+        arrays, result = jax.lax.fori_loop(0, turns, body, start)
+        return result if case.updates is None else arrays[case.updates]
+
+    return loop
+
+
+def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
+    size, turns, repeats = ("small", 1, 1) if tiny else ("usual", 200, 5)
+    print(f"Microseconds a call, in a compiled loop, at {SIZES[size]}.\n")
+    header("Operation", *names, "Same result")
+    rng, all_same = np.random.default_rng(0), True
+
+    def filled(array: np.ndarray) -> jax.Array:
+        if not jax.numpy.issubdtype(array.dtype, jax.numpy.floating):
+            return jax.device_put(array)
+        return jax.random.normal(jax.random.key(rng.integers(1000)), array.shape, array.dtype)
+
+    for title, case in kernel_cases(size).items():
+        arrays, results, times = [*map(filled, case.arrays)], [], []
+        for name in names:
+            loop = repeated(case, name)
+            results.append(jax.device_get(loop(arrays, 1)))
+            times.append(median_seconds(functools.partial(loop, arrays, turns), repeats) / turns)
+        same = all(jax.tree.leaves(jax.tree.map(np.array_equal, results[0], results[-1])))
+        all_same &= same
+        verdict = "not compared" if len(names) == 1 else "yes" if same else "NO"
+        row(title, *(f"{1e6 * seconds:.1f}" for seconds in times), verdict)
+    return all_same
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["rounds", "kernels"])
+    parser.add_argument("--model")
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.default_matmul_precision("highest"))  # else a GPU uses 10 bits
+        if arguments.rehearse and support.why_jax_is_unfit() is None:
+            stack.enter_context(testing.interpret_pallas())
+        if reason := support.why_unavailable():
+            print(f"`pallas` is skipped: {reason}.\n")
+        names = ["xla"] if reason else ["xla", "pallas"]
+        part = rounds if arguments.part == "rounds" else kernels
+        return int(not part(names, arguments.model, arguments.rehearse))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
