@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from specjax._protocols import Block, record, static
+from specjax._record import on_mesh
 from specjax._requests import bucket
 from specjax.ops._checks import is_traced, static_int
 from specjax.ops._indexing import take, within
@@ -134,8 +135,8 @@ class Constraint:
 
     states: jax.Array
     classes: jax.Array
-    table: jax.Array
-    runs: jax.Array
+    table: jax.Array = on_mesh(shared_at_rank=2)
+    runs: jax.Array = on_mesh(shared_at_rank=2)
     forces: bool = static()
 
     def node_states(self, block: Block) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 from specjax import _requests, _targets
 from specjax._automaton import bind
 from specjax._logprobs import read_logprobs
+from specjax._mesh import per_shard
 from specjax._pace import Cost, cost_table
 from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
@@ -131,6 +132,7 @@ generate.__signature__ = inspect.signature(init).replace(return_annotation=Resul
 
 
 @functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
 def run(target: Target, drafter: Drafter | None, state: State) -> State:
     return jax.lax.while_loop(
         lambda state: state.running.any(), lambda state: step(target, drafter, state)[0], state

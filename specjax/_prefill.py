@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from specjax._ballot import Ballot
 from specjax._emit import emit
+from specjax._mesh import per_shard
 from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
@@ -24,6 +25,7 @@ def chunk_width(target: Target, batch: int, capacity: int) -> int:
 
 
 @functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
 def prefill(
     target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
 ) -> State:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._record import record
+from specjax._record import on_mesh, record
 from specjax.ops._checks import INT32, MAX_NODES, Arguments, is_traced, static_int
 
 _SMALLEST_BUCKET = 128
@@ -20,7 +20,7 @@ class Requests:
 
     prompt_lengths: jax.Array  # int32 [B]
     budgets: jax.Array  # int32 [B]
-    eos_token_ids: jax.Array  # int32 [E], padded with -1
+    eos_token_ids: jax.Array = on_mesh(shared_at_rank=1)  # int32 [E], padded with -1
     stop_sequences: jax.Array | None  # int32 [B, S, L], padded with -1
 
 

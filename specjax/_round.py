@@ -11,6 +11,7 @@ from specjax import _screen
 from specjax._ballot import Ballot
 from specjax._emit import settle
 from specjax._graft import SPARE_NODES, graft
+from specjax._mesh import agreed, per_shard
 from specjax._pace import tree_sizes
 from specjax._proposals import checked, tapped
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
@@ -21,6 +22,7 @@ from specjax._targets import forward, logits_at
 _NO_TREE: Any = None  # until `verify` puts the whole tree in the info of a prefix
 
 
+@per_shard()
 def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Info]:
     """One round, in which each running request emits at least one token.
 
@@ -31,6 +33,7 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
     return _run_tree(target, drafter, state, proposal, block, size)
 
 
+@per_shard()
 def propose(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for a tree, and marks as valid the part that is sound and worth running."""
     state, proposal = _draft(target, drafter, state)
@@ -38,6 +41,7 @@ def propose(target: Target, drafter: Drafter | None, state: State) -> tuple[Stat
     return state, _screen.of_block(block, proposal)
 
 
+@per_shard()
 def verify(
     target: Target,
     drafter: Drafter | None,
@@ -125,6 +129,7 @@ def _check_drafter(drafter: Drafter | None, state: State) -> None:
 def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     _check_drafter(drafter, state)
     state, proposal = _ask(drafter, state)
+    proposal = agreed(target, proposal)
     if state.grafts:
         proposal = _graft(state, proposal)
     return state, _screen.fitted(proposal, target, state)[0]

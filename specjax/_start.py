@@ -13,6 +13,7 @@ from specjax._emit import end
 from specjax._forcing import TeacherForcing
 from specjax._graft import SPARE_NODES
 from specjax._logprobs import Logprobs
+from specjax._mesh import local_batch, mesh_of, per_shard
 from specjax._pace import Pace
 from specjax._prefill import chunk_width
 from specjax._proposals import tree_shape
@@ -64,6 +65,7 @@ def start(
     nodes = min(nodes + spare, _targets.limit(target, "max_block"))
     depth = min(depth + spare, nodes - 1)
     rule = choices.rule._bind(batch, depth, vocab_size)
+    batch = local_batch(batch, mesh_of(target, drafter, memory))
     max_block = max(nodes, chunk_width(target, batch, capacity))
     setup = Setup(
         batch, capacity, vocab_size, max_block, implementation, memory, rule._by_probability
@@ -90,6 +92,7 @@ def _reconciled(choices: Choices) -> Choices:
 
 
 @functools.partial(jax.jit, static_argnames=("nodes", "depth"))
+@per_shard(shared=("setup", "costs"), static=("nodes", "depth"))
 def _allocate(
     target: Target,
     drafter: Drafter | None,

@@ -9,9 +9,10 @@ import numpy as np
 
 from specjax._automaton import Constraint
 from specjax._logprobs import Logprobs
+from specjax._mesh import gathered, mesh_of
 from specjax._pace import Pace
 from specjax._protocols import Proposal
-from specjax._record import record, static
+from specjax._record import on_mesh, record, static
 from specjax._requests import Requests
 from specjax._sampling.noise import Noise
 from specjax._status import Status, raise_for_status
@@ -97,11 +98,11 @@ class State:
         draft: the drafter's state.
     """
 
-    status: jax.Array
+    status: jax.Array = on_mesh(padding=int(Status.CANCELLED))
     text: jax.Array
     lengths: jax.Array
-    cache: Any
-    draft: Any
+    cache: Any = on_mesh(per_device=True)
+    draft: Any = on_mesh(per_device=True)
     committed: jax.Array
     requests: Requests
     noise: Noise | None  # with the sampling options; None if there are none
@@ -109,7 +110,7 @@ class State:
     rule: Any  # one of `specjax.rules`
     own_text: jax.Array | None  # like `text`, under teacher forcing
     logprobs: Logprobs | None
-    pace: Pace | None
+    pace: Pace | None = on_mesh(per_device=True)
     rounds: jax.Array
     proposed: jax.Array
     accepted_by_depth: jax.Array
@@ -133,6 +134,10 @@ class State:
 
     def result(self) -> Result:
         """The output so far. It stays valid after the state is donated."""
+        if (mesh := mesh_of(self)) is not None:
+            unread: Any = dict.fromkeys(("cache", "draft", "pace", "noise", "constraint", "rule"))
+            result = gathered(dataclasses.replace(self, **unread), mesh).result()
+            return dataclasses.replace(result, memory=_copied(getattr(self.draft, "memory", None)))
         budgets = self.requests.budgets
         # On the host, a new width compiles nothing.
         traced = is_traced(self)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _targets, ops
+from specjax._mesh import per_shard
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
 from specjax._record import record, static
 from specjax.drafters import _successors
@@ -130,6 +131,7 @@ class Recycle:
 
 
 @jax.jit
+@per_shard(shared=("return",))
 def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Memory:
     """Shows the target each id alone, as a request of its own."""
     rows = _WARM_UP_ROWS

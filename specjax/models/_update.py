@@ -1,0 +1,78 @@
+"""Gives a loaded model other weights."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import _mesh
+from specjax._recipes import Recipe, Sources, parts
+from specjax.models._sharded import Sharded
+from specjax.ops._checks import is_traced
+from specjax.ops._packing import Packer
+
+Model = TypeVar("Model")
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+
+
+def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
+    """A model like `model` in all but `weights`, so that no program is compiled again for it.
+
+    `model` stays as it is, and shares the other weights. Several processes all make this call.
+
+    Args:
+        model: from `from_pretrained`.
+        weights: NumPy or JAX arrays of floats, under the names and in the shapes that the
+            checkpoint has, such as "model.layers.0.mlp.up_proj.weight". All of them, or some.
+    """
+    if isinstance(model, Sharded):
+        return Sharded(with_weights(model.tree, weights), model.mesh, model.specs)  # type: ignore[return-value]
+    loaded: Any = model
+    sources = getattr(model, "sources", None)
+    if not isinstance(sources, Sources):
+        raise TypeError(f"model must come from from_pretrained, got {type(model).__name__}")
+    _check(weights, sources)
+    packer = Packer(loaded.dtype, packed=loaded.implementation == "ffi")
+
+    def updated(old: Any, recipe: Recipe | None) -> Any:
+        names = [] if recipe is None else [name for name in recipe.shapes if name in weights]
+        if recipe is None or not names:
+            return old
+        # Whether an array is committed to its device is part of a program's signature.
+        array = jax.tree.leaves(old)[0]
+        tensors = {name: _mesh.on_host(weights[name]) for name in names}
+        return recipe.make(tensors, packer, array.sharding if array.committed else None, old)
+
+    old, structure = parts(model)
+    return structure.unflatten([updated(*pair) for pair in zip(old, sources.recipes, strict=True)])
+
+
+def _check(weights: Any, sources: Sources) -> None:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must map tensors' names to arrays, got {type(weights).__name__}")
+    recipes = filter(None, sources.recipes)
+    shapes = {name: shape for recipe in recipes for name, shape in recipe.shapes.items()}
+    for name, array in weights.items():
+        if name not in shapes and name not in sources.ignored and name != _HEAD:
+            alike = difflib.get_close_matches(str(name), shapes, 1, 0)[0]
+            raise ValueError(f"the model has no tensor {name!r}; the nearest name is {alike!r}")
+        if not isinstance(array, np.ndarray | jax.Array):
+            raise TypeError(f"{name} must be a NumPy or JAX array, got {type(array).__name__}")
+        if is_traced(array):
+            raise TypeError(f"{name} must be concrete: call with_weights outside jit")
+        if name in shapes and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"{name} must hold floats, got {array.dtype}")
+        if name in shapes and array.shape != shapes[name]:
+            hint = "; checkpoints store [outputs, inputs]" * (array.shape == shapes[name][::-1])
+            raise ValueError(f"{name} must have shape {shapes[name]}, got {array.shape}{hint}")
+    if _HEAD in weights and _HEAD not in shapes:
+        # A `state_dict` lists a tied matrix under both of its names.
+        embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
+        both = _mesh.on_host((weights[_HEAD], weights.get(embedding)))
+        if not np.array_equal(*both):
+            raise ValueError(
+                f"the model's head is tied to {embedding}, so {_HEAD} may only repeat it"
+            )
