@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from specjax._protocols import Block
 from specjax.ops._checks import Arguments
-from specjax.ops._indexing import Indices, take, within
+from specjax.ops._indexing import Indices, first_true, take, within
 
 State = TypeVar("State")
 Step = Callable[[State, Any], tuple[State, Any]]
@@ -99,12 +99,8 @@ class Walk(NamedTuple):
         steps = total(block.visible, 1 + total(earlier, sizes)) - 1
         places = total(block.visible, (earlier & block.valid[..., None]).any(1))
 
-        nodes = (
-            total(
-                jnp.where(block.valid, steps, -1)[:, None] == index[None, :, None], index[None] + 1
-            )
-            - 1
-        )
+        due = (steps[:, None] == index[None, :, None]) & block.valid[:, None]
+        nodes = first_true(due)
         sources = take(places, take(block.parents, nodes)).clip(0)
         return cls(nodes, sources, take(jnp.where(sizes > 1, places, -1), nodes))
 

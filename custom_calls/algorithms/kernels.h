@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "algorithms/delta_net.h"
 #include "algorithms/parallel.h"
 
 namespace specjax {
@@ -59,6 +60,7 @@ struct Kernels {
   // out = residual + norm(x), for one row.
   void (*add_normed)(const float* residual, const float* x, const float* norm, float epsilon,
                      int64_t size, float* out);
+  void (*delta_net)(const Workers&, const DeltaNet&);
   // The lowest index of the largest value, or -1 given a NaN or no finite value.
   int32_t (*argmax)(const float* row, int64_t size);
   // The k largest in descending order, ties to the lower index. NaN counts as -inf.

@@ -6,6 +6,7 @@ from typing import Any
 from specjax._checkpoint import Checkpoint
 from specjax._config.families import text_config, windows
 from specjax._config.fields import flag, number, refuse_options, size, unimplemented
+from specjax._config.qwen3_5 import DeltaConfig, as_qwen3, delta_config, rotary_dim
 from specjax._config.rope import gemma_frequencies, rope_frequencies
 
 
@@ -47,6 +48,9 @@ class Config:
     embedding_scale: float | None = None
     score_scale: float | None = None
     """In place of `head_dim ** -0.5`."""
+    rotary_dim: int | None = None
+    """How many of a head's channels turn, if not all. The other frequencies are 0."""
+    delta: DeltaConfig | None = None
 
     def frequencies_for(self, window: int | None) -> tuple[float, ...]:
         return (None if window is None else self.window_frequencies) or self.rope_frequencies
@@ -69,6 +73,12 @@ def read_config(checkpoint: Checkpoint) -> Config:
 
 def parse(saved: dict[str, Any], generation: dict[str, Any]) -> Config:
     family, values = text_config(saved)
+    if family == "qwen3_5_text":
+        return _as_qwen3_5(_parse("qwen3", as_qwen3(values), generation), values)
+    return _parse(family, values, generation)
+
+
+def _parse(family: str, values: dict[str, Any], generation: dict[str, Any]) -> Config:
     gemma = family == "gemma3_text"
     refuse_options(values)
     key = "hidden_activation" if gemma else "hidden_act"
@@ -121,6 +131,18 @@ def _as_gemma(config: Config, values: dict[str, Any]) -> Config:
         embedding_scale=config.hidden_size**0.5,
         score_scale=number(values, "query_pre_attn_scalar") ** -0.5,
         window_frequencies=gemma_frequencies(values, config.head_dim, "sliding_attention"),
+    )
+
+
+def _as_qwen3_5(config: Config, values: dict[str, Any]) -> Config:
+    turned = rotary_dim(values, config.head_dim)
+    still = (0.0,) * ((config.head_dim - turned) // 2)
+    return dataclasses.replace(
+        config,
+        norm_offset=1.0,
+        rotary_dim=turned,
+        rope_frequencies=rope_frequencies(as_qwen3(values), turned) + still,
+        delta=delta_config(values),
     )
 
 

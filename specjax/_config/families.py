@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specjax._config.fields import flag, size, unimplemented
+from specjax._config.fields import flag, layer_types, size, unimplemented
 
 # What transformers assumes for an absent key. A null size is derived from the other sizes.
 _COMMON = {
@@ -53,6 +53,21 @@ _GEMMA = _COMMON | {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
+_QWEN3_5 = _COMMON | {
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
 
 # By `model_type`: the class that transformers would build, and its defaults.
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -62,11 +77,13 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral": ("MistralForCausalLM", _MISTRAL),
     "ministral": ("MinistralForCausalLM", _MISTRAL),
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _QWEN3_5),
 }
 # Those that carry a vision tower: the class, and the family of the text model inside.
 _WITH_VISION = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
 }
 MODEL_TYPES = (*_FAMILIES, *_WITH_VISION)
 
@@ -90,26 +107,20 @@ def text_config(saved: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     # What the outer config says of the whole checkpoint comes first.
     keys = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
     outer = {key: saved[key] for key in (*keys, "quantization") if saved.get(key) is not None}
-    return family, _FAMILIES[family][1] | text | {"tie_word_embeddings": True} | outer
+    tied = {} if family == "qwen3_5_text" else {"tie_word_embeddings": True}
+    return family, _FAMILIES[family][1] | text | tied | outer
 
 
 def windows(values: dict[str, Any], family: str) -> tuple[int | None, ...]:
     """Each layer's window, or () if none has one. Most Qwen configs name one and never use it."""
-    layers, types = size(values, "num_hidden_layers"), values.get("layer_types")
-    if types is None:
+    layers = size(values, "num_hidden_layers")
+    if values.get("layer_types") is None:
         sliding = [_slides(values, family, layer) for layer in range(layers)]
     else:
         known = (
             ("full_attention",) if family == "llama" else ("full_attention", "sliding_attention")
         )
-        for layer_type in types if isinstance(types, list) else [types]:
-            if layer_type not in known:
-                raise unimplemented("layer_types", layer_type, ", ".join(map(repr, known)))
-        if not isinstance(types, list) or len(types) != layers:
-            raise ValueError(
-                f"layer_types must be a list with one entry for each of {layers} layers"
-            )
-        sliding = [layer_type == "sliding_attention" for layer_type in types]
+        sliding = [kind == "sliding_attention" for kind in layer_types(values, known)]
     if not any(sliding):
         return ()
     window = size(values, "sliding_window")

@@ -52,5 +52,15 @@ def flag(values: dict[str, Any], key: str) -> bool:
     return bool(value)
 
 
+def layer_types(values: dict[str, Any], known: tuple[str, ...]) -> list[str]:
+    layers, types = size(values, "num_hidden_layers"), values["layer_types"]
+    for layer_type in types if isinstance(types, list) else [types]:
+        if layer_type not in known:
+            raise unimplemented("layer_types", layer_type, ", ".join(map(repr, known)))
+    if not isinstance(types, list) or len(types) != layers:
+        raise ValueError(f"layer_types must be a list with one entry for each of {layers} layers")
+    return types
+
+
 def unimplemented(key: str, value: Any, implemented: str) -> ValueError:
     return ValueError(f"{key}={value!r} is not implemented (specjax has {implemented})")

@@ -1,9 +1,13 @@
 """Where the checkpoints of Llama and its relatives keep a decoder's weights."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from specjax._checkpoint import Checkpoint
 from specjax._config import Config, read_config
+from specjax._layer import Layer
 from specjax._layer_reader import read_layer
 from specjax._reader import Reader
 from specjax.models._decoder import Decoder
@@ -14,28 +18,39 @@ _VISION = "vision_tower.", "multi_modal_projector."
 
 
 def load(reader: Reader) -> Decoder:
+    return read_decoder(reader, Decoder, _read_layers, _VISION)
+
+
+def read_decoder(
+    reader: Reader,
+    kind: type[Decoder],
+    read_layers: Callable[[Reader, Config, list[str]], list[Any]],
+    others: tuple[str, ...],
+) -> Decoder:
+    """`others` are the prefixes of what is stored beside the text model, such as a vision tower."""
     checkpoint, config = reader.checkpoint, read_config(reader.checkpoint)
     stored = checkpoint.tensor_names
     body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
     embedding, head = f"{body}embed_tokens", f"{_LAYOUTS[body]}lm_head"
     vocabulary = config.hidden_size, config.vocab_size
     tied = config.tied and not _has_own_head(checkpoint, config, head, embedding)
-    decoder = Decoder(
+    decoder = kind(
         config,
         reader.matrix("", [embedding], *vocabulary),
-        [read_layer(reader, config, f"{body}layers.{i}.") for i in range(config.layers)],
+        read_layers(reader, config, [f"{body}layers.{i}." for i in range(config.layers)]),
         reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
         None if tied else reader.matrix("", [head], *vocabulary),
         reader.implementation,
     )
-    reader.refuse_unread(_is_harmless)
+    spare = "rotary_emb.inv_freq", "lm_head.weight"  # a tied head may be stored as well
+    reader.refuse_unread(
+        lambda name: name.endswith(spare) or name.removeprefix("model.").startswith(others)
+    )
     return decoder
 
 
-def _is_harmless(name: str) -> bool:
-    """Some checkpoints store the rotary frequencies, a tied head or a vision tower as well."""
-    spare = name.endswith(("rotary_emb.inv_freq", "lm_head.weight"))
-    return spare or name.removeprefix("model.").startswith(_VISION)
+def _read_layers(reader: Reader, config: Config, prefixes: list[str]) -> list[Layer]:
+    return [read_layer(reader, config, prefix) for prefix in prefixes]
 
 
 def _has_own_head(checkpoint: Checkpoint, config: Config, head: str, embedding: str) -> bool:

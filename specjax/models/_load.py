@@ -7,19 +7,20 @@ from typing import Any
 from specjax._checkpoint import Checkpoint
 from specjax._config.families import MODEL_TYPES
 from specjax._reader import Reader
-from specjax.models import _llama
+from specjax.models import _llama, _qwen3_5
 from specjax.ops._dispatch import Implementation
 
 # By the config's `model_type`. Each gives an `nnx.Module` that is a `Target`.
 _FAMILIES: dict[str, Callable[[Reader], Any]] = {
     **dict.fromkeys(MODEL_TYPES, _llama.load),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _qwen3_5.load),
 }
 
 
 def from_pretrained(
     name: str | os.PathLike[str], *, dtype: Any = None, implementation: Implementation = None
 ) -> Any:
-    """Loads a Llama, Qwen2, Qwen3, Mistral or Gemma 3 model as a `Target`.
+    """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
 
     Args:
         name: a Hugging Face hub id, or a folder with `config.json` and safetensors.
@@ -40,8 +41,10 @@ def _model_type(checkpoint: Checkpoint) -> str:
         raise FileNotFoundError(f"{checkpoint.name} has no config.json")
     name = config.get("model_type")
     if not isinstance(name, str) or name not in _FAMILIES:
+        experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
+        what = "a mixture-of-experts model, which is " if experts else ""
         raise ValueError(
-            f"cannot load {checkpoint.name}: model_type={name!r} is not implemented "
+            f"cannot load {checkpoint.name}: model_type={name!r} is {what}not implemented "
             f"(specjax has {', '.join(_FAMILIES)})"
         )
     return name

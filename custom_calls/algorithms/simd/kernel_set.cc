@@ -1,17 +1,18 @@
 // Compiled once for each instruction set. Everything that it includes has internal linkage, so
 // that the linker cannot hand one set's code to a CPU that only runs another's.
 #include "algorithms/simd/attention.h"
+#include "algorithms/simd/delta_net.h"
 #include "algorithms/simd/linear.h"
 #include "algorithms/simd/ranking.h"
 
 namespace specjax {
 
 #if defined(SPECJAX_AVX512)
-const Kernels kAvx512 = {"avx512", linear, attention, add_normed, argmax, top_k};
+const Kernels kAvx512 = {"avx512", linear, attention, add_normed, delta_net, argmax, top_k};
 #elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {"avx2", linear, attention, add_normed, argmax, top_k};
+const Kernels kAvx2 = {"avx2", linear, attention, add_normed, delta_net, argmax, top_k};
 #else
-const Kernels kPortable = {"portable", linear, attention, add_normed, argmax, top_k};
+const Kernels kPortable = {"portable", linear, attention, add_normed, delta_net, argmax, top_k};
 #endif
 
 }  // namespace specjax
