@@ -157,16 +157,10 @@ class Constraint:
             kinds, self.classes
         )
 
-    def advance(self, tokens: jax.Array, count: jax.Array) -> "Constraint":
-        """After each request has emitted the first `count` [B] of `tokens` [B, A]."""
-        kinds = take(self.classes, tokens)
-
-        def emit(j: jax.Array, states: jax.Array) -> jax.Array:
-            return jnp.where(j < count, self._after(states, kinds[:, j]), states)
-
-        steps = count.max().clip(max=tokens.shape[1]).astype(jnp.int32)
-        states = jax.lax.fori_loop(jnp.int32(0), steps, emit, self.states)
-        return dataclasses.replace(self, states=states)
+    def advance(self, states: jax.Array, tokens: jax.Array, moved: jax.Array) -> "Constraint":
+        """After each request that `moved` has emitted a last token from a node's state; all [B]."""
+        after = self._after(states, take(self.classes, tokens[:, None])[:, 0])
+        return dataclasses.replace(self, states=jnp.where(moved, after, self.states))
 
     def run(self, states: jax.Array) -> jax.Array:
         """int32 [B, R, LONGEST_RUN]: the tokens that `states` [B, R] dictate, then -1."""

@@ -13,6 +13,7 @@ from specjax._sampling.processors import process, unpack_bitmask
 from specjax._state import State
 from specjax._targets import logits_at
 from specjax.ops._indexing import first_true, take
+from specjax.ops._looping import looping_on_cpu
 from specjax.ops._ranking import argmax
 
 # What stands in place of a token where none could be chosen.
@@ -35,7 +36,12 @@ class Ballot:
         self.state, self.block, self.logits = state, block, logits
         self.bitmask, self.draft_probs, self.after_prompt = bitmask, draft_probs, after_prompt
         if state.constraint is not None:
-            self._automaton_states = state.constraint.node_states(block)
+            self.automaton_states = state.constraint.node_states(block)
+
+    @property
+    def raw(self) -> bool:
+        """Whether each token is simply the best of the target's own logits."""
+        return self.state.noise is None and self.state.constraint is None and self.bitmask is None
 
     def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The logits at `nodes` [B, R] after bias, penalties and masks; and the dead ends."""
@@ -53,7 +59,7 @@ class Ballot:
             )
         masks = []
         if state.constraint is not None:
-            masks.append(state.constraint.allowed(take(self._automaton_states, nodes)))
+            masks.append(state.constraint.allowed(take(self.automaton_states, nodes)))
         if self.bitmask is not None:
             masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
         if not masks:
@@ -69,16 +75,16 @@ class Ballot:
             self.processed(nodes)[0], None if noise is None else noise.sampling
         )
 
-    def token_after(self, node: jax.Array) -> jax.Array:
-        """The token [B] that plain decoding would choose after `node` [B], where that is not -1."""
-        nodes, implementation = node[:, None], self.state.implementation
+    def tokens_after(self, nodes: jax.Array) -> jax.Array:
+        """The token that plain decoding would choose after each of `nodes` [B, R] but -1."""
+        implementation = self.state.implementation
         logits, dead_end = self.processed(nodes)
         if self.state.noise is None:
             token = argmax(logits, nodes >= 0, implementation=implementation)
         else:
             positions = take(self.block.positions, nodes) + 1
             token = draw(logits, self.state.noise, positions, nodes >= 0, implementation)
-        return jnp.where(dead_end, DEAD_END, token)[:, 0]
+        return jnp.where(dead_end, DEAD_END, token)
 
     def follow(self, tokens: jax.Array, **overrides: Any) -> ops.Accepted:
         """Greedy verification against the target's `tokens` [B, T]."""
@@ -95,21 +101,30 @@ class Ballot:
 
     def same_tokens(self) -> ops.Accepted:
         """Accepts a draft exactly when plain decoding, greedy or sampled, would have chosen it."""
-        state, block = self.state, self.block
-        if state.noise is None and state.constraint is None and self.bitmask is None:
-            return self.follow(
-                argmax(self.logits, block.valid, implementation=state.implementation)
-            )
+        return self.follow(self.choices())
+
+    def choices(self) -> jax.Array:
+        """int32 [B, T]: that choice after each node on the accepted path, and maybe others."""
+        if self.raw:
+            return argmax(self.logits, self.block.valid, implementation=self.state.implementation)
+        return looping_on_cpu(
+            self.state.implementation, loop=self._along_the_path, at_once=self._at_every_node
+        )
+
+    def _at_every_node(self) -> jax.Array:
+        valid = self.block.valid
+        nodes = jnp.where(valid, jnp.arange(valid.shape[1], dtype=jnp.int32)[None], -1)
+        return jnp.where(valid, self.tokens_after(nodes), UNSOUND)
+
+    def _along_the_path(self) -> jax.Array:
+        block = self.block
         node_ids = jnp.arange(block.valid.shape[1], dtype=jnp.int32)[None]
 
-        # A draw is dear, and only those on the accepted path are ever read.
         def descend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             node, chosen = carry[0][:, None], carry[1]
-            token = self.token_after(node[:, 0])[:, None]
+            token = self.tokens_after(node)
             child = first_true((block.parents == node) & (node >= 0) & (block.tokens == token))
             return child, jnp.where(node_ids == node, token, chosen)
 
         start = block.valid[:, 0].astype(jnp.int32) - 1, jnp.full_like(block.tokens, UNSOUND)
-        return self.follow(
-            jax.lax.while_loop(lambda carry: (carry[0] >= 0).any(), descend, start)[1]
-        )
+        return jax.lax.while_loop(lambda carry: (carry[0] >= 0).any(), descend, start)[1]

@@ -15,7 +15,8 @@ from specjax._state import State
 from specjax._status import Status
 from specjax._stops import first_stop
 from specjax._targets import logits_at
-from specjax.ops._indexing import take
+from specjax.ops._indexing import first_true, take
+from specjax.ops._looping import looping_on_cpu
 
 
 class Verdict(NamedTuple):
@@ -63,13 +64,33 @@ def emit(
         text=append(state.text, kept.tokens),
         own_text=None if state.own_text is None else append(state.own_text, own_tokens),
         lengths=state.lengths + kept.count,
-        constraint=state.constraint and state.constraint.advance(kept.tokens, kept.count),
-        logprobs=state.logprobs and _with_logprobs(ballot, state.logprobs, kept),
         accepted_by_depth=state.accepted_by_depth
         + (jnp.arange(state.max_depth)[None] < drafts[:, None]),
         drafted=jnp.where(offset < 0, state.drafted, offset < drafts[:, None]),
     )
-    return end(state, reasons), kept
+    return annotated(ballot, end(state, reasons), kept), kept
+
+
+def annotated(ballot: Ballot, state: State, kept: ops.Accepted) -> State:
+    """With the constraint and the logprobs brought up to the tokens that were `kept`."""
+    constraint = state.constraint
+    if constraint is not None:
+        node, token = (take(field, kept.count[:, None] - 1) for field in (kept.path, kept.tokens))
+        before = take(ballot.automaton_states, node)
+        constraint = constraint.advance(before[:, 0], token[:, 0], kept.count > 0)
+    logprobs = state.logprobs and _with_logprobs(ballot, state.logprobs, kept)
+    return dataclasses.replace(state, constraint=constraint, logprobs=logprobs)
+
+
+def endings(last: jax.Array, hit_eos: jax.Array, hit_stop: jax.Array) -> dict[Status, jax.Array]:
+    """Reasons for `end`, from the `last` token that was kept, or what stands in its place."""
+    return {
+        Status.NON_FINITE: last == UNSOUND,
+        Status.DEAD_END: last == DEAD_END,
+        Status.NO_PATH: last == NO_PATH,
+        Status.EOS: hit_eos,
+        Status.STOP: hit_stop,
+    }
 
 
 def end(state: State, reasons: dict[Status, jax.Array]) -> State:
@@ -91,32 +112,41 @@ def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Statu
         span = state.text, requests.prompt_lengths, state.lengths
         stop = first_stop(requests.stop_sequences, *span, accepted.tokens)
         most = jnp.where(stop >= 0, jnp.minimum(most, stop + 1), most)
-    kept, hit_eos = ops.truncate(
-        accepted, most, requests.eos_token_ids, implementation=state.implementation
-    )
+    eos = requests.eos_token_ids
+    if eos.ndim == 1:
+        kept, hit_eos = ops.truncate(accepted, most, eos, implementation=state.implementation)
+    else:  # each request has ids of its own
+        is_eos = (accepted.tokens[..., None] == eos[:, None]).any(-1) & (accepted.tokens >= 0)
+        first, count = first_true(is_eos), jnp.minimum(accepted.count, most).clip(0)
+        hit_eos = (first >= 0) & (first < count)
+        kept = _first(accepted, jnp.where(hit_eos, first + 1, count))
     last = jnp.where(kept.count > 0, take(kept.tokens, kept.count[:, None] - 1)[:, 0], 0)
-    return _first(kept, kept.count - (last < 0)), {
-        Status.NON_FINITE: last == UNSOUND,
-        Status.DEAD_END: last == DEAD_END,
-        Status.NO_PATH: last == NO_PATH,
-        Status.EOS: hit_eos,
-        Status.STOP: (stop >= 0) & (kept.count == stop + 1),
-    }
+    reasons = endings(last, hit_eos, (stop >= 0) & (kept.count == stop + 1))
+    return _first(kept, kept.count - (last < 0)), reasons
 
 
 def _with_logprobs(ballot: Ballot, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
-    """Scores one emitted token at a time: most rounds emit far fewer than they could."""
+    state = ballot.state
 
-    def score(j: jax.Array, logprobs: Logprobs) -> Logprobs:
-        node = kept.path[:, j, None]
+    def score(logprobs: Logprobs, j: jax.Array | int, count: int) -> Logprobs:
+        nodes, tokens = (
+            jax.lax.dynamic_slice_in_dim(field, j, count, 1) for field in (kept.path, kept.tokens)
+        )
         if logprobs.processed:
-            row = ballot.log_probabilities(node)
+            rows = ballot.log_probabilities(nodes)
         else:
-            row = jax.nn.log_softmax(logits_at(ballot.logits, node).astype(jnp.float32))
-        position = jnp.where(j < kept.count, ballot.state.lengths + j, -1)
-        return logprobs.write(position, row, kept.tokens[:, j], ballot.state.implementation)
+            rows = jax.nn.log_softmax(logits_at(ballot.logits, nodes).astype(jnp.float32))
+        return logprobs.write(state.lengths + j, rows, tokens, state.implementation)
 
-    return jax.lax.fori_loop(jnp.int32(0), kept.count.max(), score, logprobs)
+    def one_at_a_time() -> Logprobs:
+        """Most rounds emit far fewer tokens than they could."""
+        turns = kept.count.max()
+        return jax.lax.fori_loop(jnp.int32(0), turns, lambda j, old: score(old, j, 1), logprobs)
+
+    most = min(kept.path.shape[1], ballot.logits.shape[1])
+    return looping_on_cpu(
+        state.implementation, loop=one_at_a_time, at_once=lambda: score(logprobs, 0, most)
+    )
 
 
 def _budget_left(state: State) -> jax.Array:

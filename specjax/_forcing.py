@@ -72,9 +72,8 @@ class ForcedLength(_Wrapper):
         block, length = ballot.block, room(ballot.state).clip(max=self.length)
         end = first_true(block.valid & (block.depths == length[:, None] - 1))
         # The rule's result is read, so that the compiler cannot leave its cost out.
-        token = jnp.where(
-            end >= 0, ballot.token_after(jnp.where(real.tokens.max(1) > NO_PATH, end, -1)), NO_PATH
-        )
+        read = jnp.where(real.tokens.max(1) > NO_PATH, end, -1)
+        token = jnp.where(end >= 0, ballot.tokens_after(read[:, None])[:, 0], NO_PATH)
         on_path = block.valid & block.visible[jnp.arange(len(end)), end.clip(0)]
         tokens = jnp.broadcast_to(token[:, None], on_path.shape)
         accepted = ballot.follow(tokens, valid=on_path, forced=on_path)

@@ -27,16 +27,18 @@ class Logprobs:
         return cls(jnp.zeros((batch, capacity), jnp.float32), top.astype(jnp.int32), top, processed)
 
     def write(
-        self, position: jax.Array, row: jax.Array, token: jax.Array, implementation: Implementation
+        self, start: jax.Array, rows: jax.Array, tokens: jax.Array, implementation: Implementation
     ) -> "Logprobs":
-        """Notes `token` [B], chosen from `row` [B, 1, V], at `position` [B] unless that is -1."""
-        new = {"chosen": take(row[:, 0], token[:, None])}
+        """Notes `tokens` [B, R], chosen from `rows` [B, R, V], from position `start` [B] on.
+
+        A token of -1 lies past the text's end, where what is noted is never read.
+        """
+        new = {"chosen": take(rows, tokens[..., None])[..., 0]}
         if k := self.top.shape[-1]:
-            live = position[:, None] >= 0
-            top, tokens = top_k(row, k, live, implementation=implementation)
-            new |= {"top": top, "top_tokens": jnp.where(top > -jnp.inf, tokens, -1)}
+            top, best = top_k(rows, k, tokens >= 0, implementation=implementation)
+            new |= {"top": top, "top_tokens": jnp.where(top > -jnp.inf, best, -1)}
         old = {name: getattr(self, name) for name in new}
-        written: Any = ops.write_kv(old, new, position, implementation=implementation)
+        written: Any = ops.write_kv(old, new, start, implementation=implementation)
         return dataclasses.replace(self, **written)
 
 

@@ -101,6 +101,14 @@ class Pace:
         """False while the drafter has been wrong for long, except in a probing round."""
         return (self.trust >= _IDLE_TRUST) | (self.clock % _PROBE_EVERY == 0)
 
+    def cost(self, rows: jax.Array) -> jax.Array:
+        return self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
+
+    def or_probe(self, best: jax.Array, choices: int) -> jax.Array:
+        """The `best` of so many sizes, but in a probing round at least the second smallest."""
+        probing = (self.trust < _IDLE_TRUST) & self.drafting
+        return jnp.where(probing, best.clip(1), best).clip(max=choices - 1)
+
     def choose(
         self, target: Target, block: Block, chances: jax.Array | None
     ) -> tuple["Pace", jax.Array]:
@@ -117,10 +125,8 @@ class Pace:
         else:
             sizes = np.array(tree_sizes(target, nodes), np.int32)
             rows = jnp.asarray(batch * sizes)
-        cost = self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
-        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / cost)
-        probing = (self.trust < _IDLE_TRUST) & self.drafting
-        size = jnp.asarray(sizes)[jnp.maximum(best, probing).clip(max=len(sizes) - 1)]
+        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self.cost(rows))
+        size = jnp.asarray(sizes)[self.or_probe(best, len(sizes))]
 
         first = block.parents == 0
         return dataclasses.replace(
@@ -133,11 +139,15 @@ class Pace:
         """Learns from the first token [B] that each request emitted, or -1."""
         judged = (emitted >= 0) & (self.confidence > 0)
         hits = (judged & (self.guesses == emitted[:, None]).any(1)).sum(dtype=jnp.float32)
-        keep = jnp.where(judged.any(), jnp.float32(_MEMORY), 1)
+        learned = self.learned(hits, jnp.where(judged, self.confidence, 0).sum())
+        return dataclasses.replace(learned, confidence=jnp.zeros_like(self.confidence))
+
+    def learned(self, hits: jax.Array, expected: jax.Array) -> "Pace":
+        """After a round whose first guesses had so many hits, and were `expected` to."""
+        keep = jnp.where(expected > 0, jnp.float32(_MEMORY), 1)
         return dataclasses.replace(
             self,
             hits=keep * self.hits + hits,
-            expected=keep * self.expected + jnp.where(judged, self.confidence, 0).sum() + 1e-9,
+            expected=keep * self.expected + expected + 1e-9,
             clock=self.clock + 1,
-            confidence=jnp.zeros_like(self.confidence),
         )

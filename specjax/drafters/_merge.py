@@ -125,13 +125,15 @@ def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, 
 def _best(tokens: jax.Array, tree: ops.Tree, chances: jax.Array, nodes: int) -> Proposal:
     node = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
 
-    def unify(_: jax.Array, original: jax.Array) -> jax.Array:
-        """Each node's first twin: the same token under the same parent. One more level a call."""
-        parents = take(original, tree.parents)
-        twins = (parents[:, None] == parents[..., None]) & (tokens[:, None] == tokens[..., None])
-        return jnp.where(tree.valid, first_true(twins & tree.valid[:, None]), node)
-
-    original = jax.lax.fori_loop(jnp.int32(0), tree.depths.max(), unify, node)
+    # Each node's first twin: the same tokens all the way up. A turn doubles how far that is known.
+    original, above = tokens, tree.parents
+    for _ in range(tokens.shape[1].bit_length()):
+        further = take(original, above)
+        twins = (original[:, None] == original[..., None]) & (
+            further[:, None] == further[..., None]
+        )
+        original = jnp.where(tree.valid, first_true(twins & tree.valid[:, None]), node)
+        above = take(above, above)
     # No node may outrank an ancestor, whatever its drafter claims.
     chances = jnp.where(tree.visible, chances[:, None], 1).min(-1)
     copies = (original[:, None] == node[..., None]) & tree.valid[:, None]

@@ -10,7 +10,8 @@ import numpy as np
 from specjax.ops import _native
 from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, ints, take, within
+from specjax.ops._indexing import Indices, follow, ints, take, within
+from specjax.ops._looping import looping_on_cpu
 from specjax.ops._tree import check_nodes
 from specjax.ops._values import check_values, on_host
 from specjax.sglang import _pallas
@@ -119,19 +120,25 @@ def _verify_xla(
     flat_index = jnp.where(within(flat_index, target.size), flat_index, -1)
     wanted = take(target.ravel(), flat_index.ravel()).reshape(batch, nodes)
 
-    def descend(node: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        matches = candidates == take(wanted, node)
+    def successors(parents: jax.Array) -> jax.Array:
+        """The first child of each of `parents` [B, R] that holds the token it wants, or -1."""
+        matches = candidates[:, None] == take(wanted, parents)[..., None]
         # Matches point at themselves, so that doubling carries each link to its first match.
-        ahead = jnp.where(matches, every_node, next_sibling)
-        for _step in range((nodes - 1).bit_length()):
+        ahead = jnp.where(matches, every_node[:, None], next_sibling[:, None])
+        for _ in range((nodes - 1).bit_length()):
             ahead = take(ahead, ahead)
-        flat = take(flat_index, node)
-        child = take(ahead, take(first_child, node))
-        found = (flat >= 0) & (take(jnp.where(matches, every_node, -1), child) >= 0)
-        return jnp.where(found, child, -1), flat[:, 0]
+        child = take(ahead, take(first_child, parents)[..., None])
+        child = take(jnp.where(matches, every_node[:, None], -1), child)[..., 0]
+        return jnp.where(take(flat_index, parents) >= 0, child, -1)
 
-    accept_index = jax.lax.scan(descend, jnp.zeros((batch, 1), jnp.int32), length=width)[1].T
-    return _verified(accept_index, target)
+    def node_by_node() -> jax.Array:
+        root = jnp.zeros((batch, 1), jnp.int32)
+        return jax.lax.scan(lambda at, _: (successors(at), at[:, 0]), root, length=width)[1].T
+
+    path = looping_on_cpu(
+        "xla", loop=node_by_node, at_once=lambda: follow(successors(every_node), width)
+    )
+    return _verified(take(flat_index, path), target)
 
 
 @functools.partial(jax.jit, static_argnames="width")

@@ -17,10 +17,17 @@ def bound(constraint, batch=1, eos=EOS_IDS):
     return jax.device_put(bind(constraint, batch, VOCAB, eos))
 
 
+def after(constraint, *emitted):
+    """Once each request has emitted its list of tokens."""
+    for j in range(max(map(len, emitted))):
+        tokens = np.int32([row[j] if j < len(row) else 0 for row in emitted])
+        moved = np.array([j < len(row) for row in emitted])
+        constraint = jax.jit(Constraint.advance)(constraint, constraint.states, tokens, moved)
+    return constraint
+
+
 def fork(*emitted):
-    constraint = bound(Automaton.from_transitions(FORK, [6]))
-    tokens = np.int32([[*emitted, 0, 0, 0][:3]])
-    return jax.jit(Constraint.advance)(constraint, tokens, np.int32([len(emitted)]))
+    return after(bound(Automaton.from_transitions(FORK, [6])), emitted)
 
 
 def allowed(constraint, states=None):
@@ -41,8 +48,7 @@ def test_requests_have_their_own_automaton_or_none():
     first, second = (Automaton.from_transitions(t, [1]) for t in (FORK, {0: {9: 1, 3: 0}}))
     constraint = bound([first, None, second, first], 4)
     assert allowed(constraint) == [[1], list(range(VOCAB)), [3, 9], [1]]
-    tokens = jnp.int32([[1, 2, 3], [5, 5, 5], [3, 9, 9], [1, 2, 3]])
-    constraint = constraint.advance(tokens, jnp.int32([3, 3, 2, 0]))
+    constraint = after(constraint, [1, 2, 3], [5, 5, 5], [3, 9], [])
     assert allowed(constraint) == [[4, 7], list(range(VOCAB)), [EOS], [1]]
 
 
@@ -54,7 +60,7 @@ def test_a_token_outside_the_vocabulary_kills_the_state(token):
 def test_an_eos_id_is_never_text():
     constraint = bound(Automaton.from_transitions(FORK, [6]), eos=np.int32([2, 9]))
     assert constraint.run(constraint.states[:, None])[0, 0, :2].tolist() == [1, -1]
-    assert allowed(constraint.advance(jnp.int32([[1]]), jnp.int32([1]))) == [[]]
+    assert allowed(after(constraint, [1])) == [[]]
 
 
 def test_similar_automata_share_shapes():
@@ -68,7 +74,7 @@ def test_forcing_leaves_only_the_dictated_token():
     loose.dictates[0] = 2
     constraint = bound([forcing(loose), loose], 2)
     assert allowed(constraint) == [[2], [1, 2]]
-    assert allowed(constraint.advance(jnp.int32([[2], [2]]), jnp.int32([1, 1]))) == [[1, 2]] * 2
+    assert allowed(after(constraint, [2], [2])) == [[1, 2]] * 2
     assert not constraint.forces
     assert bound([forcing(loose), None], 2).forces
 
