@@ -4,6 +4,7 @@ VENV ?= .venv
 PINS ?=
 WORKERS ?= 2
 ARGS ?=
+CAPABILITIES ?= 8.0 8.9 9.0
 CUDA ?= cuda13
 OFFLINE ?=
 
@@ -30,7 +31,7 @@ def stats(values):
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
-.PHONY: setup library test test-sanitized test-xgrammar lint format demo clean gpu-check gpu-rehearsal
+.PHONY: setup library test test-sanitized test-xgrammar test-gpu-compile lint format demo clean gpu-check gpu-rehearsal
 
 setup: $(INSTALLED) library
 
@@ -43,6 +44,16 @@ test-xgrammar:
 	.venv-xgrammar/bin/pip install --quiet --no-deps xgrammar
 	.venv-xgrammar/bin/python -c "import xgrammar"
 	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
+
+# Compiling for a GPU takes only JAX's plugin and ptxas. A process can compile for only one card.
+test-gpu-compile:
+	$(MAKE) .venv-compile/.installed VENV=.venv-compile PINS="'jax>=0.11.2'"
+	.venv-compile/bin/pip install --quiet nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$(.venv-compile/bin/python -c "import jaxlib; print(jaxlib.__version__)")
+	for capability in $(CAPABILITIES); do \
+		CAPABILITY=$$capability JAX_PLATFORMS=cpu \
+			.venv-compile/bin/pytest -n $(WORKERS) $(ARGS) tests/gpu || exit; \
+	done
 
 # The GPU needs no C++ library, and CUDA's packages are large, so they get a venv of their own.
 gpu-check:

@@ -1,0 +1,131 @@
+"""Reads launches, transfers and copies from the text of a module that XLA compiled for a GPU."""
+
+import math
+import re
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
+_CALLED = re.compile(r"\b(?:calls|to_apply|condition|body|\w+_computations?)=(\{[^}]*\}|%[^\s,]+)")
+_PASSING = {"tuple", "get-tuple-element", "bitcast", "add-dependency", "opt-barrier"}
+_FREE = _PASSING | {"parameter", "constant", "after-all", "async-done", "copy-done"}
+_CONTROL = {"while", "conditional", "call"}
+_HOST = {"send", "recv", "infeed", "outfeed"}
+OTHERS = {"target", "drafter"}  # the named scopes whose launches are not the round's
+
+
+class Instruction(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    operands: list[str]
+    calls: list[str]
+    scopes: list[str]  # JAX's name stack; empty for what XLA made up
+    text: str
+
+    @property
+    def target(self):
+        return _first(r'custom_call_target="([^"]*)"', self.text)
+
+    @property
+    def label(self):
+        """A Pallas kernel's name, or else XLA's name for the instruction."""
+        return self.scopes[-2] if "mosaic_gpu" in self.target else self.name
+
+
+class Module:
+    def __init__(self, text):
+        self.text, self.computations = text, {}
+        for entry, name, body in re.findall(r"^(ENTRY )?%(\S+) \(.*\{\n((?: .*\n)*)\}", text, re.M):
+            self.computations[name] = [_parsed(line) for line in body.splitlines()]
+            if entry:
+                self.entry = name
+        self.instructions = [each for body in self.computations.values() for each in body]
+
+    def kernel_names(self):
+        return {each.label for each in self.instructions if "mosaic_gpu" in each.target}
+
+    def host_transfers(self):
+        """Whatever moves an array to or from the host's memory, which is space 5."""
+        return [i.name for i in self.instructions if i.opcode in _HOST or "S(5)" in i.shape]
+
+    def copies(self, array):
+        """Launches that fill a new buffer of `array`'s size, in any layout or type."""
+
+        def is_as_large(shape):
+            sizes = re.findall(r"\w\[([\d,]+)\]", shape)
+            return any(math.prod(map(int, dims.split(","))) == array.size for dims in sizes)
+
+        def is_in_place(each):
+            inside = [i for name in each.calls for i in self.computations[name]] or [each]
+            large = {i.opcode for i in inside if is_as_large(i.shape)} - _FREE
+            return "output_to_operand_aliasing" in each.text or (
+                bool(large) and large <= {"scatter", "dynamic-update-slice"}
+            )
+
+        return [
+            each.name
+            for each in self._reachable(self.entry)
+            if _is_launch(each) and is_as_large(each.shape) and not is_in_place(each)
+        ]
+
+    def launches(self, *, everyones=False, turns=1):
+        """The labels of the round's launches, on the path that has the most.
+
+        Every kernel, library call and copy is a launch. It is the target's or the drafter's if it
+        does some work in their scope, or if XLA made it up and only they read it. A loop counts for
+        each turn: `turns` of them, unless XLA knows how many.
+        """
+
+        def of_computation(name):
+            body, found, sizes = self.computations[name], [], []
+            for each in body:
+                if not everyones and self._is_others(each, body):
+                    continue
+                parts = [of_computation(c) for c in each.calls if each.opcode in _CONTROL]
+                if each.opcode == "while" and each.scopes[-2:] == ["switch", "while"]:
+                    found += parts[0]
+                    sizes.append(parts[1] + parts[0])  # of these loops, one runs once
+                elif each.opcode == "while":
+                    count = int(_first(r'known_trip_count":\{"n":"(\d+)', each.text) or turns)
+                    found += parts[0] + (parts[1] + parts[0]) * count
+                elif parts:
+                    found += max(parts, key=len)
+                elif _is_launch(each):
+                    found.append(each.label)
+            return found + max(sizes, key=len, default=[])
+
+        return of_computation(self.entry)
+
+    def _is_others(self, instruction, body):
+        fused = instruction.calls if instruction.opcode not in _CONTROL else []
+        inside = [instruction, *(each for name in fused for each in self.computations[name])]
+        scopes = {scope for each in inside if each.opcode not in _FREE for scope in each.scopes}
+        if scopes:
+            return bool(scopes & OTHERS)
+        readers = [each for each in body if instruction.name in each.operands]
+        return bool(readers) and all(self._is_others(each, body) for each in readers)
+
+    def _reachable(self, name):
+        for each in self.computations[name]:
+            yield each
+            for called in each.calls if each.opcode in _CONTROL else ():
+                yield from self._reachable(called)
+
+
+def _is_launch(instruction):
+    return instruction.opcode not in _FREE | _CONTROL and instruction.target != "AllocateBuffer"
+
+
+def _first(pattern, text):
+    found = re.search(pattern, text)
+    return found[1] if found else ""
+
+
+def _parsed(line):
+    name, shape, opcode, rest = _INSTRUCTION.match(line).groups()
+    operands = re.findall(r"%([^\s,]+)", rest.partition(")")[0])
+    calls = re.findall(r"%([^\s,}]+)", " ".join(_CALLED.findall(rest)))
+    scopes = _first(r'op_name="([^"]*)"', rest)
+    return Instruction(
+        name, shape, opcode, operands, calls, scopes.split("/") if scopes else [], rest
+    )
