@@ -5,6 +5,9 @@ import functools
 import chex
 import jax
 import numpy as np
+import pytest
+
+from specjax.ops._pallas import support
 
 LOW, HIGH = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 EXTREMES = [LOW, LOW + 1, -1025, -2, -1, 1024, 2**30, HIGH - 1, HIGH]
@@ -15,6 +18,14 @@ HURRIED = {
 }
 if jax.__version_info__ < (0, 11):  # later versions have only the emitters that are slow to compile
     HURRIED["xla_cpu_use_fusion_emitters"] = False
+
+XLA = pytest.param("xla", marks=pytest.mark.xla)
+PALLAS = pytest.param("pallas", marks=pytest.mark.pallas)
+SLOW_PALLAS = pytest.param("pallas", marks=pytest.mark.pallas(slow=True))
+on_all = pytest.mark.parametrize("implementation", [XLA, "ffi", SLOW_PALLAS])
+on_kernels = pytest.mark.parametrize("implementation", ["ffi", SLOW_PALLAS])
+# For the one test of each kernel that `make test` can afford to interpret.
+always_on_kernels = pytest.mark.parametrize("implementation", ["ffi", PALLAS])
 
 
 def indices(rng, low, high, *shape, wildness=0.1):
@@ -49,18 +60,18 @@ def as_lists(result):
     return jax.tree.map(lambda array: array.tolist(), result)
 
 
-def assert_agree(function, draw, *, oracle=None, draws=30, **static):
-    """Both implementations give the same on `draw(rng)`'s arrays, and so does the oracle."""
-    xla, ffi = (traced(function, implementation=name, **static) for name in ("xla", "ffi"))
-    for seed in range(draws):
+def assert_agree(function, draw, implementation="ffi", *, oracle=None, draws=30, **static):
+    """A kernel gives what `xla` does on `draw(rng)`'s arrays, and so does the oracle."""
+    xla, kernel = (traced(function, implementation=i, **static) for i in ("xla", implementation))
+    for seed in range(draws if support.interpreter() is None else -(-draws // 10)):
         arrays = draw(np.random.default_rng(seed))
-        result = ffi(*arrays)
+        result = kernel(*arrays)
         chex.assert_trees_all_equal(xla(*arrays), result, strict=True)
         if oracle is not None:
             assert_equal(result, oracle(*arrays, **static))
 
 
-def assert_maps_with_x64(function, draw, **static):
+def assert_maps_with_x64(function, draw, implementation="ffi", **static):
     """Under `vmap`, x64 and strict promotion, int64 indices give what int32 ones do singly."""
 
     def widen(array):
@@ -74,11 +85,12 @@ def assert_maps_with_x64(function, draw, **static):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
     def both(*arrays):
-        versions = (functools.partial(function, implementation=i, **static) for i in ("xla", None))
+        versions = (functools.partial(function, implementation=i, **static) for i in mapped)
         return [jax.vmap(version)(*arrays) for version in versions]
 
-    cases = [draw(np.random.default_rng(seed)) for seed in range(4)]
-    single = traced(function, implementation="ffi", **static)
+    *mapped, reference = ("xla", None, "ffi") if implementation == "ffi" else ("pallas", "xla")
+    cases = [draw(np.random.default_rng(seed)) for seed in range(2 * len(mapped))]
+    single = traced(function, implementation=reference, **static)
     expected = stack([single(*arrays) for arrays in cases])
     with (
         jax.enable_x64(True),

@@ -6,7 +6,8 @@ import pytest
 
 from specjax import ops
 
-LAYOUTS = [((6, 9), 1), ((6, 2, 3, 9, 4), -2)]
+# On a GPU the first moves as scalars, and the second as several tiles of vectors.
+LAYOUTS = [((6, 9), 1), ((6, 2, 3, 9, 320), -2)]
 
 
 def naive_write(cache, rows, start, axis):
@@ -41,16 +42,26 @@ def commits(rng, shape=(6, 9)):
 
 
 @pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
-def test_any_write_is_the_naive_one(shape, axis):
+@cases.always_on_kernels
+def test_any_write_is_the_naive_one(shape, axis, implementation):
     cases.assert_agree(
-        ops.write_kv, lambda rng: writes(rng, shape, axis), oracle=naive_write, axis=axis
+        ops.write_kv,
+        lambda rng: writes(rng, shape, axis),
+        implementation,
+        oracle=naive_write,
+        axis=axis,
     )
 
 
 @pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
-def test_any_commit_is_the_naive_one(shape, axis):
+@cases.always_on_kernels
+def test_any_commit_is_the_naive_one(shape, axis, implementation):
     cases.assert_agree(
-        ops.commit_kv, lambda rng: commits(rng, shape), oracle=naive_commit, axis=axis
+        ops.commit_kv,
+        lambda rng: commits(rng, shape),
+        implementation,
+        oracle=naive_commit,
+        axis=axis,
     )
 
 
@@ -58,8 +69,10 @@ def write_and_commit(cache, rows, start, path, count, **static):
     return ops.commit_kv(ops.write_kv(cache, rows, start, **static), start, path, count, **static)
 
 
+@cases.on_all
 def test_a_pytree_of_any_dtypes(implementation):
-    dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, np.int8, np.complex64, bool]
+    dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, np.int8, bool]
+    dtypes += [np.complex64] * (implementation != "pallas")
     cache = [np.zeros((1, 8), dtype) for dtype in dtypes]
     rows = [np.array([[1, 2, 3, 4, 5]], dtype) for dtype in [np.float32, *dtypes[1:]]]
     update = cases.traced(write_and_commit, implementation=implementation)
@@ -68,6 +81,7 @@ def test_a_pytree_of_any_dtypes(implementation):
         assert leaf.tolist() == np.array([[0, 0, 1, 3, 5, 4, 5, 0]]).astype(dtype).tolist()
 
 
+@cases.on_all
 def test_a_cache_that_is_not_donated_is_left_alone(implementation):
     cache = jnp.array([[0.0, 1, 2]])
     swapped = ops.commit_kv(cache, [0], [[1, 0]], [2], implementation=implementation)
@@ -79,6 +93,13 @@ def test_elements_narrower_than_a_byte_run_on_xla():
     assert ops.commit_kv(cache, [0], [[0, 2]], [2]).tolist() == [[0, 2, 2]]
     with pytest.raises(TypeError, match="whole bytes, got int4"):
         ops.commit_kv(cache, [0], [[0, 2]], [2], implementation="ffi")
+
+
+@pytest.mark.pallas
+@pytest.mark.parametrize(("dtype", "needs"), [(jnp.int4, "whole bytes"), (np.complex64, "real")])
+def test_pallas_names_the_elements_that_it_cannot_move(dtype, needs):
+    with pytest.raises(TypeError, match=f"'pallas' needs a cache of {needs}"):
+        ops.commit_kv(np.zeros((1, 3), dtype), [0], [[0, 2]], [2], implementation="pallas")
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -95,9 +116,10 @@ def test_a_donated_cache_is_updated_in_place(dtype, implementation):
     cases.assert_in_place(update, cache, rows, np.zeros((2, 4), int), np.zeros(2, int))
 
 
-def test_vmap_and_x64():
-    cases.assert_maps_with_x64(ops.write_kv, writes)
-    cases.assert_maps_with_x64(ops.commit_kv, commits)
+@cases.on_kernels
+def test_vmap_and_x64(implementation):
+    cases.assert_maps_with_x64(ops.write_kv, writes, implementation)
+    cases.assert_maps_with_x64(ops.commit_kv, commits, implementation)
 
 
 CACHE = np.zeros((1, 4, 2), np.float32)

@@ -63,9 +63,31 @@ OPERATIONS = [
 
 
 @pytest.mark.parametrize(("function", "draw", "oracle", "static"), OPERATIONS)
-def test_any_indices_give_the_naive_result(function, draw, oracle, static):
-    cases.assert_agree(function, draw, oracle=oracle, **static)
-    cases.assert_maps_with_x64(function, draw, **static)
+@cases.always_on_kernels
+def test_any_indices_give_the_naive_result(function, draw, oracle, static, implementation):
+    cases.assert_agree(function, draw, implementation, oracle=oracle, **static)
+
+
+@pytest.mark.parametrize(("function", "draw", "_", "static"), OPERATIONS)
+@cases.on_kernels
+def test_vmap_and_x64(function, draw, _, static, implementation):
+    cases.assert_maps_with_x64(function, draw, implementation, **static)
+
+
+@cases.on_kernels
+def test_long_ranges_of_many_requests(implementation):
+    """Both are more than a GPU's vector of 128 holds, and a few requests share each row."""
+
+    def long_reads(rng):
+        start, count = cases.indices(rng, -140, 400, 2, 140)
+        count[3:-14] = 0
+        return cases.indices(rng, 0, 99, 5, 400), cases.indices(rng, -1, 6, 140), start, count
+
+    def long_writes(rng):
+        return *long_reads(rng), cases.indices(rng, 100, 999, 140, 300)
+
+    cases.assert_agree(read, long_reads, implementation, oracle=naive_read, draws=3, size=300)
+    cases.assert_agree(write, long_writes, implementation, oracle=naive_write, draws=3)
 
 
 def test_what_is_written_is_read_back():

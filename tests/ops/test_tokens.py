@@ -29,9 +29,15 @@ def shifts(rng):
     ("function", "draw", "oracle"),
     [(ops.pending_tokens, runs, naive_pending), (ops.shift_tokens, shifts, naive_shift)],
 )
-def test_any_count_gives_the_naive_result(function, draw, oracle):
-    cases.assert_agree(function, draw, oracle=oracle)
-    cases.assert_maps_with_x64(function, draw)
+@cases.always_on_kernels
+def test_any_count_gives_the_naive_result(function, draw, oracle, implementation):
+    cases.assert_agree(function, draw, implementation, oracle=oracle)
+
+
+@cases.on_kernels
+def test_vmap_and_x64(implementation):
+    cases.assert_maps_with_x64(ops.pending_tokens, runs, implementation)
+    cases.assert_maps_with_x64(ops.shift_tokens, shifts, implementation)
 
 
 def test_a_concrete_count_may_be_zero_but_not_too_large():

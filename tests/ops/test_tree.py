@@ -43,6 +43,7 @@ def masks(rng):
     return (rng.random((6, 19, 19)) < 0.2,)
 
 
+@cases.on_all
 def test_a_node_is_dropped_with_its_subtree(implementation):
     # Node 4 points forwards, node 5 hangs from it, and node 6 is its own parent.
     tree = ops.build_tree([[9, 0, 0, 2, 5, 4, 6]], implementation=implementation)
@@ -57,15 +58,25 @@ def test_a_node_is_dropped_with_its_subtree(implementation):
     assert seen == [[0], [0, 1], [0, 2], [0, 2, 3], [4], [5], [6]]
 
 
-@pytest.mark.parametrize("nodes", [1, 19])
-def test_any_parents_give_the_naive_tree(nodes):
-    cases.assert_agree(ops.build_tree, lambda rng: trees(rng, nodes=nodes), oracle=naive_tree)
+@cases.always_on_kernels
+def test_any_parents_give_the_naive_tree(implementation):
+    cases.assert_agree(ops.build_tree, trees, implementation, oracle=naive_tree)
 
 
-def test_any_mask_gives_the_naive_parents():
-    cases.assert_agree(ops.parents_from_mask, masks, oracle=naive_parents)
+@pytest.mark.parametrize("nodes", [1, 130])
+@cases.on_kernels
+def test_one_node_and_more_than_a_vector_holds(nodes, implementation):
+    cases.assert_agree(
+        ops.build_tree, lambda rng: trees(rng, 2, nodes), implementation, oracle=naive_tree, draws=9
+    )
 
 
+@cases.always_on_kernels
+def test_any_mask_gives_the_naive_parents(implementation):
+    cases.assert_agree(ops.parents_from_mask, masks, implementation, oracle=naive_parents)
+
+
+@cases.on_all
 def test_the_longest_chain_and_back(implementation):
     def there_and_back(parents):
         tree = ops.build_tree(parents, implementation=implementation)
@@ -75,9 +86,10 @@ def test_the_longest_chain_and_back(implementation):
     cases.assert_equal(cases.traced(there_and_back)(depths - 1), (depths, depths - 1))
 
 
-def test_vmap_and_x64():
-    cases.assert_maps_with_x64(ops.build_tree, trees)
-    cases.assert_maps_with_x64(ops.parents_from_mask, masks)
+@cases.on_kernels
+def test_vmap_and_x64(implementation):
+    cases.assert_maps_with_x64(ops.build_tree, trees, implementation)
+    cases.assert_maps_with_x64(ops.parents_from_mask, masks, implementation)
 
 
 @pytest.mark.parametrize(

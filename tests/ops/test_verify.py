@@ -84,20 +84,31 @@ class TestExample(chex.TestCase):
     ],
     ids=["forced", "counts", "no root", "no backtracking", "padding", "negative target"],
 )
+@cases.on_all
 def test_what_is_emitted(arrays, options, emitted, implementation):
     accepted = ops.verify_greedy(*arrays, **options, implementation=implementation)
     cases.assert_equal(accepted[:2], (padded([emitted], 5), np.array([len(emitted)])))
 
 
-@pytest.mark.parametrize("max_depth", [0, 2, 21])
-def test_any_tree_is_walked_as_the_naive_walk_does(max_depth):
-    cases.assert_agree(verify, scored_trees, oracle=naive_verify, max_depth=max_depth)
+@cases.always_on_kernels
+def test_any_tree_is_walked_as_the_naive_walk_does(implementation):
+    cases.assert_agree(verify, scored_trees, implementation, oracle=naive_verify, max_depth=2)
 
 
-def test_any_run_is_cut_as_the_naive_cut_does():
-    cases.assert_agree(truncate, runs, oracle=naive_truncate)
+@pytest.mark.parametrize("max_depth", [0, 130])
+@cases.on_kernels
+def test_no_depth_and_more_than_the_tree_has(max_depth, implementation):
+    cases.assert_agree(
+        verify, scored_trees, implementation, oracle=naive_verify, max_depth=max_depth
+    )
 
 
+@cases.always_on_kernels
+def test_any_run_is_cut_as_the_naive_cut_does(implementation):
+    cases.assert_agree(truncate, runs, implementation, oracle=naive_truncate)
+
+
+@cases.on_all
 def test_a_perfect_draft_stops_at_each_budget_and_at_an_eos_in_each_place(implementation):
     path = np.tile(np.arange(4), (4, 1))
     accepted = ops.Accepted(np.full((4, 4), 5), np.full(4, 4), path)
@@ -108,6 +119,7 @@ def test_a_perfect_draft_stops_at_each_budget_and_at_an_eos_in_each_place(implem
     assert cases.as_lists((cut.count, hit_eos)) == ([1, 2, 2, 4], [True, True, False, True])
 
 
+@cases.on_all
 def test_a_rejected_draft_eos_ends_nothing(implementation):
     draft, target = [[0, 5, 2, 2, 2]], [[5, 9, 2, 2, 2]]
     accepted = ops.verify_greedy(draft, CHAIN, target, implementation=implementation)
@@ -115,9 +127,10 @@ def test_a_rejected_draft_eos_ends_nothing(implementation):
     assert cases.as_lists((cut.tokens, hit_eos)) == ([[5, 9, -1, -1, -1]], [False])
 
 
-def test_vmap_and_x64():
-    cases.assert_maps_with_x64(verify, scored_trees, max_depth=2)
-    cases.assert_maps_with_x64(truncate, runs)
+@cases.on_kernels
+def test_vmap_and_x64(implementation):
+    cases.assert_maps_with_x64(verify, scored_trees, implementation, max_depth=2)
+    cases.assert_maps_with_x64(truncate, runs, implementation)
 
 
 def test_bad_arguments_are_named():

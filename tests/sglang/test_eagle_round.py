@@ -104,6 +104,7 @@ def eagle_round(table, cache, draft_cache, lengths, bonus, fresh, implementation
     return state, (tokens, count, shifted.reshape(tokens.shape), path)
 
 
+@cases.on_all
 def test_the_round_equals_plain_decoding(implementation):
     pool = np.random.default_rng(0).permutation((ROUNDS + 1) * B * 2 * N).astype(np.int32)
     first, *later = pool.reshape(ROUNDS + 1, -1)

@@ -8,6 +8,7 @@ from specjax import sglang
 
 
 @pytest.mark.parametrize(("nodes", "dtype"), [(8, "u1"), (9, "u2"), (32, "u4"), (34, "u4")])
+@cases.on_all
 def test_a_chain_packs_into_runs_of_ones(nodes, dtype, implementation):
     static = {"topk": 1, "depth": nodes - 1, "draft_token_num": nodes, "tree_mask_mode": 2}
     build = cases.traced(
@@ -38,6 +39,7 @@ def test_ties_and_nan_leave_the_tree_connected(implementation):
     assert result.selected_index.tolist() == [[0, 2], [0, 1]]
 
 
+@cases.on_all
 def test_no_requests(implementation):
     def round_of(rows, table, parent_list, selected):
         options = {"implementation": implementation}
@@ -55,16 +57,23 @@ def test_no_requests(implementation):
 
 
 @pytest.mark.parametrize(("topk", "nodes"), [(7, 32), (1023, 64)])
-def test_large_ids_find_their_parents(topk, nodes):
+@cases.on_kernels
+def test_large_ids_find_their_parents(topk, nodes, implementation):
+    batch = 64 if implementation == "ffi" else 2  # the interpreter is slow
+
     def selections(rng):
-        selected = rng.integers(2 * topk + topk * topk, size=(64, nodes - 1))
+        selected = rng.integers(2 * topk + topk * topk, size=(batch, nodes - 1))
         selected[:, ::2] += topk - 1 - selected[:, ::2] % topk  # where a division would round up
-        parent_list = np.take_along_axis(selected, rng.integers(nodes - 1, size=(64, topk + 1)), 1)
+        parent_list = np.take_along_axis(
+            selected, rng.integers(nodes - 1, size=(batch, topk + 1)), 1
+        )
         return (
             parent_list,
             np.where(rng.random(selected.shape) < 0.3, 0, selected),
-            np.ones(64, int),
+            np.ones(batch, int),
         )
 
     static = {"topk": topk, "depth": 2, "draft_token_num": nodes, "tree_mask_mode": 1}
-    cases.assert_agree(sglang.build_tree_kernel_efficient, selections, draws=3, **static)
+    cases.assert_agree(
+        sglang.build_tree_kernel_efficient, selections, implementation, draws=3, **static
+    )

@@ -59,7 +59,10 @@ def test_no_file_is_missing():
 
 
 @pytest.mark.parametrize("name", [path.stem for path in FILES])
+@cases.on_all
 def test_every_case(name, implementation):
+    if (name, implementation) == ("eagle_expand", "pallas"):
+        pytest.skip("it has no GPU kernel")
     function = functools.partial(getattr(sglang, name), implementation=implementation)
     for case, (arrays, static, expected) in load(name).items():
         assert_matches(cases.traced(function, **static)(**arrays), expected, case)

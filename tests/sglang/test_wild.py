@@ -91,12 +91,34 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_the_implementations_agree_on_any_input(name):
+@cases.always_on_kernels
+def test_the_implementations_agree_on_any_input(name, implementation):
     function, draw, static = OPERATIONS[name]
-    cases.assert_agree(function, draw, draws=60, **static)
-    cases.assert_maps_with_x64(function, draw, **static)
+    cases.assert_agree(function, draw, implementation, draws=60, **static)
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+@cases.on_kernels
+def test_vmap_and_x64(name, implementation):
+    function, draw, static = OPERATIONS[name]
+    cases.assert_maps_with_x64(function, draw, implementation, **static)
+
+
+@cases.on_kernels
+def test_more_entries_than_a_vector_holds(implementation):
+    def accepted(rng):
+        return indices(rng, -40, 22, 60, 5), indices(rng, 0, 99, 20)
+
+    def long_branches(rng):
+        return indices(rng, 0, 99, 3, 300), indices(rng, -1, 4, 3), indices(rng, 128, 310, 3)
+
+    cases.assert_agree(sglang.fill_accept_out_cache_loc, accepted, implementation, draws=9)
+    cases.assert_agree(
+        sglang.build_draft_decode_metadata, long_branches, implementation, draws=9, **BRANCHES
+    )
+
+
+@cases.on_all
 def test_a_range_that_leaves_the_table_harms_no_other(implementation):
     ranges = map(np.array, ([0, HIGH, 0, 1], TABLE, [5, 0, 3, 1], [7, 1, LOW, 3]))
     write = cases.traced(sglang.assign_req_to_token_pool, implementation=implementation)
@@ -104,6 +126,7 @@ def test_a_range_that_leaves_the_table_harms_no_other(implementation):
     assert table.tolist() == [[0, 1, 2, 3, 4, 20], [6, 23, 24, 9, 10, 11]]
 
 
+@cases.on_all
 def test_a_cycle_of_siblings_and_a_lost_root_harm_no_other(implementation):
     verify = cases.traced(sglang.verify_tree_greedy, num_spec_step=2, implementation=implementation)
     flat_index = [[0, 1, 2], [HIGH, 4, 5], [6, 7, 8]]
