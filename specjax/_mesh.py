@@ -44,7 +44,7 @@ class PerDevice(OnMesh):
     def of(cls, tree: Any, mesh: Mesh, *, stacked: bool = False) -> Any:
         count = len(jax.tree.leaves(tree))
         tree = tree if stacked else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
-        return cls(tree, mesh, (PartitionSpec(mesh.axis_names),) * count) if count else tree
+        return cls(tree, mesh, (_every_device(mesh),) * count) if count else tree
 
     def local(self) -> Any:
         return jax.tree.map(lambda leaf: leaf[0], self.tree)
@@ -170,7 +170,7 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     rows_in = PartitionSpec(DATA) if shards > 1 and batch % shards == 0 else PartitionSpec()
     rows_out = PartitionSpec() if call.gather else rows_in
     in_specs = [rows_in if isinstance(place, _Rows) else place for place in places]
-    out_specs = [PartitionSpec(), rows_out, PartitionSpec(mesh.axis_names)]
+    out_specs = [PartitionSpec(), rows_out, _every_device(mesh)]
     result: dict[str, Any] = {}
 
     def on_device(*leaves: jax.Array) -> list[dict[int, jax.Array]]:
@@ -246,6 +246,11 @@ def _own_rows(leaf: jax.Array, place: PartitionSpec | _Rows, mesh: Mesh) -> jax.
     count = local_batch(len(leaf), mesh)
     rows = jax.lax.axis_index(DATA) * count + jnp.arange(count, dtype=jnp.int32)
     return leaf.at[rows].get(mode="fill", fill_value=place.padding)
+
+
+def _every_device(mesh: Mesh) -> PartitionSpec:
+    # JAX puts Explicit axes first, and would move the caches about to get any other order.
+    return PartitionSpec((*mesh.explicit_axes, *mesh.auto_axes))
 
 
 def _is_on_mesh(node: Any) -> bool:

@@ -56,7 +56,7 @@ def _check(weights: Any, sources: Sources) -> None:
     recipes = filter(None, sources.recipes)
     shapes = {name: shape for recipe in recipes for name, shape in recipe.shapes.items()}
     for name, array in weights.items():
-        if name not in shapes and name not in sources.ignored and name != _HEAD:
+        if name not in shapes and name not in sources.ignored and not str(name).endswith(_HEAD):
             alike = difflib.get_close_matches(str(name), shapes, 1, 0)[0]
             raise ValueError(f"the model has no tensor {name!r}; the nearest name is {alike!r}")
         if not isinstance(array, np.ndarray | jax.Array):
@@ -68,11 +68,8 @@ def _check(weights: Any, sources: Sources) -> None:
         if name in shapes and array.shape != shapes[name]:
             hint = "; checkpoints store [outputs, inputs]" * (array.shape == shapes[name][::-1])
             raise ValueError(f"{name} must have shape {shapes[name]}, got {array.shape}{hint}")
-    if _HEAD in weights and _HEAD not in shapes:
-        # A `state_dict` lists a tied matrix under both of its names.
+    # A `state_dict` lists a tied matrix under both of its names.
+    for head in (name for name in weights if name.endswith(_HEAD) and name not in shapes):
         embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
-        both = _mesh.on_host((weights[_HEAD], weights.get(embedding)))
-        if not np.array_equal(*both):
-            raise ValueError(
-                f"the model's head is tied to {embedding}, so {_HEAD} may only repeat it"
-            )
+        if not np.array_equal(*_mesh.on_host((weights[head], weights.get(embedding)))):
+            raise ValueError(f"the model has no {head} of its own: it is tied to {embedding}")
