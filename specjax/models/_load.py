@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from jax.sharding import Mesh
+
 from specjax._checkpoint import Checkpoint
 from specjax._config.families import MODEL_TYPES
 from specjax._reader import Reader
 from specjax.models import _llama, _qwen3_5
+from specjax.models._sharded import Sharded
 from specjax.ops._dispatch import Implementation
 
 # By the config's `model_type`. Each gives an `nnx.Module` that is a `Target`.
@@ -18,7 +21,11 @@ _FAMILIES: dict[str, Callable[[Reader], Any]] = {
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], *, dtype: Any = None, implementation: Implementation = None
+    name: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    implementation: Implementation = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
 
@@ -27,12 +34,15 @@ def from_pretrained(
         dtype: bfloat16, float16 or float32. By default bfloat16 if the checkpoint is, else float32.
             On a GPU without bfloat16 it is float32 if that fits, else float16.
         implementation: for its matmuls and attention. The weights are laid out for it, so it is
-            chosen now: by default "ffi" on a CPU, else "xla".
+            chosen now: by default "ffi" on a CPU, else "xla". Under "pallas", they stay on XLA
+            and a kernel moves the cache's rows.
+        mesh: with axes "data", over which requests are sharded, and "model", for heads and the
+            MLP's width. Either may be absent.
     """
-    reader = Reader(Checkpoint(name), dtype, implementation)
+    reader = Reader(Checkpoint(name), dtype, implementation, mesh)
     model = _FAMILIES[_model_type(reader.checkpoint)](reader)
     model.sources = reader.sources(model)
-    return model
+    return model if mesh is None else Sharded.of(model, mesh)
 
 
 def _model_type(checkpoint: Checkpoint) -> str:

@@ -1,0 +1,136 @@
+"""Run by test_mesh.py, or with JAX_NUM_CPU_DEVICES=4."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from mesh.cases import CAPACITY, FOLDER, GOLDEN, PROMPTS, alone, options
+from safetensors.numpy import load_file
+from toys import outputs
+
+import specjax
+from specjax import Status, drafters, models
+from specjax._targets import chain
+
+EXPLICIT = jax.make_mesh((2, 2), ("data", "model"))
+AUTO = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+ALL = slice(None)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    if path := os.environ.get("OUTPUTS_ALONE"):
+        return json.loads(Path(path).read_text())
+    return [alone(i) for i in range(len(PROMPTS))]
+
+
+@jax.jit
+def score(model, tokens):
+    batch, length = tokens.shape
+    block = chain(tokens, jnp.zeros(batch, jnp.int32), jnp.full(batch, length, jnp.int32))
+    return model.forward(model.init_cache(batch, length), block)[0].logits
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "implementation"),
+    [
+        ("llama_biases", {"model": 2}, "ffi"),  # 3 heads and 1 key head, filled up with zeros
+        ("qwen3", {"model": 4}, "xla"),  # each key head on two devices
+        ("llama", {"data": 4}, "ffi"),
+    ],
+)
+def test_logits_match_transformers(name, sizes, implementation):
+    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes))
+    golden = np.load(GOLDEN / name / "expected.npz")
+    model = models.from_pretrained(GOLDEN / name, mesh=mesh, implementation=implementation)
+    logits = score(model, golden["tokens"].astype(np.int32))
+    np.testing.assert_allclose(logits, golden["logits"], atol=1e-4, rtol=0)
+
+
+def test_a_device_holds_only_its_share_of_a_layer():
+    mesh = jax.make_mesh((4,), ("model",))
+    whole, split = (models.from_pretrained(GOLDEN / "llama", mesh=on) for on in (None, mesh))
+    for name in ("qkv", "attention_out", "gate_up", "down"):
+        matrix, shared = (getattr(model.layers[0], name).matrix for model in (whole, split))
+        assert {part.data.size for part in shared.addressable_shards} <= {
+            matrix.size // 4,
+            matrix.size // 3,  # 24 columns take a panel of 32
+        }
+
+
+def test_new_weights_go_to_their_shards(implementation):
+    folder, rng = GOLDEN / "llama_biases", np.random.default_rng(0)
+    model = models.from_pretrained(folder, mesh=EXPLICIT, implementation=implementation)
+    tensors = load_file(folder / "model.safetensors")
+    updated = models.with_weights(model, {name: -tensor for name, tensor in tensors.items()})
+    for leaf, old in zip(jax.tree.leaves(updated), jax.tree.leaves(model), strict=True):
+        np.testing.assert_array_equal(leaf, -np.asarray(old))
+    for name in rng.permutation(sorted(tensors)).tolist():
+        updated = models.with_weights(updated, {name: tensors[name]})
+    assert jax.tree.structure(updated) == jax.tree.structure(model)
+    for leaf, old in zip(jax.tree.leaves(updated), jax.tree.leaves(model), strict=True):
+        assert leaf.sharding == old.sharding
+        np.testing.assert_array_equal(leaf, old)
+
+
+def test_a_loop_of_ones_own_compiles_once_and_gathers_nothing(expected, caplog):
+    target, drafter = models.from_pretrained(FOLDER, mesh=EXPLICIT), drafters.Recycle(6)
+    state = specjax.init(target, drafter, PROMPTS, **options(ALL), capacity=CAPACITY)
+    assert {part.data.shape for part in state.text.addressable_shards} == {(2, CAPACITY)}
+    step = jax.jit(specjax.step, donate_argnums=2)
+    program = step.lower(target, drafter, state).compile()
+    state, _ = step(target, drafter, state)
+    target = models.with_weights(target, load_file(FOLDER / "model.safetensors"))
+    with jax.log_compiles():
+        while (state.status == Status.RUNNING).any():
+            state, _ = step(target, drafter, state)
+    assert "Compiling jit(step)" not in caplog.text
+    assert outputs(state.result()) == expected
+
+    text = program.as_text()
+    collectives = re.findall(r" ((?:all|collective|reduce-scatter)[\w-]*)\(", text)
+    assert "specjax_attention" in text and set(collectives) == {"all-reduce"}
+    # Two sums a layer, and one each for the drafts' integers and floats; none along "data".
+    assert len(collectives) <= 2 * target.config.layers + 2
+    groups = re.findall(r"replica_groups=(?:mesh\S+ )?(\S+),", text)
+    assert len(groups) == len(collectives) and set(groups) <= {"{{0,1},{2,3}}", "{'model'}"}
+    tables = sum(leaf.nbytes for leaf in jax.tree.leaves(state.draft)) // 4
+    memory = program.memory_analysis()
+    assert memory.alias_size_in_bytes >= tables > 4 * memory.temp_size_in_bytes
+
+
+class Fickle(drafters.DraftModel):
+    """Its drafts are wrong on all but the first device along "model"."""
+
+    def propose(self, state, context):
+        state, proposal = super().propose(state, context)
+        tokens = proposal.tokens + jax.lax.axis_index("model")
+        return state, dataclasses.replace(proposal, tokens=tokens)
+
+
+jax.tree_util.register_pytree_node_class(Fickle)
+
+
+def test_a_batch_that_does_not_divide_with_a_draft_model_that_devices_disagree_on(expected):
+    own = options(slice(3))
+    with jax.set_mesh(AUTO):
+        target = models.from_pretrained(FOLDER, mesh=AUTO)
+        drafter = Fickle(target, depth=2)
+        result = specjax.generate(
+            target, drafter, PROMPTS[:3], **own, capacity=CAPACITY, adaptive=False
+        )
+    assert outputs(result) == expected[:3]
+    assert (result.accepted >= result.rounds).all()
+
+
+def test_two_meshes_are_refused():
+    target, model = (models.from_pretrained(FOLDER, mesh=mesh) for mesh in (EXPLICIT, AUTO))
+    with pytest.raises(ValueError, match="must be on one mesh"):
+        specjax.init(target, drafters.DraftModel(model), PROMPTS, max_new_tokens=2)
