@@ -20,7 +20,8 @@ def packed(*allowed):
 def test_each_node_obeys_its_own_row(limits):
     target = Toy.make(vocab=40, **limits)
     # Node 1 is invalid, so a chain must be gathered from nodes 0, 2 and 3.
-    drafter = Fixed(jnp.array([[0, -7, 32, 0, -7, -7]] * 2), jnp.array([[-1, 0, 0, 2, 0, 0]] * 2))
+    tokens = jnp.array([[0, -1, 32, 0, -1, -1]] * 2)
+    drafter = Fixed(tokens, jnp.array([[-1, 0, 0, 2, 0, 0]] * 2), valid=tokens >= 0)
     state = specjax.init(target, drafter, [[1], [1]], max_new_tokens=9, bitmask=packed([31], [31]))
     proposal = drafter.propose(None, None)[1]
     rows = [[32], [5], [0], [39], [5], [5]]

@@ -1,0 +1,144 @@
+"""Tests a target against its own plain decoding.
+
+Each check adds one demand to those before it, so the first that fails names the fault.
+"""
+
+import jax
+import numpy as np
+
+from specjax._protocols import Block, Target
+from specjax.testing._findings import broken
+from specjax.testing._probe import BATCH, Probe, Requests
+
+_CHAIN = (-1, 0, 1, 2, 3, 4)
+_TREE = (-1, 0, 0, 1, 2, 2)
+_TREE_WITH_GAPS = (-1, -1, 0, 0, -1, 3)
+_ALL = len(_CHAIN)
+
+
+def check_target(target: Target, *, tolerance: float | None = None) -> None:
+    """Raises `AssertionError`, naming the rule and the likely fix, if `target` breaks one.
+
+    It runs chains, trees, ragged batches and reused rows of random tokens, within the limits that
+    the target states, and compares their logits with those of one token at a time. So it shows
+    that speculation gives this target's output, and not that the target is the model you meant.
+
+    Args:
+        tolerance: the error that counts as rounding, as a share of the logits' standard
+            deviation. By default 0.001, or 0.08 if the target computes anything in 16 bits.
+    """
+    if not (tolerance is None or tolerance > 0):
+        raise ValueError(f"tolerance must be positive, got {tolerance}")
+    # By default an accelerator multiplies float32 in fewer bits.
+    with jax.default_matmul_precision("highest"):
+        probe = Probe(target, tolerance)
+        checks = [_blindness, _memory, _chains, _lengths, _trees, _reuse, _scored, _many_rounds]
+        for check in checks:
+            check(probe)
+    if seen := getattr(target, "_lost_mask", lambda: None)():
+        raise broken(target, "window", seen)
+
+
+def _blindness(probe: Probe) -> None:
+    requests = Requests(probe)
+    probe.plain(requests.text(0, probe.longest + 1))  # so that a NaN is reported as one
+    block = requests.block([_CHAIN] * BATCH)
+    row, node = np.indices(block.tokens.shape)
+    _assert_blind("causal", requests, block, changed=node > 0, watched=node == 0)
+    for changed in row == 0, row > 0:
+        _assert_blind("rows", requests, block, changed, watched=~changed)
+
+
+def _memory(probe: Probe) -> None:
+    """If the token before a node matters within a block, it matters from pass to pass."""
+    if probe.width < 2:
+        return
+    requests = Requests(probe)
+    block = requests.block([_CHAIN] * BATCH)
+    tokens = _altered(probe, block, np.asarray(block.depths) == 0)
+    within = probe.excess(requests.peek(block)[0, 1], requests.peek(block, tokens=tokens)[0, 1])
+    one, other = (probe.plain(tuple(text[0, :2].tolist())) for text in (block.tokens, tokens))
+    if within > 1 and np.array_equal(one, other):
+        raise broken(probe.target, "cache", "the previous pass's token has no effect on the next")
+
+
+def _chains(probe: Probe) -> None:
+    requests = Requests(probe)
+    block = requests.block([_CHAIN] * BATCH)
+    # A model may have no use for positions, so ignoring them is a fault only if a chain is wrong.
+    moved = requests.peek(block, positions=np.zeros_like(block.positions))
+    rule = "positions" if np.array_equal(requests.peek(block), moved) else "chain"
+    for _ in range(2):
+        requests.advance(rule, [_CHAIN] * BATCH, [_ALL] * BATCH)
+
+
+def _lengths(probe: Probe) -> None:
+    requests = Requests(probe)
+    for tree, count in (_CHAIN, 2), (_CHAIN, 0), (_CHAIN[:3], 3), (_CHAIN, 0):
+        requests.advance("count", [tree] * BATCH, [count] * BATCH)
+    requests = Requests(probe)
+    for counts in (3, 1, _ALL), (0, 4, 1), (1, 1, 1):
+        requests.advance("cursor", [_CHAIN] * BATCH, counts)
+
+
+def _trees(probe: Probe) -> None:
+    if getattr(probe.target, "chains_only", False):
+        return
+    requests = Requests(probe)
+    requests.advance("chain", [_CHAIN[:2]] * BATCH, [2] * BATCH)
+    block = requests.block([_TREE] * BATCH)
+    branch = np.asarray(block.visible)[..., min(1, probe.width - 1)]  # node 1 and its subtree
+    _assert_blind("mask", requests, block, changed=branch, watched=~branch)
+    requests.advance("positions", [_TREE] * BATCH, [_ALL] * BATCH)
+    requests.advance("commit", [_CHAIN] * BATCH, [1] * BATCH)
+
+
+def _reuse(probe: Probe) -> None:
+    requests = Requests(probe)
+    requests.advance("cursor", [_CHAIN] * BATCH, (4, 3, 2))
+    for trees in ((), _CHAIN, ()), (_CHAIN, (), _CHAIN), [_CHAIN] * BATCH:
+        requests.advance("idle", trees, [2] * BATCH)
+    requests.scripts[:2], requests.lengths[:2] = (1, 0), (0, 0)
+    for _ in range(2):
+        requests.advance("fresh", [_CHAIN] * BATCH, [2] * BATCH)
+
+
+def _scored(probe: Probe) -> None:
+    if probe.width < 2:
+        return
+    requests = Requests(probe)
+    block = requests.block([_CHAIN] * BATCH)
+    nodes = np.array([probe.width - 1, 0, probe.width // 2], np.int32)
+    logits = requests.peek(block, scored=nodes[:, None])
+    for row, node in enumerate(nodes):
+        requests.compare("scored", block, row, node, logits[row, node % logits.shape[1]])
+
+
+def _many_rounds(probe: Probe) -> None:
+    requests, rng = Requests(probe), np.random.default_rng(0)
+    shapes = [_CHAIN, _CHAIN[:3]]
+    if not getattr(probe.target, "chains_only", False):
+        shapes += [_TREE, _TREE_WITH_GAPS]
+    while min(requests.lengths) < probe.longest:
+        trees = [shapes[i] for i in rng.integers(len(shapes), size=BATCH)]
+        requests.advance("long", trees, rng.integers(1, _ALL + 1, BATCH).tolist())
+    requests.advance("long", [_CHAIN] * BATCH, [0] * BATCH)
+
+
+def _assert_blind(
+    rule: str, requests: Requests, block: Block, changed: np.ndarray, watched: np.ndarray
+) -> None:
+    """Other tokens at the `changed` nodes [B, T] leave the logits of the `watched` ones alone."""
+    probe = requests.probe
+    before = requests.peek(block)
+    after = requests.peek(block, tokens=_altered(probe, block, changed))
+    for row, node in np.argwhere(watched & block.valid):
+        if not np.isfinite(before[row, node].max()):
+            requests.compare("chain", block, row, node, before[row, node])
+        if probe.excess(after[row, node], before[row, node]) > 1:
+            seen = f"request {row}, node {node} was affected by tokens that it must not see"
+            raise broken(probe.target, rule, seen)
+
+
+def _altered(probe: Probe, block: Block, which: np.ndarray) -> np.ndarray:
+    return np.where(which & block.valid, (block.tokens + 1) % probe.vocab_size, block.tokens)
