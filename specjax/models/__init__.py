@@ -1,6 +1,17 @@
-"""Flax NNX models that are targets, loaded from Hugging Face checkpoints."""
+"""Targets: built-in models from Hugging Face checkpoints, and adapters for your own."""
 
+from specjax.models._adapters import from_function, from_linen, from_nnx
+from specjax.models._cached import with_cache
 from specjax.models._load import from_pretrained
+from specjax.models._tunix import from_tunix
 from specjax.models._update import with_weights
 
-__all__ = ["from_pretrained", "with_weights"]
+__all__ = [
+    "from_function",
+    "from_linen",
+    "from_nnx",
+    "from_pretrained",
+    "from_tunix",
+    "with_cache",
+    "with_weights",
+]

@@ -1,0 +1,109 @@
+"""Against tunix itself. `make test-tunix` runs these alone, since tunix changes Flax's config."""
+
+import importlib
+import importlib.util
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from toys import BUSHY, Scripted
+from wrapped_models import TEXT, assert_computes, read
+
+import specjax
+from specjax import models, testing
+
+if (SPEC := importlib.util.find_spec("tunix")) is None:
+    pytest.skip("needs google-tunix", allow_module_level=True)
+# The package's root imports a training stack, so it is entered without being run.
+sys.modules.setdefault("tunix", importlib.util.module_from_spec(SPEC))
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+SIZES = {
+    "num_layers": 2,
+    "vocab_size": 19,
+    "embed_dim": 16,
+    "hidden_dim": 24,
+    "num_heads": 4,
+    "head_dim": 8,
+    "num_kv_heads": 2,
+    "rope_theta": 10_000,
+    "norm_eps": 1e-6,
+}
+
+
+def randomize(model, seed=0, dtype=np.float32):
+    rng, state = np.random.default_rng(seed), nnx.state(model)
+    nnx.update(
+        model, jax.tree.map(lambda x: rng.normal(x.ndim == 1, 0.3, x.shape).astype(dtype), state)
+    )
+    return model
+
+
+def build(name, weights=np.float32, **options):
+    module = importlib.import_module(f"tunix.models.{name.lower()}.model")
+    config = module.ModelConfig(**SIZES, **options)
+    return randomize(
+        nnx.eval_shape(lambda: getattr(module, name)(config, rngs=nnx.Rngs(0))), 0, weights
+    )
+
+
+@jax.jit
+def uncached(model, text):
+    positions = jnp.broadcast_to(jnp.arange(text.shape[1]), text.shape)
+    return model(text, positions, None, positions[:, :, None] >= positions[:, None])[0]
+
+
+@pytest.fixture(params=["Qwen3", "Llama3"])
+def model(request):
+    return build(request.param)
+
+
+def test_it_computes_the_modules_own_logits_and_keeps_every_rule(model):
+    assert_computes(models.from_tunix(model), uncached(model, TEXT))
+    testing.check_target(models.from_tunix(model))
+
+
+def test_ragged_requests_and_trees_through_new_weights(model, caplog):
+    prompts = [[3, 1, 4, 1, 5], [9]]
+    for seed in 0, 1:
+        randomize(model, seed)
+        texts = np.array([prompt + [0] * (12 - len(prompt)) for prompt in prompts], np.int32)
+        for end in range(1, 12):
+            best = np.asarray(uncached(model, texts))[:, end - 1].argmax(-1)
+            texts[:, end] = np.where([end >= len(p) for p in prompts], best, texts[:, end])
+        drafter = Scripted.knowing(texts, 0.2, parents=BUSHY)
+        caplog.clear()
+        with jax.log_compiles():
+            result = specjax.generate(
+                models.from_tunix(model), drafter, prompts, max_new_tokens=[7, 11], adaptive=False
+            )
+        assert ("Compiling" in caplog.text) == (seed == 0)
+        testing.assert_same_output(result, [texts[0, 5:], texts[1, 1:]])
+        assert result.accepted.min() > 1
+
+
+def test_a_nan_does_not_outlive_its_request(model):
+    expected = uncached(model, TEXT)
+    model.embedder.input_embedding = nnx.Param(
+        jnp.asarray(model.embedder.input_embedding[...]).at[17].set(jnp.nan)
+    )
+    logits, used = read(models.from_tunix(model), np.full_like(TEXT, 17))
+    assert np.isnan(logits).all()
+    np.testing.assert_allclose(read(models.from_tunix(model), TEXT, used)[0], expected, atol=1e-4)
+
+
+def test_bfloat16():
+    testing.check_target(models.from_tunix(build("Llama3", jnp.bfloat16)))
+    testing.check_target(models.from_tunix(build("Qwen3", dtype=jnp.bfloat16)))
+
+
+def test_a_module_that_is_set_up_for_training():
+    plain = build("Qwen3")
+    remat = type(plain.config.remat_config).BLOCK
+    model = build("Qwen3", use_flash_attention=True, remat_config=remat)
+    assert_computes(models.from_tunix(model), uncached(plain, TEXT))
+    assert model.layers[0].attn.config.use_flash_attention
