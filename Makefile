@@ -31,7 +31,7 @@ def stats(values):
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
-.PHONY: setup library test test-sanitized test-xgrammar test-gpu-compile lint format demo clean gpu-check gpu-rehearsal
+.PHONY: setup library test test-sanitized test-xgrammar test-tunix test-gpu-compile lint format demo clean gpu-check gpu-rehearsal
 
 setup: $(INSTALLED) library
 
@@ -44,6 +44,12 @@ test-xgrammar:
 	.venv-xgrammar/bin/pip install --quiet --no-deps xgrammar
 	.venv-xgrammar/bin/python -c "import xgrammar"
 	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
+
+# tunix requires a training stack, of which its models need only jaxtyping.
+test-tunix: setup
+	test -d build/tunix || $(BIN)/pip install --quiet --no-deps --target build/tunix \
+		google-tunix==0.1.7 jaxtyping wadler-lindig
+	PYTHONPATH=build/tunix $(BIN)/pytest $(ARGS) tests/adapters/test_tunix.py
 
 # Compiling for a GPU takes only JAX's plugin and ptxas. A process can compile for only one card.
 test-gpu-compile:

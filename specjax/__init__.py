@@ -27,11 +27,13 @@ __all__ = [
     "generate",
     "init",
     "ops",
+    "pictures",
     "propose",
     "rules",
     "scan_path",
     "scan_tree",
     "step",
+    "testing",
     "tune",
     "verify",
 ]
@@ -49,7 +51,7 @@ _SUBMODULES = (
 )
 
 if TYPE_CHECKING:
-    from specjax import constraints, debug, drafters, ops, rules
+    from specjax import constraints, debug, drafters, ops, pictures, rules, testing
     from specjax._api import *
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.

@@ -164,7 +164,7 @@ class State:
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
         copies, memory = _copied((counts, getattr(self.draft, "memory", None)))
         tokens, drafted = output(self.text, -1), output(self.drafted, False)
-        result = Result(tokens, jax.device_put(end - first), *copies, drafted, memory)
+        result = Result(tokens, jax.device_put(end - first), *(*copies, drafted, memory))
         if self.own_text is not None:
             result = dataclasses.replace(result, own_tokens=output(self.own_text, -1))
         if self.logprobs is None:

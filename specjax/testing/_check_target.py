@@ -6,6 +6,7 @@ Each check adds one demand to those before it, so the first that fails names the
 import jax
 import numpy as np
 
+from specjax._mesh import mesh_of
 from specjax._protocols import Block, Target
 from specjax.testing._findings import broken
 from specjax.testing._probe import BATCH, Probe, Requests
@@ -29,6 +30,8 @@ def check_target(target: Target, *, tolerance: float | None = None) -> None:
     """
     if not (tolerance is None or tolerance > 0):
         raise ValueError(f"tolerance must be positive, got {tolerance}")
+    if mesh_of(target) is not None:
+        raise ValueError("check_target runs on one device, so load the model without mesh=")
     # By default an accelerator multiplies float32 in fewer bits.
     with jax.default_matmul_precision("highest"):
         probe = Probe(target, tolerance)
