@@ -95,24 +95,38 @@ struct QueryGroup {
   alignas(64) float totals[kQueries];
 };
 
+SPECJAX_INLINE void prefetch(const void* from, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + byte));
+  }
+}
+
 template <typename Element>
 void score(const Attention& a, const Element* keys, const Element* values, QueryGroup& g) {
   constexpr int kVectors = least(kQueries / kLanes, 2);
-  const int64_t steps = a.dim / kPerWord<Element>, lead = ceil_div(4096, steps * 4);
-  for (int64_t slot = 0, run; slot < g.end; slot += run) {
-    // A tile takes keys that are neighbours in memory.
-    const int64_t at = g.offsets[slot], most = least(kScoreSlots, g.end - slot);
-    for (run = 1; run < most && g.offsets[slot + run] == at + run * a.dim;) ++run;
-    const Word* x = reinterpret_cast<const Word*>(keys + at);
-    const Prefetch ahead{reinterpret_cast<uintptr_t>(values + at), 2 * run};
-    const auto later = reinterpret_cast<uintptr_t>(keys + g.offsets[least(slot + lead, g.end - 1)]);
-    for (int64_t byte = 0; byte < run * steps * 4; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
-    }
-    with_constant<kScoreSlots>(run, [&](auto slots) {
+  const int64_t dim = a.dim, end = g.end, steps = dim / kPerWord<Element>, bytes = 4 * steps;
+  const int64_t lead = ceil_div(4096, bytes);
+  for (int64_t slot = 0; slot < end; slot += kScoreSlots) {
+    with_constant<kScoreSlots>(least(kScoreSlots, end - slot), [&](auto slots) {
+      const int64_t* at = g.offsets + slot;
+      const auto later_key = [&](int i) { return keys + g.offsets[least(slot + lead + i, end - 1)]; };
+      Prefetch ahead{reinterpret_cast<uintptr_t>(values + *at), 0};
+      if (at[slots.value - 1] - at[0] == (slots.value - 1) * dim) {
+        // These are neighbours in memory, so the tile can fetch their values as it goes.
+        ahead.stride = 2 * slots.value;
+        prefetch(later_key(0), slots.value * bytes);
+      } else {
+        for (int i = 0; i < slots.value; ++i) {
+          prefetch(later_key(i), bytes);
+          prefetch(values + at[i], bytes);
+        }
+      }
+      int64_t words[slots.value];
+      for (int i = 0; i < slots.value; ++i) words[i] = uint64_t(at[i]) / kPerWord<Element>;
       for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
         multiply_tile<Element, slots.value, kVectors, kQueries>(
-            x, steps, g.queries + lane, steps, g.weights + slot * kQueries + lane, false, ahead);
+            reinterpret_cast<const Word*>(keys), words, g.queries + lane, steps,
+            g.weights + slot * kQueries + lane, false, ahead);
       }
     });
   }

@@ -33,10 +33,14 @@ struct Prefetch {
   int64_t stride;
 };
 
+// Where row r begins, given the distance between rows or a list of their beginnings.
+SPECJAX_INLINE int64_t row_offset(int64_t stride, int r) { return r * stride; }
+SPECJAX_INLINE int64_t row_offset(const int64_t* offsets, int r) { return offsets[r]; }
+
 // sums[row][column] (+)= the sum over steps of x[row][step] * columns[step][column], for Rows rows
 // and Vectors vectors of columns. `columns` and `sums` are both Width wide.
-template <typename Element, int Rows, int Vectors, int Width>
-SPECJAX_INLINE void multiply_tile(const Word* x, int64_t x_stride, const Word* columns,
+template <typename Element, int Rows, int Vectors, int Width, typename Spacing>
+SPECJAX_INLINE void multiply_tile(const Word* x, Spacing spacing, const Word* columns,
                                   int64_t steps, float* sums, bool resume, Prefetch ahead) {
   Vec held[Rows][Vectors];
   SPECJAX_UNROLL
@@ -54,7 +58,7 @@ SPECJAX_INLINE void multiply_tile(const Word* x, int64_t x_stride, const Word* c
     SPECJAX_UNROLL
     for (int r = 0; r < Rows; ++r) {
       Word word;
-      memcpy(&word, x + r * x_stride, sizeof(word));
+      memcpy(&word, x + row_offset(spacing, r), sizeof(word));
       SPECJAX_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         held[r][v] = add_product<Element>(held[r][v], weights[v], word + Bits{});
