@@ -33,8 +33,6 @@ class Config:
     rope_frequencies: tuple[float, ...]
     """The `head_dim / 2` inverse frequencies, scaled, each exact in float32."""
     eos_token_ids: tuple[int, ...]
-    dtype: str
-    """What the checkpoint says it is stored in, such as "bfloat16"."""
     windows: tuple[int | None, ...] = ()
     """How many positions each layer sees, or None for all. Empty if no layer has a window."""
     window_frequencies: tuple[float, ...] | None = None
@@ -116,7 +114,6 @@ def _parse(family: str, values: dict[str, Any], generation: dict[str, Any]) -> C
         if gemma
         else rope_frequencies(values, head_dim),
         eos_token_ids=eos_token_ids(values, generation, vocab_size),
-        dtype=str(values.get("dtype") or values.get("torch_dtype") or "float32"),
         windows=windows(values, family),
         gelu=values[key] == "gelu_pytorch_tanh" or (gemma and values[key] is None),
     )

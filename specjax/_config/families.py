@@ -105,8 +105,8 @@ def text_config(saved: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if text.get("model_type", family) != family:
         raise unimplemented("text_config.model_type", text["model_type"], family)
     # What the outer config says of the whole checkpoint comes first.
-    keys = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
-    outer = {key: saved[key] for key in (*keys, "quantization") if saved.get(key) is not None}
+    keys = "eos_token_id", "tie_word_embeddings", "quantization", "quantization_config"
+    outer = {key: saved[key] for key in keys if saved.get(key) is not None}
     tied = {} if family == "qwen3_5_text" else {"tie_word_embeddings": True}
     return family, _FAMILIES[family][1] | text | tied | outer
 

@@ -58,5 +58,5 @@ def _has_own_head(checkpoint: Checkpoint, config: Config, head: str, embedding: 
     if f"{head}.weight" not in checkpoint.tensor_names:
         return False
     shape = config.vocab_size, config.hidden_size
-    both = (checkpoint.tensor(f"{name}.weight", shape).view(np.uint8) for name in (head, embedding))
-    return not np.array_equal(*both)
+    own, table = (checkpoint.tensor(f"{name}.weight", shape) for name in (head, embedding))
+    return not np.array_equal(own.view(np.uint8), table.view(np.uint8))

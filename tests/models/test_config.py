@@ -49,7 +49,6 @@ def test_reads_every_field():
         qk_norm=False,
         rope_frequencies=pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)),
         eos_token_ids=(2,),
-        dtype="bfloat16",
     )
     assert hash(config) == hash(dataclasses.replace(config))
 
@@ -72,7 +71,7 @@ def test_agrees_with_what_transformers_built(folder):
     assert config.qk_norm == ("self_attn.q_norm.weight" in names)
     assert config.tied == ("lm_head.weight" not in names)
     shape = (config.kv_heads * config.head_dim, config.hidden_size)
-    assert checkpoint.tensor(names["self_attn.k_proj.weight"], shape).dtype == config.dtype
+    assert checkpoint.tensor(names["self_attn.k_proj.weight"], shape).shape == shape
 
 
 @pytest.mark.parametrize(
@@ -109,9 +108,9 @@ def test_which_layers_have_a_window(read, keys, expected):
     assert read(num_hidden_layers=7, **keys).windows == expected
 
 
-def test_the_outer_config_of_a_vision_model_decides_eos_and_dtype(read):
+def test_the_outer_config_of_a_vision_model_decides_eos(read):
     text = {"sliding_window": 1024, "eos_token_id": 5}
-    whole = {"eos_token_id": [1, 106], "torch_dtype": "bfloat16"}
+    whole = {"eos_token_id": [1, 106]}
     assert read("gemma3", text_config=text, **whole) == read("gemma3_text", **text | whole)
 
 
@@ -128,10 +127,10 @@ def test_qwen_ignores_the_bias_keys_that_transformers_ignores(read):
 
 
 def test_both_layouts_read_alike(read):
-    new = read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, dtype="bfloat16")
-    assert new == read(rope_scaling=LLAMA3, rope_theta=5e5, torch_dtype="bfloat16")
-    assert new == read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, rope_theta=7, dtype="bfloat16")
-    assert new != read(rope_theta=5e5, dtype="bfloat16")
+    new = read(rope_parameters=LLAMA3 | {"rope_theta": 5e5})
+    assert new == read(rope_scaling=LLAMA3, rope_theta=5e5)
+    assert new == read(rope_parameters=LLAMA3 | {"rope_theta": 5e5}, rope_theta=7)
+    assert new != read(rope_theta=5e5)
 
 
 @pytest.mark.parametrize(

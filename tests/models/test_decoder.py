@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -161,6 +162,19 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(folder):
     expected = np.load(folder / "expected.npz")
     logits = score(models.from_pretrained(folder), expected["tokens"].astype(np.int32))
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
+
+
+def test_a_text_model_is_found_in_either_layout_beside_a_vision_tower(tmp_path):
+    folder = Path(shutil.copytree(GOLDEN / "mistral_vision", tmp_path / "model"))
+    tensors = load_file(folder / "model.safetensors")
+    moved = {
+        "model." + name.replace("language_model.model.", "language_model."): tensor
+        for name, tensor in tensors.items()
+    }
+    moved["lm_head.weight"] = moved.pop("model.language_model.lm_head.weight")
+    save_file(moved, folder / "model.safetensors")
+    both = map(models.from_pretrained, (folder, GOLDEN / "mistral_vision"))
+    chex.assert_trees_all_equal(*map(jax.tree.leaves, both))
 
 
 def test_other_dtypes_are_refused():
