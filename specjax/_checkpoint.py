@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from specjax._hub import Repository, UnreachableError
-from specjax._safetensors import TensorFile
+from specjax._safetensors import Stored, TensorFile
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WEIGHTS = "model.safetensors"
@@ -79,9 +79,13 @@ class Checkpoint:
 
     def tensor(self, name: str, shape: Sequence[int]) -> np.ndarray:
         """Reads a tensor of the given shape into a new array, in its stored dtype."""
+        return self.stored(name, shape)[:].reshape(shape)
+
+    def stored(self, name: str, shape: Sequence[int]) -> Stored:
+        """The same, not yet read."""
         if name not in self._locations:
             raise ValueError(f"{self.name} has no tensor {name!r}")
-        return self._locations[name].read(name, tuple(shape))
+        return self._locations[name].find(name, tuple(shape))
 
     @functools.cached_property
     def _locations(self) -> dict[str, TensorFile]:

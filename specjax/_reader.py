@@ -113,7 +113,8 @@ class Reader:
         if self.mesh is not None:
             spec = PartitionSpec(MODEL) if recipe.shards > 1 else PartitionSpec()
             sharding = NamedSharding(self.mesh, spec)
-        tensors = {name: self.tensor(name, *shape) for name, shape in recipe.shapes.items()}
+        tensors = {name: self.checkpoint.stored(name, each) for name, each in recipe.shapes.items()}
+        self._read.update(tensors)
         made = recipe.make(tensors, self._packer, sharding)
         self._made.append((made, recipe))
         return made

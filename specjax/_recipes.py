@@ -12,7 +12,7 @@ from specjax._split import MODEL, Split
 from specjax.ops._linear import Weights
 from specjax.ops._packing import Packer, from_panels, unpacked
 
-Tensors = Mapping[str, np.ndarray]
+Tensors = Mapping[str, Any]  # NumPy arrays, or `Stored` ones that are read as they are sliced
 Sharding = jax.sharding.Sharding | None
 
 
@@ -34,7 +34,7 @@ class Vector:
         return self.rows.shards
 
     def make(self, tensors: Tensors, packer: Packer, sharding: Sharding, old: Any = None) -> Any:
-        values = tensors[self.name].astype(np.float32)
+        values = tensors[self.name][:].astype(np.float32)
         if self.offset:
             values += np.float32(self.offset)
         return _placed(functools.partial(self.rows.take, values), self.shards, sharding)
@@ -78,9 +78,8 @@ class Matrix:
                 kept = self._shard_of(old.bias, shard)
                 return from_panels(kept, columns, self.gated) if packer.packed else kept
 
-            values = np.concatenate(
-                self._parts(tensors, "bias", shard, before), dtype=np.float32, casting="unsafe"
-            )
+            parts = self._parts(tensors, "bias", shard, before)
+            values = np.concatenate([part[:].astype(np.float32) for part in parts])
             # The shards' products are added up, and the sum must hold the bias once.
             return packer.bias(np.zeros_like(values) if summed and shard else values, self.gated)
 
@@ -99,7 +98,7 @@ class Matrix:
 
     def _parts(
         self, tensors: Tensors, kind: str, shard: int, before: Callable[[], np.ndarray]
-    ) -> list[np.ndarray]:
+    ) -> list[Any]:
         parts, first, before = [], 0, functools.cache(before)
         for name, rows in zip(self.names, self.sizes, strict=True):
             if (tensor := tensors.get(f"{name}.{kind}")) is None:

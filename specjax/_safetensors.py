@@ -1,5 +1,6 @@
 """Reads single tensors from a safetensors file, and keeps nothing else of it in memory."""
 
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -37,8 +38,7 @@ class TensorFile:
     def size(self) -> int:
         return sum(math.prod(entry["shape"]) for entry in self._entries.values())
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """A new array in the stored dtype."""
+    def find(self, name: str, shape: tuple[int, ...]) -> "Stored":
         if name not in self._entries:
             raise ValueError(f"{self._path} has no tensor {name!r}")
         entry = self._entries[name]
@@ -52,15 +52,33 @@ class TensorFile:
                 f"tensor {name!r} in {self._path} has shape {tuple(entry['shape'])},"
                 f" but the config implies {shape}"
             )
+        start = self._data_start + entry["data_offsets"][0]
+        return Stored(self._path, start, shape, np.dtype(_DTYPES[entry["dtype"]]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A tensor in its file. `stored[a:b]` reads those rows into a new array, on any thread."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, stop, _ = rows.indices(len(self))
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         # The safetensors library maps the file and copies from the map, whose pages count as
         # resident too. A plain read into the result needs half the memory, and is faster.
-        start, stop = entry["data_offsets"]
-        data = np.empty(stop - start, np.uint8)
-        with self._path.open("rb") as file:
-            file.seek(self._data_start + start)
+        data = np.empty((stop - first) * row_bytes, np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.start + first * row_bytes)
             if file.readinto(data.data) != data.size:
-                raise ValueError(f"{self._path} was truncated while it was being read")
-        return data.view(_DTYPES[entry["dtype"]]).reshape(shape)
+                raise ValueError(f"{self.path} was truncated while it was being read")
+        return data.view(self.dtype).reshape(stop - first, *self.shape[1:])
 
 
 def _validate(path: Path) -> None:

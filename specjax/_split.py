@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -55,13 +56,16 @@ class Split:
         later = np.where(other.picks < 0, -1, self.size + other.picks)
         return Split(self.size + other.size, np.hstack([self.picks, later]))
 
-    def take(self, tensor: np.ndarray, shard: int, axis: int = 0) -> np.ndarray:
-        """The shard's part: a view, if that is a run."""
-        picks, before = self.picks[shard % self.shards], (slice(None),) * axis
+    def take(self, tensor: Any, shard: int, axis: int = 0) -> Any:
+        """The shard's part of an array, or of a tensor that is read when its rows are sliced."""
+        picks = self.picks[shard % self.shards]
         if picks[0] >= 0 and (np.diff(picks) == 1).all():
-            return tensor[(*before, slice(picks[0], picks[-1] + 1))]
-        part = tensor.take(picks, axis)
-        part[(*before, picks < 0)] = 0
+            if len(picks) == self.size:
+                return tensor
+            run = slice(picks[0], picks[-1] + 1)
+            return tensor[:][:, run] if axis else tensor[run]
+        part = tensor[:].take(picks, axis)
+        part.swapaxes(0, axis)[picks < 0] = 0
         return part
 
 

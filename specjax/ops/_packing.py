@@ -20,7 +20,7 @@ from specjax.ops._squeeze import GROUP_BYTES, GROUP_INPUTS, HEADER, ROOM_BYTES
 
 _HUGE_PAGE = 2 << 20
 _FEW = 8  # panels that are turned and squeezed at a time, while they are in the cache
-_THREADS = 8
+_THREADS = min(8, os.cpu_count() or 1)
 _REGION = 256 << 20
 
 
@@ -35,6 +35,7 @@ class Packer:
         self.packed = packed
         self._dtype = np.dtype(dtype)
         self._free = np.empty(0, np.uint8)
+        self._pool = ThreadPoolExecutor(_THREADS)  # its threads end when it is dropped
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:
@@ -56,23 +57,36 @@ class Packer:
         values = values.astype(np.float32)
         return _panels(values, gated).ravel() if self.packed else values
 
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool) -> np.ndarray:
+    def matrix(self, parts: Sequence[Any], gated: bool) -> np.ndarray:
         """A new array, from the `[columns, inputs]` that `parts` make one below another.
 
-        Its shape never depends on their values.
+        Parts are only ever sliced by rows, so they may still be in a file. The result's shape never
+        depends on their values.
         """
+        columns, inputs = sum(map(len, parts)), parts[0].shape[1]
         if not self.packed:
-            return np.concatenate(parts, dtype=self._dtype, casting="unsafe")
-        inputs, per_word = parts[0].shape[1], 4 // self._dtype.itemsize
-        panels, steps = -(-sum(map(len, parts)) // PANEL), -(-inputs // per_word)
+            return np.concatenate([part[:] for part in parts], dtype=self._dtype, casting="unsafe")
+        per_word = 4 // self._dtype.itemsize
+        panels, steps = -(-columns // PANEL), -(-inputs // per_word)
 
-        def turned(i: int) -> np.ndarray:
-            few = _few_panels(parts, gated, i, min(_FEW, panels - i), steps * per_word, self._dtype)
-            return few.view(np.uint32).swapaxes(1, 2)
+        def turn(first: int, words: np.ndarray) -> np.ndarray:
+            """Fills `words` [count, steps, 32] with the panels from `first` on."""
+            runs = np.split(words, 1 + gated, 2)
+            half, width = columns // len(runs), PANEL // len(runs)
+            for i, run in enumerate(runs):
+                start, count = i * half + first * width, len(words) * width
+                rows = _rows(parts, start, min(start + count, (i + 1) * half), self._dtype)
+                rows = _filled(rows, (count, steps * per_word), self._dtype)
+                run[...] = rows.view(np.uint32).reshape(-1, width, steps).swapaxes(1, 2)
+            return words
 
         def keep_whole(room: np.ndarray) -> None:
             words = room.view(np.uint32).reshape(panels, steps, PANEL)
-            _each_few(panels, lambda i: np.copyto(words[i : i + _FEW], turned(i)))
+            self._each_few(panels, lambda i: turn(i, words[i : i + _FEW]))
+
+        def squeeze(i: int) -> bool:
+            into = groups[i : i + _FEW]
+            return _squeeze.squeeze(turn(i, np.empty((len(into), steps, PANEL), np.uint32)), into)
 
         whole = 4 * panels * steps * PANEL
         # With narrower vectors a pass waits for arithmetic, which restoring would add to.
@@ -84,13 +98,19 @@ class Packer:
         shape = panels, inputs // GROUP_INPUTS
         room = self._room(math.prod(shape) * ROOM_BYTES)
         groups = room[HEADER:][: math.prod(shape) * GROUP_BYTES].reshape(*shape, GROUP_BYTES)
-        fitted = _each_few(panels, lambda i: _squeeze.squeeze(turned(i), groups[i : i + _FEW]))
-        room[0] = all(fitted)
+        room[0] = all(self._each_few(panels, squeeze))
         if not room[0]:
             keep_whole(room[HEADER:][:whole])
         # The next matrix may begin in the room that this one has no use for.
         self._take(HEADER + (groups.size if room[0] else whole))
         return room.reshape(*shape, ROOM_BYTES)
+
+    def _each_few(self, panels: int, function: Callable[[int], Any]) -> list[Any]:
+        """On all cores: reading, NumPy's copies and squeezing let go of the interpreter's lock."""
+        # Each takes one stretch, since two threads that touch a new huge page both clear it.
+        stretches = np.array_split(range(0, panels, _FEW), _THREADS)
+        done = self._pool.map(lambda stretch: [function(int(i)) for i in stretch], stretches)
+        return list(itertools.chain(*done))
 
     def _take(self, size: int) -> None:
         self._free = self._free[size:]
@@ -131,24 +151,18 @@ def _panels(columns: np.ndarray, gated: bool) -> np.ndarray:
     return halves.reshape(runs, -1, PANEL // runs).swapaxes(0, 1)
 
 
-def _few_panels(
-    parts: Sequence[np.ndarray], gated: bool, first: int, count: int, width: int, dtype: np.dtype
-) -> np.ndarray:
-    """`[count, 32, width]`: the columns of those panels, filled up with zeros."""
-    runs, edges = 1 + gated, [0, *itertools.accumulate(map(len, parts))]
-    half, run = edges[-1] // runs, PANEL // runs
-    few = np.zeros((runs, count * run, width), dtype)
-    for rows, origin in zip(few, range(0, edges[-1], half), strict=True):
-        start = origin + first * run
-        stop = min(start + len(rows), origin + half)
-        for part, edge in zip(parts, edges, strict=False):
-            low, high = max(start, edge), min(stop, edge + len(part))
-            if low < high:
-                rows[low - start : high - start, : part.shape[1]] = part[low - edge : high - edge]
-    return few.reshape(runs, count, run, width).swapaxes(0, 1).reshape(count, PANEL, width)
+def _rows(parts: Sequence[Any], start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+    """Those rows of the parts, laid one below another."""
+    edges = itertools.accumulate(map(len, parts), initial=0)
+    found = [
+        part[max(start - edge, 0) : stop - edge]
+        for part, edge in zip(parts, edges, strict=False)
+        if edge < stop and start < edge + len(part)
+    ]
+    return np.concatenate(found, dtype=dtype, casting="unsafe") if found[1:] else found[0]
 
 
-def _each_few(panels: int, function: Callable[[int], Any]) -> list[Any]:
-    """On all cores: NumPy's copies and the squeezing let go of the interpreter's lock."""
-    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-        return list(pool.map(function, range(0, panels, _FEW)))
+def _filled(rows: np.ndarray, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    if rows.shape != shape:
+        rows = np.pad(rows, [(0, size - own) for size, own in zip(shape, rows.shape, strict=True)])
+    return np.ascontiguousarray(rows, dtype)

@@ -22,7 +22,7 @@ ROOM_BYTES = HEADER + 2 * 32 * GROUP_INPUTS
 
 def squeeze(packed: np.ndarray, into: np.ndarray) -> bool:
     """Fills uint8 `into` [panels, groups, GROUP_BYTES]. False if the weights are too varied."""
-    packed, function = np.ascontiguousarray(packed), _native.library().specjax_squeeze
+    function = _native.library().specjax_squeeze
     function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
     function.restype = ctypes.c_bool
     return function(packed.ctypes.data, into.ctypes.data, into.size // GROUP_BYTES)

@@ -1,6 +1,7 @@
 """Run by test_mesh.py, or with JAX_NUM_CPU_DEVICES=4."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -41,9 +42,9 @@ def score(model, tokens):
 @pytest.mark.parametrize(
     ("name", "sizes", "implementation"),
     [
-        ("llama_biases", {"model": 2}, "ffi"),  # 3 heads and 1 key head, filled up with zeros
+        ("llama_biases", {"model": 2}, "ffi"),  # its 1 key head is joined by one of zeros
         ("qwen3", {"model": 4}, "xla"),  # each key head on two devices
-        ("llama", {"data": 4}, "ffi"),
+        ("../golden_hybrid/qwen3_5", {"data": 2, "model": 2}, "ffi"),
     ],
 )
 def test_logits_match_transformers(name, sizes, implementation):
@@ -55,14 +56,12 @@ def test_logits_match_transformers(name, sizes, implementation):
 
 
 def test_a_device_holds_only_its_share_of_a_layer():
-    mesh = jax.make_mesh((4,), ("model",))
-    whole, split = (models.from_pretrained(GOLDEN / "llama", mesh=on) for on in (None, mesh))
+    mesh = jax.make_mesh((2,), ("model",))
+    load = functools.partial(models.from_pretrained, GOLDEN / "llama", implementation="xla")
+    layers = load().layers[0], load(mesh=mesh).layers[0]
     for name in ("qkv", "attention_out", "gate_up", "down"):
-        matrix, shared = (getattr(model.layers[0], name).matrix for model in (whole, split))
-        assert {part.data.size for part in shared.addressable_shards} <= {
-            matrix.size // 4,
-            matrix.size // 3,  # 24 columns take a panel of 32
-        }
+        whole, split = (getattr(layer, name).matrix for layer in layers)
+        assert [part.data.size for part in split.addressable_shards] == [whole.size // 2] * 2
 
 
 def test_new_weights_go_to_their_shards(implementation):
