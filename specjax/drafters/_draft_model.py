@@ -1,7 +1,7 @@
 """A smaller model as the drafter."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,9 @@ from specjax._protocols import (
     text_at,
 )
 from specjax._record import record, static
-from specjax._sampling.draw import contenders, log_probabilities
-from specjax._sampling.noise import Noise
-from specjax.ops._checks import MAX_NODES, static_int
+from specjax.drafters._growth import grow_tree, read_shape
 from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import within
-from specjax.ops._ranking import top_k
 
 
 @record
@@ -32,13 +29,6 @@ class _State:
     vocab_size: int = static()  # the draft model's
     target_vocab_size: int = static()
     implementation: Implementation = static()
-
-
-class _Growing(NamedTuple):
-    depth: jax.Array  # of the frontier
-    beam: ops.Beam
-    probs: jax.Array | None
-    cache: Any
 
 
 @jax.tree_util.register_pytree_node_class
@@ -60,11 +50,7 @@ class DraftModel:
     ) -> None:
         _targets.check_target("model", model)
         self.model = model
-        self.width = static_int("width", width, 1, MAX_NODES - 1)
-        self.depth = static_int("depth", depth, 1, MAX_NODES - 1)
-        self.nodes = static_int(
-            "nodes", 1 + width * depth if nodes is None else nodes, 1, MAX_NODES
-        )
+        self.width, self.depth, self.nodes = read_shape(width, depth, nodes)
         if width > 1 and getattr(model, "chains_only", False):
             raise ValueError(f"width must be 1 for a model that takes only chains, got {width}")
         if depth > 1 and self.nodes > (widest := _targets.limit(model, "max_block")):
@@ -115,73 +101,20 @@ class DraftModel:
         positions = _targets.limit(self.model, "max_context")
         start = (context.lengths - 1).clip(0, positions - 1)
 
-        sampled_chain = context.wants_probs and context.noise is not None
-        if context.wants_probs and self.width > 1:
-            raise ValueError(f"this rule judges chains, so width must be 1, got {self.width}")
-
-        def grow(tree: _Growing, logits: jax.Array) -> _Growing:
-            """Adds the children of the frontier, given its logits."""
-            logits = logits[..., : state.logits.shape[1]].astype(jnp.float32)
-            position = (context.lengths + tree.depth)[:, None]
-            live = context.wanted[:, None] & (tree.beam.frontier[:, : logits.shape[1]] >= 0)
-            live &= position <= positions
-            children = _children(logits, self.width, context.noise, position, live, state)
-            shape = len(logits), self.width, children[0].shape[-1]
-            beam = ops.grow_beam(tree.beam, *(jnp.broadcast_to(x, shape) for x in children))
-            beam = beam._replace(frontier=jnp.where(position < positions, beam.frontier, -1))
-            probs = tree.probs
-            if probs is not None and context.noise is not None:
-                drawn_from = jnp.exp(log_probabilities(logits, context.noise.sampling))[:, 0]
-                probs = probs.at[:, tree.depth + 1, : logits.shape[2]].set(drawn_from, mode="drop")
-            return _Growing(tree.depth + 1, beam, probs, tree.cache)
-
-        def deepen(tree: _Growing) -> _Growing:
-            block = _frontier_block(state, tree.beam, start)
-            logits, _, cache = _targets.forward_at(
-                self.model, tree.cache, block, tree.beam.frontier
-            )
+        def deepen(cache: Any, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
+            block = _frontier_block(state, beam, start)
+            logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
             cache = self.model.commit(cache, block, block.parents[:, :1], jnp.zeros_like(start))
-            return grow(tree._replace(cache=cache), logits)
+            return cache, logits[..., : state.logits.shape[1]]
 
-        beam = ops.start_beam(context.last(1)[:, 0], nodes=self.nodes, width=self.width)
-        shape = *beam.tokens.shape, state.target_vocab_size
-        probs = jnp.zeros(shape, jnp.float32) if sampled_chain else None
-        tree = grow(_Growing(jnp.int32(0), beam, probs, state.cache), state.logits[:, None])
-        if self.depth > 1:
-            tree = jax.lax.while_loop(
-                lambda tree: (tree.depth < self.depth) & (tree.beam.frontier >= 0).any(),
-                deepen,
-                tree,
-            )
+        cache, proposal = grow_tree(
+            *(self, context, state.logits, deepen, state.cache),
+            vocab_size=state.target_vocab_size,
+            max_context=positions,
+            implementation=state.implementation,
+        )
         # The draft's probabilities rank its nodes well, but understate how often they are accepted.
-        beam = tree.beam
-        proposal = Proposal(beam.tokens, beam.parents, beam.chances > 0, probs=tree.probs)
-        return dataclasses.replace(state, cache=tree.cache), proposal
-
-
-def _children(
-    logits: jax.Array,
-    width: int,
-    noise: Noise | None,
-    position: jax.Array,
-    live: jax.Array,
-    state: _State,
-) -> tuple[jax.Array, jax.Array]:
-    """Tokens and probabilities [B, R, width]; for a sampled request, ranked under the noise."""
-    count = min(width, logits.shape[-1])
-    best, tokens = top_k(logits, count, live, implementation=state.implementation)
-    probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
-    if noise is None:
-        return tokens, probs
-    sampled = live & (noise.sampling.temperature > 0)[:, None]
-
-    def under_noise() -> tuple[jax.Array, jax.Array]:
-        positions = jnp.broadcast_to(position, live.shape)
-        scores, drawn = contenders(logits, count, noise, positions, sampled, state.implementation)
-        chosen = sampled[..., None]
-        return jnp.where(chosen, drawn, tokens), jnp.where(chosen, jax.nn.softmax(scores), probs)
-
-    return jax.lax.cond(sampled.any(), under_noise, lambda: (tokens, probs))
+        return dataclasses.replace(state, cache=cache), dataclasses.replace(proposal, chances=None)
 
 
 def _known(state: _State, tokens: jax.Array) -> jax.Array:
