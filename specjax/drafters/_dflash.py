@@ -1,0 +1,154 @@
+"""DFlash: a block of masks, which see one another and the target's states, filled in one pass."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import _targets
+from specjax._config import fields
+from specjax._layer_reader import read_layer
+from specjax._protocols import Block, Context, Pass, Proposal, Setup
+from specjax._record import record, static
+from specjax.drafters._head import Caches, Head, HeadState, Stack
+from specjax.drafters._source import Source, layer_numbers, section
+from specjax.ops._linear import Weights, embed
+
+
+@record
+class DFlash(Head):
+    """Drafts up to `block_size - 1` levels in one pass. Get one from `from_pretrained`.
+
+    A level's odds do not depend on the drafts above it, so all of a tree's nodes at one depth are
+    offered the same children. Only `taps`, `block_size`, `width`, `depth`, `nodes` and `with_tree`
+    are public.
+    """
+
+    _: dataclasses.KW_ONLY
+    fuse: Weights
+    hidden_norm: jax.Array
+    block_size: int = static()
+    mask_token: int = static()
+    causal: tuple[bool, ...] = static()  # for each layer: whether a mask sees only earlier ones
+    embedding_scale: float = static()
+    logit_scale: float = static()
+    logit_cap: float | None = static()
+
+    def with_tree(
+        self, *, width: int | None = None, depth: int | None = None, nodes: int | None = None
+    ) -> "DFlash":
+        head = super().with_tree(width=width, depth=depth, nodes=nodes)
+        if head.depth >= self.block_size:
+            raise ValueError(
+                f"depth must be below the head's block size, {self.block_size}, got {head.depth}"
+            )
+        return head
+
+    def init(self, setup: Setup) -> HeadState:
+        return HeadState(self._empty_caches(setup, self.block_size), None, setup.implementation)
+
+    def observe(self, state: HeadState, seen: Pass) -> HeadState:
+        block, features = self._committed(seen)
+        return dataclasses.replace(state, caches=self._remember(features, state.caches, block))
+
+    def propose(self, state: HeadState, context: Context) -> tuple[HeadState, Proposal]:
+        start = (context.lengths - 1).clip(0)
+        tokens = jnp.full((len(start), self.block_size), self.mask_token, jnp.int32)
+        tokens = tokens.at[:, :1].set(context.last(1))
+        block = _targets.chain(tokens, start, jnp.where(context.wanted, self.block_size, 0))
+        states, caches = self._fill(state.caches, block)
+        drafts = slice(1, 1 + self.depth)
+        logits = self._logits(states[:, drafts], block.valid[:, drafts])
+
+        def deepen(carry: None, _: Any, depth: jax.Array) -> tuple[None, jax.Array]:
+            return carry, jax.lax.dynamic_slice_in_dim(logits, depth, 1, 1)
+
+        _, proposal = self._grow(state, context, logits[:, 0], deepen, None)
+        return dataclasses.replace(state, caches=caches), proposal
+
+    def _remember(self, features: jax.Array, caches: Caches, block: Block) -> Caches:
+        """Writes each layer's keys and values for the target's `features` [B, T, taps, H]."""
+        stack, config, live = self.stack, self.stack.config, block.valid
+        fused = stack.arithmetic.project(features, self.fuse, live)
+        after = []
+        for layer, cache in zip(stack.layers, caches, strict=True):
+            qkv = stack.arithmetic.project(fused, layer.qkv, live, norm=self.hidden_norm)
+            # Nothing reads what these nodes attend to, so all but the fewest queries are cut.
+            qkv = qkv.reshape(*live.shape, -1, config.head_dim)[:, :, -3 * config.kv_heads :]
+            placement = cache.place(block, config.rope_frequencies)
+            cache, _ = cache.attend(
+                np.int32(0), qkv, placement, key_norm=layer.key_norm, epsilon=config.norm_eps
+            )
+            after.append(cache)
+        return tuple(after)
+
+    def _fill(self, caches: Caches, block: Block) -> tuple[jax.Array, Caches]:
+        """Runs chains of a root and masks. Their nodes are the last columns of `block.visible`."""
+        nodes = block.valid.shape[1]
+        chains = block.visible[..., -nodes:]
+        both_ways = block.visible.at[..., -nodes:].set(chains | chains.mT)
+        blocks = [
+            block if causal else dataclasses.replace(block, visible=both_ways)
+            for causal in self.causal
+        ]
+        x = embed(self.stack.embedding, block.tokens) * self.embedding_scale
+        return self.stack.run(x, caches, blocks)
+
+    def _logits(self, states: jax.Array, live: jax.Array) -> jax.Array:
+        logits, cap = self.stack.logits(states, live) * self.logit_scale, self.logit_cap
+        return logits if cap is None else jnp.tanh(logits / cap) * cap
+
+
+def read_dflash(source: Source) -> DFlash:
+    reader, saved = source.reader, source.saved
+    config = source.config(saved | {"is_causal": None, "final_logit_softcapping": None}, "qwen3")
+    options = {"input_embedding_scale": 1, "output_multiplier": 1}
+    options |= saved | section(saved, "dflash_config")
+    hidden = config.hidden_size
+    layers = fields.size(saved, "num_target_layers")
+    source.check(hidden_size=hidden, vocab_size=config.vocab_size, layers=layers)
+    stated = layer_numbers(options, "target_layer_ids", 1)
+    taps = source.taps(stated or _default_taps(layers, config.layers))
+
+    block_size = fields.size(options, "block_size", default=16, least=2)
+    mask_token = fields.size(options, "mask_token_id", least=0)
+    if mask_token >= config.vocab_size:
+        raise ValueError(
+            f"mask_token_id must be below the vocabulary's {config.vocab_size}, got {mask_token}"
+        )
+    if saved.get("is_causal") is None:
+        kinds = saved.get("layer_types") or ["full_attention"] * config.layers
+        causal = tuple(kind == "sliding_attention" for kind in kinds)
+    else:
+        causal = (fields.flag(saved, "is_causal"),) * config.layers
+    capped = options.get("final_logit_softcapping")
+    stack = Stack(
+        source.embedding(config),
+        tuple(read_layer(reader, config, f"layers.{i}.") for i in range(config.layers)),
+        None,
+        reader.scale("norm", hidden),
+        source.output(config, config.vocab_size),
+        None,
+        config,
+        source.arithmetic(config),
+    )
+    return DFlash(
+        *(stack, taps, hidden, 1, block_size - 1, block_size),
+        fuse=reader.matrix("", ["fc"], len(taps) * hidden, hidden),
+        hidden_norm=reader.scale("hidden_norm", hidden),
+        block_size=block_size,
+        mask_token=mask_token,
+        causal=causal,
+        embedding_scale=fields.number(options, "input_embedding_scale"),
+        logit_scale=fields.number(options, "output_multiplier"),
+        logit_cap=fields.number(options, "final_logit_softcapping") if capped else None,
+    )
+
+
+def _default_taps(target_layers: int, layers: int) -> tuple[int, ...]:
+    """One for each of the head's layers, spread evenly over the target's inner ones."""
+    if layers == 1:
+        return (target_layers // 2 + 1,)
+    return tuple(round(1 + i * (target_layers - 4) / (layers - 1)) + 1 for i in range(layers))

@@ -1,0 +1,117 @@
+"""EAGLE-3 (Li et al., arXiv 2503.01840), as SpecForge and as speculators save it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import ops
+from specjax._config import fields
+from specjax._layer_reader import read_layer
+from specjax._protocols import Block
+from specjax._record import record, static
+from specjax.drafters._head import Caches, Stack
+from specjax.drafters._source import Source, layer_numbers, section
+from specjax.drafters._stepwise import Stepwise
+from specjax.ops._linear import Weights, embed
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+@record
+class Eagle3(Stepwise):
+    """Drafts a tree from three of the target's hidden states. Get one from `from_pretrained`.
+
+    Only `taps`, `width`, `depth`, `nodes` and `with_tree` are public.
+    """
+
+    _: dataclasses.KW_ONLY
+    tap_norms: tuple[jax.Array, ...]  # none, or one for each tap
+    taps_norm: jax.Array | None  # over all taps together
+    fuse: Weights
+    token_norm: jax.Array
+    hidden_norm: jax.Array
+    norm_before_residual: bool = static()
+
+    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+        if self.tap_norms:
+            features = self.stack.normed(features, jnp.stack(self.tap_norms))
+        return self.stack.arithmetic.project(features, self.fuse, live, norm=self.taps_norm)
+
+    def _step(
+        self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
+    ) -> tuple[jax.Array, Caches]:
+        stack = self.stack
+        embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
+        normed = stack.normed(states, self.hidden_norm)
+        residual = normed if self.norm_before_residual else states
+        return stack.run(jnp.concatenate([embedded, normed], -1), caches, block, residual)
+
+
+def read_eagle3(source: Source) -> Eagle3:
+    reader, saved = source.reader, source.saved
+    nested = "transformer_layer_config" in saved
+    values = section(saved, "transformer_layer_config") if nested else saved
+    family = values.get("model_type", "qwen3") if nested else "llama"
+    if family not in ("llama", "qwen3"):
+        raise fields.unimplemented("transformer_layer_config.model_type", family, "llama, qwen3")
+    config = source.config(values, family)
+    hidden = config.hidden_size
+    tap_size = fields.size(saved, "target_hidden_size", default=hidden)
+    source.check(hidden_size=tap_size, vocab_size=config.vocab_size)
+    taps = source.taps(_stated_taps(saved), lambda layers: (2, layers // 2, layers - 3))
+
+    prefix = "midlayer." if source.has("midlayer.hidden_norm.weight") else "layers.0."
+    first = read_layer(reader, config, prefix, inputs=2 * hidden)
+    others = (read_layer(reader, config, f"layers.{i}.") for i in range(1, config.layers))
+
+    # One key, two meanings: speculators feeds the normed state back if it is true, whereas
+    # SpecForge never does, and leaves the norm out if it is false.
+    norm_output = fields.flag({"norm_output": not nested} | saved, "norm_output")
+    norm = reader.scale("norm", hidden)
+    feeds_back = nested and norm_output
+    before_output = not norm_output if nested else norm_output
+
+    columns = fields.size(saved, "draft_vocab_size", default=config.vocab_size)
+    stack = Stack(
+        source.embedding(config),
+        (dataclasses.replace(first, attention_norm=None), *others),
+        norm if feeds_back else None,
+        norm if before_output else None,
+        source.output(config, columns),
+        _token_ids(source, columns, config.vocab_size),
+        config,
+        source.arithmetic(config),
+    )
+    assert first.attention_norm is not None
+    joined, each_normed = len(taps) * tap_size, len(taps) * fields.flag(saved, "fc_norm")
+    return Eagle3(
+        *(stack, taps, tap_size, 4, 5, 21),
+        tap_norms=tuple(reader.scale(f"fc_norm.{i}", tap_size) for i in range(each_normed)),
+        taps_norm=reader.scale("input_norm", joined)
+        if fields.flag(saved, "norm_before_fc")
+        else None,
+        fuse=reader.matrix("", ["fc"], joined, hidden),
+        token_norm=first.attention_norm,
+        hidden_norm=reader.scale(f"{prefix}hidden_norm", hidden),
+        norm_before_residual=fields.flag(saved, "norm_before_residual"),
+    )
+
+
+def _stated_taps(saved: dict[str, Any]) -> tuple[int, ...] | None:
+    """speculators counts the embedding as 0; SpecForge, in `eagle_config`, the first layer."""
+    eagle = section(saved, "eagle_config")
+    if eagle.get("use_aux_hidden_state") is False:
+        raise fields.unimplemented("use_aux_hidden_state", False, "True")
+    return layer_numbers(saved, _TAPS, 0) or layer_numbers(eagle, _TAPS, 1)
+
+
+def _token_ids(source: Source, columns: int, vocab_size: int) -> jax.Array | None:
+    if columns == vocab_size and not source.has("d2t"):
+        return None
+    ids = np.asarray(ops.direct_map(source.reader.tensor("d2t", columns), vocab_size))
+    if len(np.unique(ids)) < columns:
+        raise ValueError("d2t must map each draft id to a token of its own, but two share one")
+    return jax.device_put(ids)

@@ -1,0 +1,160 @@
+"""What the trained heads share: a few layers with a cache of their own, and a tree's shape."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import _targets, ops
+from specjax._config import Config
+from specjax._kv_cache import KvCache
+from specjax._layer import Arithmetic, Layer, run_layer
+from specjax._protocols import Block, Context, Pass, Proposal, Setup
+from specjax._record import record, static
+from specjax.drafters._growth import grow_tree, read_shape
+from specjax.ops._dispatch import Implementation
+from specjax.ops._linear import Weights, rms_norm
+
+Caches = tuple[
+    Any, ...
+]  # for each layer a `KvCache`, or something that places and attends like one
+
+
+@record
+class Stack:
+    """A head's layers, between an embedding and an output matrix that may be the target's.
+
+    Attributes:
+        state_norm: ends `run`, so that the next draft step reads the normed state. Or None.
+        output_norm: comes before `output` only. Or None.
+        token_ids: int32 [D], the target's id for each of `output`'s columns; None if they agree.
+    """
+
+    embedding: Weights
+    layers: tuple[Layer, ...]
+    state_norm: jax.Array | None
+    output_norm: jax.Array | None
+    output: Weights
+    token_ids: jax.Array | None
+    config: Config = static()
+    arithmetic: Arithmetic = static()
+
+    def empty_caches(self, batch: int, slots: int) -> Caches:
+        config = self.config
+        return tuple(
+            KvCache.empty(
+                batch,
+                slots,
+                layers=1,
+                kv_heads=config.kv_heads,
+                head_dim=config.head_dim,
+                dtype=self.layers[0].qkv.dtype,
+                implementation=self.arithmetic.implementation,
+                window=window,
+            )
+            for window in config.windows or (None,) * len(self.layers)
+        )
+
+    def run(
+        self,
+        x: jax.Array,
+        caches: Caches,
+        blocks: Block | Sequence[Block],
+        residual: jax.Array | None = None,
+    ) -> tuple[jax.Array, Caches]:
+        """With one block for all layers or one for each. `residual` is the first layer's."""
+        blocks = [blocks] * len(caches) if isinstance(blocks, Block) else blocks
+        after = []
+        for layer, cache, block in zip(self.layers, caches, blocks, strict=True):
+            placement = cache.place(block, self.config.rope_frequencies)
+            x, cache = run_layer(layer, np.int32(0), x, cache, placement, self.arithmetic, residual)
+            residual = None
+            after.append(cache)
+        return self.normed(x, self.state_norm), tuple(after)
+
+    def normed(self, x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        return rms_norm(x, scale, self.config.norm_eps)
+
+    def logits(self, x: jax.Array, live: jax.Array) -> jax.Array:
+        return self.arithmetic.project(x, self.output, live, norm=self.output_norm, zero_rest=True)
+
+
+@record
+class HeadState:
+    """Its caches hold a slot for each of the target's, made from the target's own states."""
+
+    caches: Caches
+    anchor: jax.Array | None  # float32 [B, H]: the head's state at the last committed slot
+    implementation: Implementation = static()
+
+
+@record
+class Head:
+    """A drafter that reads the target's hidden states."""
+
+    stack: Stack
+    taps: tuple[int, ...] = static()
+    tap_size: int = static()
+    width: int = static()
+    depth: int = static()
+    nodes: int = static()
+
+    reads_prompt_logits = False
+
+    def with_tree(
+        self, *, width: int | None = None, depth: int | None = None, nodes: int | None = None
+    ) -> Self:
+        """The same weights, drafting another tree.
+
+        Args:
+            width: how many nodes are expanded at each depth, and how many children each is offered.
+            depth: the most drafts on one path.
+            nodes: the tree's size, the root included. By default `1 + width * depth`.
+        """
+        width, depth, nodes = read_shape(
+            self.width if width is None else width, self.depth if depth is None else depth, nodes
+        )
+        return dataclasses.replace(self, width=width, depth=depth, nodes=nodes)
+
+    def reset(self, state: HeadState, rows: jax.Array) -> HeadState:
+        """A new request's first pass starts at slot 0 and writes its anchor, so nothing is due."""
+        return state
+
+    def _empty_caches(self, setup: Setup, spare: int) -> Caches:
+        """With `spare` slots past the text, for drafts."""
+        refuse_misfit("vocabulary", self.stack.config.vocab_size, setup.vocab_size)
+        return self.stack.empty_caches(setup.batch, setup.capacity + max(setup.max_block, spare))
+
+    def _committed(self, seen: Pass) -> tuple[Block, jax.Array]:
+        """The committed nodes as a chain of the tokens that followed them, and their features."""
+        refuse_misfit("hidden size", self.tap_size, seen.output.features.shape[-1])
+        path = seen.path.clip(0)[..., None, None]
+        features = jnp.take_along_axis(seen.output.features, path, 1, mode="clip")
+        block = _targets.chain(seen.tokens, seen.block.start, seen.count)
+        return block, features.astype(jnp.float32)
+
+    def _grow(
+        self,
+        state: HeadState,
+        context: Context,
+        logits: jax.Array,
+        deepen: Callable[[Any, ops.Beam, jax.Array], tuple[Any, jax.Array]],
+        carry: Any,
+    ) -> tuple[Any, Proposal]:
+        return grow_tree(
+            *(self, context, logits, deepen, carry),
+            vocab_size=self.stack.config.vocab_size,
+            token_ids=self.stack.token_ids,
+            implementation=state.implementation,
+        )
+
+
+def refuse_misfit(what: str, expected: int, found: int) -> None:
+    if expected != found:
+        raise ValueError(
+            f"the head was made for a target whose {what} is {expected}, but this target's is"
+            f" {found}"
+        )

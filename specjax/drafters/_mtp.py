@@ -1,0 +1,74 @@
+"""The multi-token prediction head that Qwen3.5's checkpoints carry as `mtp.*`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specjax._config import fields
+from specjax._gated_attention import read_gated_layer
+from specjax._protocols import Block
+from specjax._record import record
+from specjax.drafters._head import Caches, Stack
+from specjax.drafters._source import Source, section
+from specjax.drafters._stepwise import Stepwise
+from specjax.ops._linear import Weights, embed
+
+
+@record
+class Mtp(Stepwise):
+    """Drafts a chain or a tree from the target's final state. Get one from `from_pretrained`.
+
+    Only `taps`, `width`, `depth`, `nodes` and `with_tree` are public.
+    """
+
+    _: dataclasses.KW_ONLY
+    token_norm: jax.Array
+    hidden_norm: jax.Array
+    fuse: Weights
+
+    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+        return features[:, :, 0]
+
+    def _step(
+        self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
+    ) -> tuple[jax.Array, Caches]:
+        stack = self.stack
+        embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
+        both = jnp.concatenate([embedded, stack.normed(states, self.hidden_norm)], -1)
+        return stack.run(stack.arithmetic.project(both, self.fuse, live), caches, block)
+
+
+def read_mtp(source: Source) -> Mtp:
+    """The head has no config of its own: its layer is like the target's attention layers."""
+    reader, target = source.reader, source.target
+    values = section(source.saved, "text_config") or source.saved
+    hidden = fields.size(values, "hidden_size")
+    source.check(
+        hidden_size=hidden,
+        vocab_size=fields.size(values, "vocab_size"),
+        layers=fields.size(values, "num_hidden_layers"),
+    )
+    if (count := fields.size(values, "mtp_num_hidden_layers", default=1, least=0)) > 1:
+        raise fields.unimplemented("mtp_num_hidden_layers", count, "1")
+    if target.config is None:
+        raise ValueError("an MTP head needs a target from models.from_pretrained")
+    if not source.has("mtp.fc.weight"):
+        raise ValueError("it has no MTP head; transformers drops mtp.* when it saves a model")
+    config = dataclasses.replace(target.config, layers=1, windows=(), norm_offset=1.0)
+    stack = Stack(
+        source.lent("embed_tokens", config, target.embedding),
+        (read_gated_layer(reader, config, "mtp.layers.0."),),
+        reader.scale("mtp.norm", hidden, 1.0),
+        None,
+        source.lent("lm_head", config, target.output),
+        None,
+        config,
+        source.arithmetic(config),
+    )
+    return Mtp(
+        *(stack, source.taps((target.config.layers,)), hidden, 1, 3, 4),
+        token_norm=reader.scale("mtp.pre_fc_norm_embedding", hidden, 1.0),
+        hidden_norm=reader.scale("mtp.pre_fc_norm_hidden", hidden, 1.0),
+        fuse=reader.matrix("mtp.", ["fc"], 2 * hidden, hidden),
+    )

@@ -1,0 +1,80 @@
+"""Tells a head's format from its checkpoint, and loads it."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from specjax._checkpoint import Checkpoint
+from specjax._config import fields
+from specjax._protocols import Target
+from specjax._reader import Reader
+from specjax.drafters._dflash import DFlash, read_dflash
+from specjax.drafters._eagle3 import Eagle3, read_eagle3
+from specjax.drafters._mtp import Mtp, read_mtp
+from specjax.drafters._source import Lender, Source
+
+AnyHead = Eagle3 | Mtp | DFlash
+
+# Stored beside some heads for their training, or derived from the config.
+_UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    target: Target,
+    *,
+    width: int | None = None,
+    depth: int | None = None,
+    nodes: int | None = None,
+    taps: Sequence[int] | None = None,
+) -> AnyHead:
+    """Loads an EAGLE-3, MTP or DFlash head, in the target's dtype and for its implementation.
+
+    Args:
+        name: a Hugging Face hub id, or a folder with `config.json` and safetensors. For an MTP
+            head that is the target's own.
+        target: the model to draft for. A head that was made for other sizes is refused.
+        width: how many nodes are expanded at each depth, and how many children each is offered.
+        depth: the most drafts on one path. Both have a default for each kind of head.
+        nodes: the tree's size, the root included. By default `1 + width * depth`.
+        taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
+    """
+    lender, checkpoint = Lender.of(target), Checkpoint(name)
+    saved = checkpoint.json("config.json")
+    if saved is None:
+        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
+    reader = Reader(checkpoint, lender.dtype, lender.implementation, getattr(target, "mesh", None))
+    reader.shards = 1  # a head is small, so every device of a mesh holds all of it
+    try:
+        head = read_head(Source(reader, saved, lender, taps))
+    except ValueError as error:
+        raise ValueError(f"cannot load the head {checkpoint.name}: {error}") from None
+    if isinstance(head, Mtp):
+        reader.refuse_unread(lambda tensor: not tensor.startswith("mtp."))
+    else:
+        reader.refuse_unread(lambda tensor: tensor.endswith(_UNUSED))
+    return head.with_tree(width=width, depth=depth, nodes=nodes)
+
+
+def read_head(source: Source) -> AnyHead:
+    return _format(source)(source)
+
+
+def _format(source: Source) -> Callable[[Source], AnyHead]:
+    """By the config where that tells, so that a wrong name costs no download of weights."""
+    saved = source.saved
+    if (kind := saved.get("speculators_model_type")) is not None:
+        if kind != "eagle3":
+            raise fields.unimplemented("speculators_model_type", kind, "'eagle3'")
+        return read_eagle3
+    architectures = str(saved.get("architectures"))
+    if "dflash_config" in saved or "DFlashDraftModel" in architectures:
+        return read_dflash
+    if "draft_vocab_size" in saved or "Eagle3" in architectures:
+        return read_eagle3
+    if str(saved.get("model_type")).startswith("qwen3_5"):
+        return read_mtp
+    raise ValueError(
+        f"its config (model_type={saved.get('model_type')!r}, architectures={architectures}) is"
+        " that of no EAGLE-3, DFlash or Qwen3.5 MTP head; a whole model drafts as"
+        " DraftModel(models.from_pretrained(name))"
+    )

@@ -1,0 +1,155 @@
+"""A head's checkpoint beside the target that it is to serve, and what each lends the head."""
+
+import dataclasses
+from collections.abc import Callable, Sequence, Sized
+from typing import Any
+
+import jax
+
+from specjax import _targets
+from specjax._config import Config, parse
+from specjax._config.families import windows
+from specjax._layer import Arithmetic
+from specjax._protocols import Target
+from specjax._reader import Reader
+from specjax.drafters._head import refuse_misfit
+from specjax.ops._checks import INT32, static_int
+from specjax.ops._dispatch import Implementation
+from specjax.ops._linear import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Lender:
+    """What a target states for heads; None for what it does not."""
+
+    vocab_size: int
+    layers: int | None
+    embedding: Weights | None
+    output: Weights | None
+    config: Config | None  # a built-in model's
+
+    @classmethod
+    def of(cls, target: Target) -> "Lender":
+        _targets.check_target("target", target)
+        embedding, head = (_matrix(getattr(target, name, None)) for name in ("embedding", "head"))
+        layers = getattr(target, "layers", None)
+        if not isinstance(layers, int):
+            layers = len(layers) if isinstance(layers, Sized) else None
+        config = getattr(target, "config", None)
+        config = config if isinstance(config, Config) else None
+        return cls(_targets.vocab_size(target), layers, embedding, head or embedding, config)
+
+    @property
+    def dtype(self) -> Any:
+        """None if the head's own checkpoint is to decide."""
+        return None if self.embedding is None else self.embedding.dtype
+
+    @property
+    def implementation(self) -> Implementation:
+        if self.embedding is None:
+            return None
+        return "ffi" if self.embedding.packed else "xla"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`saved` is the checkpoint's config.json, and `given_taps` overrule what it states."""
+
+    reader: Reader
+    saved: dict[str, Any]
+    target: Lender
+    given_taps: Sequence[int] | None = None
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self.reader.checkpoint.tensor_names
+
+    def config(self, values: dict[str, Any], family: str) -> Config:
+        """Of the head's layers. In every family, `layer_types` alone says which have a window."""
+        plain = dict.fromkeys(("architectures", "layer_types", "sliding_window"))
+        config = parse(values | plain | {"model_type": family}, {})
+        if values.get("layer_types") is None:
+            return config
+        known = {"num_hidden_layers": config.layers, "max_position_embeddings": INT32.max}
+        sliding = windows(values | known | {"use_sliding_window": True}, "qwen3")
+        return dataclasses.replace(config, windows=sliding)
+
+    def arithmetic(self, config: Config) -> Arithmetic:
+        return Arithmetic(config.norm_eps, self.reader.implementation, config.gelu)
+
+    def check(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
+        """What the target does not state is checked when the head first runs."""
+        if self.target.embedding is not None:
+            refuse_misfit("hidden size", hidden_size, self.target.embedding.inputs)
+        refuse_misfit("vocabulary", vocab_size, self.target.vocab_size)
+        if layers is not None and self.target.layers is not None:
+            refuse_misfit("number of layers", layers, self.target.layers)
+
+    def taps(
+        self,
+        stated: tuple[int, ...] | None,
+        default: Callable[[int], tuple[int, ...]] | None = None,
+    ) -> tuple[int, ...]:
+        """`default` goes by the target's number of layers."""
+        taps, layers = stated, self.target.layers
+        if self.given_taps is not None:
+            taps = read_taps(self.given_taps)
+            if stated is not None and len(taps) != len(stated):
+                raise ValueError(f"the head reads {len(stated)} taps, but {len(taps)} were given")
+        if taps is None:
+            if layers is None or default is None:
+                raise ValueError("it names no taps, and the target states no `layers`: give taps=")
+            taps = default(layers)
+        if layers is not None and not all(0 <= tap <= layers for tap in taps):
+            raise ValueError(
+                f"the head reads the hidden states {taps}, but this target's go from 0 to {layers}"
+            )
+        return taps
+
+    def embedding(self, config: Config) -> Weights:
+        return self._own_or_lent("embed_tokens", config, config.vocab_size, self.target.embedding)
+
+    def output(self, config: Config, columns: int) -> Weights:
+        lent = self.target.output if columns == config.vocab_size else None
+        return self._own_or_lent("lm_head", config, columns, lent)
+
+    def lent(self, name: str, config: Config, weights: Weights | None) -> Weights:
+        if weights is None:
+            raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
+        refuse_misfit("hidden size", config.hidden_size, weights.inputs)
+        return weights
+
+    def _own_or_lent(self, name: str, config: Config, rows: int, lent: Weights | None) -> Weights:
+        if self.has(f"{name}.weight"):
+            return self.reader.matrix("", [name], config.hidden_size, rows)
+        return self.lent(name, config, lent)
+
+
+def read_taps(taps: Any) -> tuple[int, ...]:
+    if not isinstance(taps, list | tuple) or not taps:
+        raise TypeError(f"taps must be a list or tuple of one or more integers, got {taps!r}")
+    return tuple(static_int("each of taps", tap, 0) for tap in taps)
+
+
+def section(saved: dict[str, Any], key: str) -> dict[str, Any]:
+    """A nested object of a config; empty if it is absent."""
+    values = saved.get(key) or {}
+    if not isinstance(values, dict):
+        raise ValueError(f"{key} must be an object, got {values!r}")
+    return values
+
+
+def layer_numbers(values: dict[str, Any], key: str, first: int) -> tuple[int, ...] | None:
+    """The taps under `key`, in a format whose number 0 is the tap `first`."""
+    numbers = values.get(key)
+    if numbers is None:
+        return None
+    if not (isinstance(numbers, list) and numbers and all(type(n) is int for n in numbers)):
+        raise ValueError(f"{key} must be a list of integers, got {numbers!r}")
+    return tuple(number + first for number in numbers)
+
+
+def _matrix(value: Any) -> Weights | None:
+    """A built-in model's, or any target's array [V, H]."""
+    if isinstance(value, jax.Array) and value.ndim == 2:
+        return Weights(value, None, value.shape[1], value.shape[0], False)
+    return value if isinstance(value, Weights) else None

@@ -1,0 +1,133 @@
+"""Heads that draft a level a step, each from the state of the step before: EAGLE-3 and MTP.
+
+Slot t of such a head pairs the target's state at position t with token t + 1, and predicts token
+t + 2. A draft has no target state, so the head's own last state stands in for it.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjax import ops
+from specjax._kv_cache import KvCache
+from specjax._protocols import Block, Context, Pass, Proposal, Setup
+from specjax._record import record, static
+from specjax.drafters._head import Caches, Head, HeadState
+from specjax.ops._attention import Placement
+from specjax.ops._indexing import take
+
+
+class _Frontier(NamedTuple):
+    caches: Caches
+    states: jax.Array  # float32 [B, width, H]
+    visible: jax.Array  # bool [B, width, (depth - 1) * width]: each node's and its ancestors' slots
+
+
+@record
+class Stepwise(Head, abc.ABC):
+    @abc.abstractmethod
+    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+        """The states [B, T, H] that the target's `features` [B, T, taps, H'] stand for."""
+
+    @abc.abstractmethod
+    def _step(
+        self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
+    ) -> tuple[jax.Array, Caches]:
+        """The states that follow `states` [B, T, H] and `tokens` [B, T]."""
+
+    def init(self, setup: Setup) -> HeadState:
+        caches = self._empty_caches(setup, (self.depth - 1) * self.width)
+        anchor = jnp.zeros((setup.batch, self.stack.config.hidden_size), jnp.float32)
+        return HeadState(caches, anchor, setup.implementation)
+
+    def observe(self, state: HeadState, seen: Pass) -> HeadState:
+        """Redoes the committed slots from the target's states, over whatever drafts left there."""
+        block, features = self._committed(seen)
+        states = self._enter(features, block.valid)
+        states, caches = self._step(states, block.tokens, block.valid, state.caches, block)
+        last = _rows(states, seen.count[:, None] - 1)[:, 0]
+        assert state.anchor is not None
+        anchor = jnp.where(seen.count[:, None] > 0, last, state.anchor)
+        return dataclasses.replace(state, caches=caches, anchor=anchor)
+
+    def propose(self, state: HeadState, context: Context) -> tuple[HeadState, Proposal]:
+        assert state.anchor is not None
+        start, width = (context.lengths - 1).clip(0), self.width
+        slot = jnp.arange((self.depth - 1) * width, dtype=jnp.int32)
+
+        def deepen(above: _Frontier, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
+            # The beam renumbers its nodes, so a node's slot goes by its place in its frontier.
+            first, live = (depth - 1) * width, beam.frontier >= 0
+            own = slot[None] == first + jnp.arange(width, dtype=jnp.int32)[:, None]
+            visible = _rows(above.visible, beam.origins) | own[None]
+            states, levels = self._step(
+                _rows(above.states, beam.origins),
+                take(beam.tokens, beam.frontier),
+                live,
+                tuple(_Level(cache, first, width) for cache in above.caches),
+                _all_levels(start, depth, live, visible),
+            )
+            caches = tuple(level.cache for level in levels)
+            return _Frontier(caches, states, visible), self.stack.logits(states, live)
+
+        root = _Frontier(
+            state.caches,
+            jnp.repeat(state.anchor[:, None], width, 1),
+            jnp.zeros((len(start), width, len(slot)), bool),
+        )
+        logits = self.stack.logits(state.anchor, context.wanted)
+        last, proposal = self._grow(state, context, logits, deepen, root)
+        return dataclasses.replace(state, caches=last.caches), proposal
+
+
+def _rows(values: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(values, index.clip(0)[..., None], 1, mode="clip")
+
+
+def _all_levels(start: jax.Array, depth: jax.Array, live: jax.Array, visible: jax.Array) -> Block:
+    """A block of every level's slots, in which only the level at `depth` is not padding."""
+    _, width, slots = visible.shape
+    level = jnp.arange(slots, dtype=jnp.int32)[None] // width
+    valid = jnp.tile(live, (1, slots // width)) & (level == depth - 1)
+    visible = jnp.tile(visible, (1, slots // width, 1))
+    visible = jnp.where(valid[..., None], visible, jnp.eye(slots, dtype=bool)[None])
+    unread = jnp.zeros(valid.shape, jnp.int32)
+    return Block(unread, start, start[:, None] + level, unread - 1, valid, visible)
+
+
+class _LevelPlacement(NamedTuple):
+    valid: jax.Array  # bool [B, width]
+    whole: Placement
+
+
+@record
+class _Level:
+    """A cache as one level sees it, so that a layer's matmuls run on `width` rows and no more.
+
+    Attention is shown every level's slots. Padding writes nothing, so the levels above stay put.
+    """
+
+    cache: KvCache
+    first: jax.Array  # int32 []: the level's first slot, counted from the block's start
+    width: int = static()
+
+    @property
+    def kv(self) -> jax.Array:
+        return self.cache.kv
+
+    def place(self, block: Block, frequencies: Sequence[float]) -> _LevelPlacement:
+        return _LevelPlacement(self._own(block.valid), self.cache.place(block, frequencies))
+
+    def attend(
+        self, layer: jax.Array, qkv: jax.Array, placement: _LevelPlacement, **steps: Any
+    ) -> tuple["_Level", jax.Array]:
+        qkv = jnp.tile(qkv, (1, placement.whole.valid.shape[1] // self.width, 1, 1))
+        cache, attended = self.cache.attend(layer, qkv, placement.whole, **steps)
+        return dataclasses.replace(self, cache=cache), self._own(attended)
+
+    def _own(self, nodes: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(nodes, self.first, self.width, 1)

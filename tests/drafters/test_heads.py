@@ -1,0 +1,277 @@
+"""A wrong tap or offset leaves the output right, so these compare the drafts with references."""
+
+import dataclasses
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from toys import Toy
+
+import specjax
+from specjax import Context, Output, Pass, Setup, drafters, models
+from specjax._record import record, static
+from specjax._sampling.noise import Noise, read_noise
+from specjax._targets import chain
+from specjax.fitting._unroll import unroll_blocks, unroll_steps
+
+GOLDEN = Path(__file__).parent / "golden"
+DEPTH, VOCAB = 4, 40
+KINDS = {
+    "specforge": drafters.Eagle3,
+    "specforge_options": drafters.Eagle3,
+    "speculators_llama": drafters.Eagle3,
+    "speculators_qwen3": drafters.Eagle3,
+    "dflash": drafters.DFlash,
+    "dflash_options": drafters.DFlash,
+    "qwen3_5": drafters.Mtp,
+}
+
+
+@functools.cache
+def target_for(case, implementation="ffi"):
+    name = case if case == "qwen3_5" else "llama"
+    if case != name:
+        return target_for(name, implementation)
+    return models.from_pretrained(GOLDEN / name, implementation=implementation)
+
+
+@jax.jit
+def every_state(target, text):
+    zeros = jnp.zeros(len(text), jnp.int32)
+    block = chain(text[:, :-1], zeros, zeros + text.shape[1])
+    block = dataclasses.replace(block, taps=tuple(range(len(target.layers) + 1)))
+    return target.forward(target.init_cache(*text.shape), block)[0].features
+
+
+def load(case, implementation, **tree):
+    """The head, the texts, their features, and the reference's log-probabilities."""
+    head = drafters.from_pretrained(GOLDEN / case, target_for(case, implementation), **tree)
+    expected = np.load(GOLDEN / case / "expected.npz")
+    text, logits = expected["tokens"], expected["logits"]
+    features = np.asarray(every_state(target_for(case), text))[:, :, head.taps]
+    return head, text, features, logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+
+
+def start(head):
+    return jax.jit(type(head).init)(head, Setup(2, 24, VOCAB, 8, None))
+
+
+def a_pass(text, features, first, count):
+    """Commits every other node of a tree. The nodes between, and the padding, hold NaN."""
+    step, rows = np.arange(8)[None], np.arange(2)[:, None]
+    kept = step < count[:, None]
+    at = np.where(kept, first[:, None] + step, 0)
+    nodes = np.full((2, 16, *features.shape[2:]), np.nan, np.float32)
+    nodes[:, ::2] = np.where(kept[..., None, None], features[rows, at], np.nan)
+    block = specjax.Block(None, first, None, None, None, None)
+    path, tokens = (np.where(kept, x, -1).astype(np.int32) for x in (2 * step, text[rows, at + 1]))
+    return Pass(block, Output(None, nodes), path, count, tokens, text, prompt=False)
+
+
+def observe_and_propose(head, state, seen, noise=None):
+    lengths = seen.block.start + seen.count + 1
+    context = Context(seen.text, lengths, lengths > 1, noise, wants_probs=noise is not None)
+    return head.propose(head.observe(state, seen), context)
+
+
+@pytest.mark.parametrize(
+    ("case", "implementation"),
+    [(case, "ffi") for case in KINDS] + [("specforge", "xla"), ("dflash_options", "xla")],
+)
+def test_drafts_equal_the_references_round_after_round(case, implementation, monkeypatch):
+    # Under this noise the chain follows the text in `seeds`, if positions and ids are right.
+    def scripted(noise, positions, tokens):
+        return 1e3 * (tokens == jnp.take_along_axis(noise.seeds, positions, 1)[..., None])
+
+    monkeypatch.setattr(Noise, "gumbel", scripted)
+    head, text, features, expected = load(case, implementation, width=1, depth=DEPTH)
+    assert type(head) is KINDS[case]
+    sampling = read_noise(specjax.Sampling(1.0), jax.random.key(0), 2, VOCAB).sampling
+    run, state = jax.jit(lambda *arguments: observe_and_propose(*arguments)), start(head)
+    for _ in range(2):
+        first = np.zeros(2, np.int32)
+        for count in np.array([[8, 1], [1, 5], [0, 2], [5, 0], [3, 1], [1, 8]], np.int32):
+            seen = a_pass(text, features, first, count)
+            state, proposal = jax.device_get(run(head, state, seen, Noise(text, sampling)))
+            first = first + count
+            for row, length in enumerate(first):
+                assert proposal.tokens[row].tolist() == text[row, length:][: 1 + DEPTH].tolist()
+                with np.errstate(divide="ignore"):
+                    got = np.log(proposal.probs[row, 1:])
+                np.testing.assert_allclose(got, expected[row, length - 1], atol=1e-4, rtol=0)
+        # Each row goes to the other request, with nothing cleared.
+        text, features, expected = text[::-1], features[::-1], expected[::-1]
+
+
+@pytest.mark.parametrize("case", ["speculators_qwen3", "qwen3_5"])
+def test_training_equals_the_reference_and_each_path_of_a_tree_equals_training(case):
+    head, text, features, expected = load(case, "xla", width=3, depth=DEPTH, nodes=28)
+    unroll = jax.jit(lambda *inputs: jax.nn.log_softmax(unroll_steps(*inputs, DEPTH)))
+    np.testing.assert_allclose(unroll(head, features, text), expected, atol=1e-4, rtol=0)
+
+    lengths = np.array([8, 3], np.int32)
+    seen = a_pass(text, features, lengths * 0, lengths)
+    _, tree = jax.device_get(jax.jit(observe_and_propose)(head, start(head), seen))
+    assert tree.valid.all()
+    assert (np.diff(tree.chances) <= 0).all()
+    depths = set()
+    for node in range(1, 28):
+        paths, texts = [[], []], text.copy()
+        for row, path in enumerate(paths):
+            at = node
+            while at > 0:
+                path.insert(0, tree.tokens[row, at])
+                at = tree.parents[row, at]
+            texts[row, lengths[row] + 1 :][: len(path)] = path
+        chains = np.asarray(unroll(head, features, texts))
+        for row, path in enumerate(paths):
+            total = chains[row, lengths[row] - 1, range(len(path)), path].sum()
+            assert np.log(tree.chances[row, node]) == pytest.approx(total, abs=1e-4)
+            depths.add(len(path))
+    assert max(depths) >= 3
+
+
+def test_training_on_blocks_equals_the_reference():
+    head, text, features, expected = load("dflash", "xla")
+    places = np.array([17, 0, 5, 6, 5], np.int32)
+    unroll = jax.jit(lambda *inputs: jax.nn.log_softmax(unroll_blocks(*inputs)))
+    got = unroll(head, features, text, places)
+    np.testing.assert_allclose(got, expected[:, places], atol=1e-4, rtol=0)
+
+
+def edited(case, folder, tensors=None, **changes):
+    shutil.copytree(GOLDEN / case, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    weights = safetensors.numpy.load_file(folder / "model.safetensors") | (tensors or {})
+    weights = {name: weight for name, weight in weights.items() if weight is not None}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("specforge", {"hidden_size": 32}, "hidden size is 32, but this target's is 16"),
+        ("specforge_options", {"target_hidden_size": 8}, "size is 8, but this target's is 16"),
+        ("specforge", {"vocab_size": 50}, "vocabulary is 50, but this target's is 40"),
+        ("dflash", {"hidden_size": 32}, "hidden size is 32, but this target's is 16"),
+        ("dflash", {"vocab_size": 50}, "vocabulary is 50, but this target's is 40"),
+        ("dflash", {"num_target_layers": 36}, "layers is 36, but this target's is 8"),
+        ("qwen3_5", {"hidden_size": 32}, "hidden size is 32, but this target's is 16"),
+        ("qwen3_5", {"vocab_size": 50}, "vocabulary is 50, but this target's is 40"),
+        ("specforge", {"eagle_config": {EAGLE_TAPS: [1, 4, 8]}}, r"\(2, 5, 9\), .* 0 to 8"),
+        ("speculators_llama", {EAGLE_TAPS: [1, 4]}, r"shape \(48,\), .* \(32,\)"),
+        ("speculators_llama", {EAGLE_TAPS: "2,4,5"}, "must be a list of integers"),
+        ("specforge", {"tensors": {"d2t": np.full(25, 20)}}, "40 ids, got 40 for draft id 20"),
+        ("specforge", {"tensors": {"d2t": -np.arange(25)}}, "two share one"),
+        ("specforge", {"tensors": {"d2t": None}}, "no tensor 'd2t'"),
+        ("specforge", {"tensors": {"lm_head.weight": None}}, "no lm_head.weight"),
+        ("dflash", {"tensors": {"selector.weight": np.ones(2)}}, "not account for: selector"),
+        ("dflash", {"dflash_config": {"mask_token_id": 40}}, "vocabulary's 40, got 40"),
+        ("qwen3_5", {"tensors": {"mtp.fc.weight": None}}, "no MTP head"),
+        ("speculators_llama", {"speculators_model_type": "peagle"}, "'peagle' is not implemented"),
+        ("llama", {}, "DraftModel"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(case, changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        drafters.from_pretrained(edited(case, tmp_path, **changes), target_for(case))
+
+
+def test_the_tree_and_the_taps_can_be_chosen():
+    target = target_for("llama")
+    head = drafters.from_pretrained(GOLDEN / "specforge", target, depth=2, taps=[0, 1, 8])
+    assert (head.taps, head.width, head.depth, head.nodes) == ((0, 1, 8), 4, 2, 9)
+    assert head.with_tree(width=1).nodes == 3
+    with pytest.raises(ValueError, match="below the head's block size, 5, got 5"):
+        drafters.from_pretrained(GOLDEN / "dflash", target, depth=5)
+    with pytest.raises(ValueError, match="reads 3 taps, but 2 were given"):
+        drafters.from_pretrained(GOLDEN / "specforge_options", target, taps=[1, 2])
+
+
+@record
+class Tapped:
+    """A target of a user's own, whose hidden state i is full of i."""
+
+    toy: Toy
+    hidden_size: int = static(16)
+
+    def init_cache(self, batch, slots):
+        return self.toy.init_cache(batch, slots)
+
+    def forward(self, cache, block):
+        output, cache = self.toy.forward(cache, block)
+        shape = *block.tokens.shape, len(block.taps), self.hidden_size
+        features = jnp.broadcast_to(jnp.array(block.taps, jnp.float32)[:, None], shape)
+        return Output(output.logits, features), cache
+
+    def commit(self, *arguments):
+        return self.toy.commit(*arguments)
+
+
+def trace(target, drafter):
+    prompts = np.ones((1, 2), np.int32)
+    return jax.eval_shape(lambda: specjax.init(target, drafter, prompts, max_new_tokens=3))
+
+
+def test_a_target_that_states_no_sizes_is_checked_when_the_head_first_runs():
+    toy = Toy.make(VOCAB)
+    with pytest.raises(ValueError, match="names no taps"):
+        drafters.from_pretrained(GOLDEN / "speculators_llama", Tapped(toy))
+    with pytest.raises(ValueError, match=r"no embed_tokens\.weight"):
+        drafters.from_pretrained(GOLDEN / "dflash", Tapped(toy))
+    head = drafters.from_pretrained(GOLDEN / "specforge_options", Tapped(toy))
+    chex.assert_shape(trace(Tapped(toy), head).draft.anchor, (1, 12))
+    with pytest.raises(TypeError, match=r"states \(1, 4, 7\), but Toy returns no features"):
+        trace(toy, head)
+    with pytest.raises(ValueError, match="hidden size is 16, but this target's is 9"):
+        trace(Tapped(toy, 9), head)
+    with pytest.raises(ValueError, match="vocabulary is 40, but this target's is 23"):
+        trace(Tapped(Toy.make(23)), head)
+
+
+@pytest.mark.parametrize("case", ["specforge", "dflash_options", "qwen3_5"])
+def test_a_round_traces_with_x64_and_no_rank_promotion(case):
+    target = target_for(case)
+    head = drafters.from_pretrained(GOLDEN / case, target, width=2)
+    sampled = {"sampling": specjax.Sampling(1.0), "key": jax.random.key(0)}
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        result = jax.eval_shape(
+            lambda: specjax.generate(target, head, [[1, 2]], max_new_tokens=3, **sampled)
+        )
+    chex.assert_type(result.tokens, jnp.int32)
+
+
+@record
+class Peek:
+    """Its state is the features of the last pass's root."""
+
+    taps: tuple = static()
+    nodes = 2
+
+    def init(self, setup):
+        return jnp.zeros(len(self.taps), jnp.float32)
+
+    def observe(self, state, seen):
+        return seen.output.features[0, 0, :, 0]
+
+    def propose(self, state, context):
+        return state, specjax.Proposal(*[context.last(2)] * 2, context.last(2) < 0)
+
+
+def test_each_drafter_of_a_merge_is_shown_its_own_taps():
+    merge = drafters.Merge(Peek((5, 2)), drafters.Lookup(2), Peek((3, 5, 5)))
+    state = specjax.init(Tapped(Toy.make()), merge, [[1]], max_new_tokens=1, adaptive=False)
+    first, _, last = state.draft.parts
+    assert (first.tolist(), last.tolist()) == ([5, 2], [3, 5, 5])
