@@ -65,12 +65,13 @@ def scan_path(
     arguments = Arguments(B=len(block.start))
     path = arguments.indices("path", path, "B A")
     count = arguments.indices("count", count, "B").clip(0, path.shape[1])
+    runs = (jnp.arange(path.shape[1])[None] < count[:, None]) & within(path, block.valid.shape[1])
 
     def advance(j: jax.Array, state: State) -> State:
         after, _ = jax.vmap(step)(state, _get(inputs, path[:, j]))
-        return _where((j < count) & within(path[:, j], block.valid.shape[1]), after, state)
+        return _where(runs[:, j], after, state)
 
-    state = _restarted(state, (block.start == 0) & (count > 0), initial)
+    state = _restarted(state, (block.start == 0) & runs.any(1), initial)
     return jax.lax.fori_loop(0, count.max(initial=0), advance, state) if path.size else state
 
 
