@@ -11,9 +11,9 @@ from specjax.testing import interpret_pallas
 def pytest_addoption(parser):
     parser.addoption(
         "--pallas",
-        choices=["quick", "all", "device"],
+        choices=["quick", "all", "ptx", "device"],
         default="quick",
-        help="interpret a few Pallas cases (the default), interpret all, or run all on a GPU",
+        help="interpret a few Pallas cases (the default) or all; or run all as PTX, or on a GPU",
     )
 
 
@@ -36,6 +36,10 @@ def _pallas(request):
                 pytest.skip(f"pallas cannot run: {reason}")
             if mode == "quick" and any(mark.kwargs.get("slow") for mark in marks):
                 pytest.skip("the interpreter is slow: use --pallas=all")
-            if mode != "device":
+            if mode == "ptx":
+                from gpu.emulated import emulate_pallas
+
+                stack.enter_context(emulate_pallas())
+            elif mode != "device":
                 stack.enter_context(interpret_pallas())
         yield

@@ -185,7 +185,7 @@ def _write_pallas(
     table: jax.Array, rows: jax.Array, start: jax.Array, end: jax.Array, slots: jax.Array
 ) -> jax.Array:
     bounds = _bounds(start, end, len(slots))
-    return kernels.write_ranges(table, rows, start, jnp.diff(bounds), bounds[:-1], slots=slots)
+    return kernels.write_ranges(table, rows, start, jnp.diff(bounds), bounds, slots=slots)
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -193,7 +193,7 @@ def _read_pallas(
     table: jax.Array, rows: jax.Array, start: jax.Array, end: jax.Array, size: int
 ) -> jax.Array:
     bounds = _bounds(start, end, size)
-    return kernels.read_ranges(table, rows, start, jnp.diff(bounds), bounds[:-1], size=size)
+    return kernels.read_ranges(table, rows, start, jnp.diff(bounds), bounds, size=size)
 
 
 @functools.partial(jax.jit, static_argnames="size")

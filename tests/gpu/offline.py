@@ -32,6 +32,7 @@ gpu_device_info {
 platform_name: "CUDA"
 device_description_str: "NVIDIA generic"
 """
+_DUMPS = "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_HOST_LLVM"
 _ASSEMBLED = re.compile(
     r"Compiling entry function '(\w+?)_mosaic_gpu_kernel\w*' for 'sm_(\d+)(\d)a?'"
     r".*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
@@ -46,6 +47,7 @@ class Kernel(NamedTuple):
     capability: str
     registers: int
     spilled: int  # bytes of a thread's stack frame or spill stores, whichever is more
+    dump: str  # the PTX and the host's code, of this and any kernel compiled with it
 
 
 class Program(NamedTuple):
@@ -103,12 +105,13 @@ def _ptxas_log():
         output = os.dup(1)
         try:
             os.dup2(log.fileno(), 1)
-            with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+            with mock.patch.dict(os.environ, dict.fromkeys(_DUMPS, "1")):
                 yield
         finally:
             os.dup2(output, 1)
             os.close(output)
             log.seek(0)
-            for name, major, minor, frame, stores, registers in _ASSEMBLED.findall(log.read()):
+            dump = log.read()
+            for name, major, minor, frame, stores, registers in _ASSEMBLED.findall(dump):
                 spilled = max(int(frame), int(stores))
-                _assembled.append(Kernel(name, f"{major}.{minor}", int(registers), spilled))
+                _assembled.append(Kernel(name, f"{major}.{minor}", int(registers), spilled, dump))

@@ -27,7 +27,7 @@ def read_ranges(table: jax.Array, *ranges: jax.Array, size: int) -> jax.Array:
     """int32 [size], -1 but where request b's `count[b]` slots go, from `offset[b]` on.
 
     Args:
-        ranges: rows, start, count and offset, each [B]. The last two must be sound.
+        ranges: rows, start, count and offset, by request. The last two must be sound.
     """
 
     def read_slots(b: jax.Array, table: Ref, ranges: Ref, slots: Ref) -> None:

@@ -1,0 +1,175 @@
+"""Runs the PTX of specjax's kernels in NumPy, an entry of each register to a CUDA thread.
+
+The interpreter runs a kernel as it was written. This runs what the compiler made of it, and so
+shows a miscompilation, and a race among the threads of one program. It knows only the
+instructions that these kernels compile to, and only branches that all threads take together.
+"""
+
+import operator
+import re
+
+import numpy as np
+
+THREADS = 128
+_THREAD = np.arange(THREADS)
+_SPACE = 40  # an address is a buffer's number, shifted by this, plus an offset
+_OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
+
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
+_COMPARISONS["ne"] = lambda a, b: (a < b) | (a > b)
+_COMPARISONS["num"] = lambda a, b: (a == a) & (b == b)
+_COMPARISONS |= {
+    f"{name}u": lambda a, b, ordered=ordered: ordered(a, b) | (a != a) | (b != b)
+    for name, ordered in _COMPARISONS.items()
+}
+_ARITHMETIC = {
+    "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "mul": np.multiply,
+    "mad": lambda a, b, c: a * b + c, "min": np.minimum, "max": np.maximum, "rem": np.fmod,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": np.invert,
+    "shl": np.left_shift, "shr": np.right_shift, "mov": np.copy, "cvta": np.copy,
+}  # fmt: skip
+
+
+class Unsupported(NotImplementedError):
+    """The kernel may be sound, but is beyond this emulator."""
+
+
+def _dtype(name):
+    if name == "pred":
+        return np.dtype(bool)
+    if not re.fullmatch(r"[bus](8|16|32|64)|f32", name):
+        raise Unsupported(f"the type {name}")
+    return np.dtype(f"{dict(b='u', s='i').get(name[0], name[0])}{int(name[1:]) // 8}")
+
+
+def _parameters(dump):
+    """Which of the call's buffers each of the kernel's parameters is. The host's code says."""
+    host = re.search(r"define void @\w+_mosaic_gpu\(ptr %0, ptr %1\).*?^}", dump, re.S | re.M)[0]
+    places = {"%1": 0} | dict(re.findall(r"(%\d+) = getelementptr ptr, ptr %1, i32 (\d+)", host))
+    loads = dict(re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host))
+    stored = re.findall(r"store ptr (%\d+)", host)
+    return [int(places[loads[value]]) for value in stored if value in loads]
+
+
+def _parse(dump):
+    """Instructions as (guard, the words of the opcode, operands), and where the labels are."""
+    body = re.sub(r"//.*", "", dump[dump.index(".entry") : dump.index("$L__func_end")])
+    instructions, labels = [], {}
+    for line in map(str.strip, body.splitlines()):
+        if line.endswith(":"):
+            labels[line[:-1]] = len(instructions)
+        elif match := re.fullmatch(r"(?:@(\S+)\s+)?([a-z][\w.:]*)\s*(.*);", line):
+            instructions.append((match[1], match[2].split("."), _OPERAND.findall(match[3])))
+    return instructions, labels
+
+
+def run(dump, programs, buffers):
+    """Launches a kernel on its operands and results: flat uint8 arrays, of which two may be one."""
+    instructions, labels = _parse(dump)
+    parameters = [buffers[i] for i in _parameters(dump)]
+    for number in reversed(range(programs)):  # the interpreter takes them in the other order
+        program, counter = _Program(number, parameters), 0
+        while instructions[counter][1] != ["ret"]:
+            guard, opcode, operands = instructions[counter]
+            counter += 1
+            if guard is not None:
+                taken = program.get(guard, "pred")
+                if taken.any() != taken.all():
+                    raise Unsupported(f"threads that part at {opcode} {operands}")
+                if not taken[0]:
+                    continue
+            if opcode[0] == "bra":
+                counter = labels[operands[0]]
+            else:
+                with np.errstate(all="ignore"):
+                    program.execute(opcode, operands)
+
+
+class _Program:
+    def __init__(self, number, parameters):
+        self.buffers = [np.full(1024, 0xA5, np.uint8), *parameters]  # shared memory comes first
+        self.registers = {"%tid.x": _THREAD, "%ctaid.x": np.full(THREADS, number)}
+        self.accesses = []  # since the last barrier
+
+    def get(self, operand, kind):
+        dtype = _dtype(kind)
+        if operand[0] == "!":
+            return ~self.get(operand[1:], kind)
+        if operand[0] == "%":
+            bits = self.registers.get(operand)
+            if bits is None:  # the compiler may copy an undefined value that it never uses
+                bits = np.full(THREADS, 0x5A5A5A5A5A5A5A5A)
+        elif operand.startswith("__dynamic_shmem"):
+            bits = np.zeros(THREADS, np.int64)
+        else:
+            bits = np.full(THREADS, int(operand.replace("0f", "0x"), 0) % 2**64, np.uint64)
+        return bits.astype(np.uint32).view(dtype) if kind == "f32" else bits.astype(dtype)
+
+    def set(self, register, value):
+        self.registers[register] = value.view(np.uint32) if value.dtype == np.float32 else value
+
+    def execute(self, opcode, operands):
+        (name, *options), kind = opcode, opcode[-1]
+        if name == "bar":
+            self.accesses = []
+        elif name == "ld" and options[0].startswith("param"):
+            number = int(operands[1].rstrip("]").rsplit("_")[-1]) + 1
+            self.set(operands[0], np.full(THREADS, number << _SPACE))
+        elif name in ("ld", "st"):
+            self.transfer(name == "st", kind, *(operands if name == "st" else operands[::-1]))
+        else:
+            self.set(operands[0], self.compute(name, options, operands[1:]))
+
+    def compute(self, name, options, operands):
+        kind = options[-1]
+        if name == "selp":
+            either = (self.get(operand, kind) for operand in operands[:2])
+            return np.where(self.get(operands[2], "pred"), *either)
+        if name == "setp" and options[0] in _COMPARISONS:
+            holds = _COMPARISONS[options[0]](*(self.get(each, kind) for each in operands[:2]))
+            if len(operands) == 2:
+                return holds
+            return _ARITHMETIC[options[1]](holds, self.get(operands[2], "pred"))
+        if name == "shfl" and options[1] == "bfly":
+            return self.get(operands[0], kind)[_THREAD ^ int(operands[1])]
+        if name == "cvt" and options == ["f32", "bf16"]:
+            return self.get(operands[0], "u16").astype(np.uint32) << 16
+        if name == "cvt" and len(options) == 2 and "f32" not in options:
+            return self.get(operands[0], kind).astype(_dtype(options[0]))
+        if name not in _ARITHMETIC or any("{" in operand for operand in operands):
+            raise Unsupported(f"{name} {options} {operands}")
+        if options[0] not in ("wide", "hi"):
+            return _ARITHMETIC[name](*(self.get(operand, kind) for operand in operands))
+        bits = int(kind[1:])
+        wide = f"{kind[0]}{2 * bits}"
+        factors = (self.get(operand, kind).astype(_dtype(wide)) for operand in operands[:2])
+        result = _ARITHMETIC[name](*factors, *(self.get(each, wide) for each in operands[2:]))
+        return result >> bits if options[0] == "hi" else result
+
+    def transfer(self, is_store, kind, place, registers):
+        base, _, offset = place.strip("[]").partition("+")
+        address = self.get(base, "s64") + int(offset or 0)
+        registers, dtype = re.findall(r"[^{},\s]+", registers), _dtype(kind)
+        size, number = len(registers) * dtype.itemsize, int(address[0]) >> _SPACE
+        assert 0 <= number < len(self.buffers), f"{place} is out of bounds"
+        buffer, start = self.buffers[number], address - (number << _SPACE)
+        assert start.min() >= 0 and start.max() + size <= len(buffer), f"{place} is out of bounds"
+        assert not (start % size).any(), f"{place} is misaligned"
+        self.check_order(id(buffer), start, size, is_store)
+        cells = start[:, None] + np.arange(size)
+        if is_store:
+            values = np.stack([self.get(each, kind) for each in registers], 1).view(np.uint8)
+            buffer[cells] = values
+            assert (buffer[cells] == values).all(), f"threads race to store at {place}"
+        else:
+            for register, column in zip(registers, buffer[cells].view(dtype).T, strict=True):
+                self.set(register, column.copy())
+
+    def check_order(self, buffer, start, size, is_store):
+        """Between barriers, no thread may touch what another writes."""
+        for other, other_start, other_size, other_is_store in self.accesses:
+            if other == buffer and (is_store or other_is_store):
+                gap = start[:, None] - other_start[None]
+                meet = (gap < other_size) & (-gap < size) & ~np.eye(THREADS, dtype=bool)
+                assert not meet.any(), "threads race: an access and a store have no barrier between"
+        self.accesses.append((buffer, start, size, is_store))
