@@ -80,6 +80,8 @@ class Blank:
             self._tensors[name] = values.astype(np.float32)
         return self._tensors[name].copy()
 
+    stored = tensor
+
     def save(self, trained: dict[int, Any], folder: Path) -> None:
         """Undoes what reading did: matrices that were joined, and rows that were reordered."""
         for i, recipe in self._recipes.items():
