@@ -131,6 +131,8 @@ class Constraint:
         table: int32 [S, C]: the next state, FORBIDDEN or ENDED.
         runs: int32 [S, LONGEST_RUN]: the tokens that each state dictates, then -1.
         forces: whether every dictated token is the only one allowed, so that a graft is certain.
+
+    Where requests are admitted one by one, `table` and `runs` have a first axis B too.
     """
 
     states: jax.Array
@@ -152,7 +154,7 @@ class Constraint:
 
     def allowed(self, states: jax.Array) -> jax.Array:
         """bool [B, R, V]: the tokens that may follow `states` [B, R]; none after a dead one."""
-        kinds = (self.table[states.clip(0)] != FORBIDDEN) & (states >= 0)[..., None]
+        kinds = (self.table[self._at(states)] != FORBIDDEN) & (states >= 0)[..., None]
         return jax.vmap(lambda kinds, classes: kinds.at[:, classes].get(mode="clip"))(
             kinds, self.classes
         )
@@ -164,11 +166,17 @@ class Constraint:
 
     def run(self, states: jax.Array) -> jax.Array:
         """int32 [B, R, LONGEST_RUN]: the tokens that `states` [B, R] dictate, then -1."""
-        return jnp.where((states >= 0)[..., None], self.runs[states.clip(0)], -1)
+        return jnp.where((states >= 0)[..., None], self.runs[self._at(states)], -1)
 
     def _after(self, states: jax.Array, kinds: jax.Array) -> jax.Array:
-        alive = within(states, len(self.table)) & (kinds >= 0)
-        return jnp.where(alive, self.table[states.clip(0), kinds.clip(0)], FORBIDDEN)
+        alive = within(states, self.table.shape[-2]) & (kinds >= 0)
+        return jnp.where(alive, self.table[*self._at(states), kinds.clip(0)], FORBIDDEN)
+
+    def _at(self, states: jax.Array) -> tuple[jax.Array, ...]:
+        """The index of `states` [B, ...] in `table` and `runs`."""
+        if self.table.ndim == 2:
+            return (states.clip(0),)
+        return jax.lax.broadcasted_iota(jnp.int32, states.shape, 0), states.clip(0)
 
 
 def bind(

@@ -11,7 +11,7 @@ from specjax import _requests, _targets
 from specjax._automaton import bind
 from specjax._logprobs import read_logprobs
 from specjax._mesh import per_shard
-from specjax._pace import Cost, cost_table
+from specjax._pace import Cost
 from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
 from specjax._requests import Requests
@@ -20,7 +20,7 @@ from specjax._rules import Rule, read_rule
 from specjax._sampling.noise import read_noise
 from specjax._sampling.options import Sampling
 from specjax._sampling.processors import read_bitmask
-from specjax._start import Choices, start
+from specjax._start import Choices, read_costs, start
 from specjax._state import Result, State
 from specjax._stops import read_stops
 from specjax.ops._checks import is_traced
@@ -82,12 +82,10 @@ def init(
     vocab_size = _targets.vocab_size(target)
     prompts, lengths = _requests.read_prompts(prompts, prompt_lengths, vocab_size)
     batch = len(prompts)
-    if eos_token_ids is None:
-        eos_token_ids = getattr(target, "eos_token_ids", None)
     requests = Requests(
         lengths,
         _requests.read_budgets(max_new_tokens, batch),
-        _requests.read_eos(() if eos_token_ids is None else eos_token_ids, vocab_size),
+        _requests.read_eos(eos_token_ids, target, vocab_size),
         None if stop_sequences is None else read_stops(stop_sequences, batch, vocab_size),
     )
     context = _targets.limit(target, "max_context")
@@ -100,14 +98,11 @@ def init(
         processed_logprobs,
         graft,
     )
-    adaptive = adaptive and choices.rule._adapts
-    if cost is not None and not adaptive:
-        raise ValueError("cost only guides the tree's size, which adaptive=False or the rule fixes")
+    costs = read_costs(target, choices.rule, adaptive, cost)
     if bitmask is not None:
         bitmask = read_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
 
     text = _requests.padded_to(prompts, held)
-    costs = cost_table(cost, target) if adaptive else None
     state = start(
         target, drafter, text, requests, choices, memory, costs, vocab_size, implementation
     )

@@ -6,22 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from specjax import _pages
 from specjax._ballot import Ballot
 from specjax._emit import emit
 from specjax._mesh import per_shard
 from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
-from specjax._targets import chain, forward, forward_at, limit, logits_at
-
-_WIDEST_CHUNK = 128
-_NARROWEST_CHUNK = 16
-_CHUNK_ROWS = 512  # over the batch, which bounds the memory of a chunk's logits
-
-
-def chunk_width(target: Target, batch: int, capacity: int) -> int:
-    width = max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
-    return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
+from specjax._targets import chain, chunk_width, forward, forward_at, logits_at
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -29,11 +21,12 @@ def chunk_width(target: Target, batch: int, capacity: int) -> int:
 def prefill(
     target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
 ) -> State:
-    return jax.lax.while_loop(
+    state = jax.lax.while_loop(
         lambda state: (_unread(state) > 0).any(),
         functools.partial(_run_chunk, target, drafter, bitmask),
         state,
     )
+    return _pages.give_back(target, state)
 
 
 def _unread(state: State) -> jax.Array:
@@ -43,7 +36,8 @@ def _unread(state: State) -> jax.Array:
 def _run_chunk(
     target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
 ) -> State:
-    width, start, unread = chunk_width(target, *state.text.shape), state.committed, _unread(state)
+    state, unread = _pages.seat(target, state, _unread(state))
+    width, start = chunk_width(target, *state.text.shape), state.committed
     count = unread.clip(max=width)
     block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1

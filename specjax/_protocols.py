@@ -97,6 +97,11 @@ class Target(Protocol):
     - `chains_only`: no node has a sibling.
     - `skips_padding`: a pass costs what its valid nodes cost, so one shape serves every tree size.
     - `cost`: a `Cost` to assume where the caller gives none.
+
+    A target whose requests share a pool of pages has a method `reserve(cache, slots)`. It gives
+    each request the pages for its first `slots` [B] slots and no others, and returns the cache and
+    bool [B]: whether it could. Shrinking comes first and never fails, and a request that is refused
+    keeps what it had.
     """
 
     def init_cache(self, batch: int, slots: int) -> Any:
@@ -208,6 +213,9 @@ class Drafter(Protocol):
     It may also state `depth`, the most drafts on one path; `reads_prompt_logits = False`, which
     spares the target most of the prompt's logits; and `taps`, the hidden states that it wants to be
     shown (see `Block`). If its state has a `memory` attribute, that becomes `result.memory`.
+
+    When a row is reused, its part of the state goes back to what `init` gives. A drafter that knows
+    a cheaper way has a method `reset(state, rows)`, which returns the state; `rows` is bool [B].
     """
 
     @property

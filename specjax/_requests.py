@@ -20,7 +20,8 @@ class Requests:
 
     prompt_lengths: jax.Array  # int32 [B]
     budgets: jax.Array  # int32 [B]
-    eos_token_ids: jax.Array = on_mesh(shared_at_rank=1)  # int32 [E], padded with -1
+    # int32 [E], or [B, E] where requests are admitted; padded with -1
+    eos_token_ids: jax.Array = on_mesh(shared_at_rank=1)
     stop_sequences: jax.Array | None  # int32 [B, S, L], padded with -1
 
 
@@ -64,8 +65,13 @@ def read_budgets(max_new_tokens: Any, batch: int) -> Any:
     return numpy_for(budgets).broadcast_to(budgets, batch)
 
 
-def read_eos(eos_token_ids: Any, vocab_size: int) -> Any:
-    if isinstance(eos_token_ids, set | frozenset):
+def read_eos(eos_token_ids: Any, target: Any, vocab_size: int) -> Any:
+    """int32 [E], padded with -1. None means the target's, if it states any."""
+    if eos_token_ids is None:
+        eos_token_ids = getattr(target, "eos_token_ids", None)
+    if eos_token_ids is None:
+        eos_token_ids = ()
+    elif isinstance(eos_token_ids, set | frozenset):
         eos_token_ids = sorted(eos_token_ids)
     elif isinstance(eos_token_ids, int | np.integer):
         eos_token_ids = [eos_token_ids]

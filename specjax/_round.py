@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax import _screen
+from specjax import _pages, _screen
 from specjax._ballot import Ballot
 from specjax._emit import settle
 from specjax._graft import SPARE_NODES, graft
@@ -16,7 +16,7 @@ from specjax._pace import tree_sizes
 from specjax._proposals import checked, tapped
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._sampling.processors import read_bitmask
-from specjax._state import Info, State
+from specjax._state import Info, State, check_drafter
 from specjax._targets import forward, logits_at
 
 _NO_TREE: Any = None  # until `verify` puts the whole tree in the info of a prefix
@@ -24,7 +24,7 @@ _NO_TREE: Any = None  # until `verify` puts the whole tree in the info of a pref
 
 @per_shard()
 def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Info]:
-    """One round, in which each running request emits at least one token.
+    """One round, in which each running request emits at least one token, unless it waits for pages.
 
     Compile it with `jax.jit(specjax.step, donate_argnums=2)`, which updates the cache in place.
     """
@@ -59,7 +59,7 @@ def verify(
         bitmask: int32 [B, N, ceil(V / 32)], the tokens allowed after each node, as XGrammar lays
             them out: token t is bit `t % 32` of word `t // 32`.
     """
-    _check_drafter(drafter, state)
+    check_drafter(drafter, state)
     proposal = checked(proposal, len(state.status), state.vocab_size)
     batch, nodes = proposal.tokens.shape
     if not 1 <= nodes <= state.nodes:
@@ -84,6 +84,7 @@ def _run_tree(
     bitmask: jax.Array | None = None,
 ) -> tuple[State, Info]:
     """Runs a screened tree: all of it, or the prefix that `size` picks among `tree_sizes`."""
+    state, tree = _pages.fit(target, state, tree)
 
     def run(nodes: int, state: State) -> tuple[State, Info]:
         probs, mask = jax.tree.map(lambda field: field[:, :nodes], (proposal.probs, bitmask))
@@ -94,6 +95,7 @@ def _run_tree(
         state, info = run(nodes, state)
     else:
         state, info = _switch(size, tree_sizes(target, nodes), run, state)
+    state = _pages.give_back(target, state)
     return state, dataclasses.replace(info, tree=_screen.of_block(tree, proposal))
 
 
@@ -121,13 +123,8 @@ def _run(
     return state, Info(tokens, count, path, _NO_TREE, logits, verdict.own_token)
 
 
-def _check_drafter(drafter: Drafter | None, state: State) -> None:
-    if (name := type(drafter).__name__) != state.drafter_name:
-        raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
-
-
 def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
-    _check_drafter(drafter, state)
+    check_drafter(drafter, state)
     state, proposal = _ask(drafter, state)
     proposal = agreed(target, proposal)
     if state.grafts:

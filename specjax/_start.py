@@ -14,8 +14,7 @@ from specjax._forcing import TeacherForcing
 from specjax._graft import SPARE_NODES
 from specjax._logprobs import Logprobs
 from specjax._mesh import local_batch, mesh_of, per_shard
-from specjax._pace import Pace
-from specjax._prefill import chunk_width
+from specjax._pace import Cost, Pace, cost_table
 from specjax._proposals import tree_shape
 from specjax._protocols import Drafter, Setup, Target
 from specjax._record import record, static
@@ -66,10 +65,7 @@ def start(
     depth = min(depth + spare, nodes - 1)
     rule = choices.rule._bind(batch, depth, vocab_size)
     batch = local_batch(batch, mesh_of(target, drafter, memory))
-    max_block = max(nodes, chunk_width(target, batch, capacity))
-    setup = Setup(
-        batch, capacity, vocab_size, max_block, implementation, memory, rule._by_probability
-    )
+    setup = setup_for(target, batch, capacity, nodes, vocab_size, rule, implementation, memory)
     choices, costs = dataclasses.replace(choices, rule=rule), costs if nodes > 1 else None
     state = _allocate(target, drafter, setup, text, requests, choices, costs, nodes, depth)
     if memory is not None and getattr(state.draft, "memory", None) is None:
@@ -77,6 +73,30 @@ def start(
             f"memory was given, but the drafter {type(drafter).__name__} keeps none here"
         )
     return state
+
+
+def setup_for(
+    target: Target,
+    batch: int,
+    capacity: int,
+    nodes: int,
+    vocab_size: int,
+    rule: Rule,
+    implementation: Implementation,
+    memory: Any = None,
+) -> Setup:
+    max_block = max(nodes, _targets.chunk_width(target, batch, capacity))
+    isolated = rule._by_probability
+    return Setup(batch, capacity, vocab_size, max_block, implementation, memory, isolated)
+
+
+def read_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) -> Any:
+    """The table that sizes the trees, or None if their size is fixed."""
+    if adaptive and rule._adapts:
+        return cost_table(cost, target)
+    if cost is not None:
+        raise ValueError("cost only guides the tree's size, which adaptive=False or the rule fixes")
+    return None
 
 
 def _reconciled(choices: Choices) -> Choices:
@@ -105,19 +125,17 @@ def _allocate(
     depth: int,
 ) -> State:
     batch, capacity = text.shape
-    in_prompt = jnp.arange(capacity)[None] < requests.prompt_lengths[:, None]
-    invalid = _invalid(jnp.where(in_prompt, text, 0), requests, choices.noise, setup.vocab_size)
-    invalid |= choices.rule._out_of_range(setup.vocab_size)
-    lengths, zeros = jnp.where(invalid, 0, requests.prompt_lengths), jnp.zeros(batch, jnp.int32)
-    k = choices.logprobs
+    text, requests, invalid = begun(text, requests, choices.noise, choices.rule, setup.vocab_size)
+    zeros, k = jnp.zeros(batch, jnp.int32), choices.logprobs
     state = State(
         status=zeros + int(Status.RUNNING),
-        text=jnp.where(in_prompt & ~invalid[:, None], text, -1),
-        lengths=lengths,
+        text=text,
+        lengths=requests.prompt_lengths,
         cache=target.init_cache(batch, capacity + setup.max_block),
         draft=None if drafter is None else drafter.init(setup),
         committed=zeros,
-        requests=dataclasses.replace(requests, prompt_lengths=lengths),
+        resident=jnp.zeros(batch, bool) if _targets.is_paged(target) else None,
+        requests=requests,
         noise=choices.noise,
         constraint=choices.constraint,
         rule=choices.rule,
@@ -140,6 +158,18 @@ def _allocate(
     return jax.tree.map(jnp.copy, end(state, {Status.INVALID_INPUT: invalid}))
 
 
+def begun(
+    text: jax.Array, requests: Requests, noise: Noise | None, rule: Rule, vocab_size: int
+) -> tuple[jax.Array, Requests, jax.Array]:
+    """The prompts alone, and bool [B]: the invalid requests, which are left with none."""
+    in_prompt = jnp.arange(text.shape[1])[None] < requests.prompt_lengths[:, None]
+    invalid = _invalid(jnp.where(in_prompt, text, 0), requests, noise, vocab_size)
+    invalid |= rule._out_of_range(vocab_size)
+    lengths = jnp.where(invalid, 0, requests.prompt_lengths)
+    text = jnp.where(in_prompt & ~invalid[:, None], text, -1)
+    return text, dataclasses.replace(requests, prompt_lengths=lengths), invalid
+
+
 def _invalid(
     prompts: jax.Array, requests: Requests, noise: Noise | None, vocab_size: int
 ) -> jax.Array:
@@ -148,7 +178,7 @@ def _invalid(
         ~within(prompts, vocab_size).all(1)
         | ~within(requests.prompt_lengths - 1, prompts.shape[1])
         | (requests.budgets < 0)
-        | (requests.eos_token_ids >= vocab_size).any()
+        | (requests.eos_token_ids >= vocab_size).any(-1)
     )
     if requests.stop_sequences is not None:
         invalid |= _stops.out_of_range(requests.stop_sequences, vocab_size)

@@ -104,6 +104,7 @@ class State:
     cache: Any = on_mesh(per_device=True)
     draft: Any = on_mesh(per_device=True)
     committed: jax.Array
+    resident: jax.Array | None  # bool [B], for a paged target: whether its pages hold those slots
     requests: Requests
     noise: Noise | None  # with the sampling options; None if there are none
     constraint: Constraint | None
@@ -137,7 +138,7 @@ class State:
         if (mesh := mesh_of(self)) is not None:
             unread: Any = dict.fromkeys(("cache", "draft", "pace", "noise", "constraint", "rule"))
             result = gathered(dataclasses.replace(self, **unread), mesh).result()
-            return dataclasses.replace(result, memory=_copied(getattr(self.draft, "memory", None)))
+            return dataclasses.replace(result, memory=copied(getattr(self.draft, "memory", None)))
         budgets = self.requests.budgets
         # On the host, a new width compiles nothing.
         traced = is_traced(self)
@@ -162,7 +163,7 @@ class State:
             )
 
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
-        copies, memory = _copied((counts, getattr(self.draft, "memory", None)))
+        copies, memory = copied((counts, getattr(self.draft, "memory", None)))
         tokens, drafted = output(self.text, -1), output(self.drafted, False)
         result = Result(tokens, jax.device_put(end - first), *(*copies, drafted, memory))
         if self.own_text is not None:
@@ -178,8 +179,13 @@ class State:
 
 
 @jax.jit
-def _copied(arrays: Any) -> Any:
+def copied(arrays: Any) -> Any:
     return jax.tree.map(jnp.copy, arrays)
+
+
+def check_drafter(drafter: Any, state: State) -> None:
+    if (name := type(drafter).__name__) != state.drafter_name:
+        raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
 
 
 def finish(state: State, which: Any, status: Status = Status.CANCELLED) -> State:

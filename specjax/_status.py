@@ -28,6 +28,10 @@ class Status(enum.IntEnum):
     """Its constraint allowed no token."""
     NO_PATH = 9
     """A forced acceptance length met a tree that was not so deep."""
+    OUT_OF_PAGES = 10
+    """It needs more pages than the target's whole pool has."""
+    EMPTY = 11
+    """The row holds no request."""
 
 
 _REMEDIES = {
@@ -36,14 +40,20 @@ _REMEDIES = {
     Status.INVALID_INPUT: "call once outside `jit` to see which value is out of range",
     Status.DEAD_END: "the constraint, with any bias and `min_new_tokens`, allowed no token",
     Status.NO_PATH: "lower the forced length, or use a drafter that always drafts so deep",
+    Status.OUT_OF_PAGES: "it alone needs more than the target's whole pool; give it more pages",
 }
+
+
+def fault(status: Status) -> str | None:
+    """What went wrong and what to do, or None for an ordinary end."""
+    return f"{status.name} ({_REMEDIES[status]})" if status in _REMEDIES else None
 
 
 def raise_for_status(status: ArrayLike) -> None:
     faults = [
-        f"{fault.name} in rows {rows} ({remedy})"
-        for fault, remedy in _REMEDIES.items()
-        if (rows := np.flatnonzero(np.asarray(status) == fault).tolist())
+        f"{kind.name} in rows {rows} ({remedy})"
+        for kind, remedy in _REMEDIES.items()
+        if (rows := np.flatnonzero(np.asarray(status) == kind).tolist())
     ]
     if faults:
         raise RuntimeError("; ".join(faults))

@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from specjax._protocols import Block, Output, Target
-from specjax.ops._checks import INT32, static_int
+from specjax.ops._checks import INT32, Arguments, static_int
+
+_WIDEST_CHUNK = 128
+_NARROWEST_CHUNK = 16
+_CHUNK_ROWS = 512  # over the batch, which bounds the memory of a chunk's logits
 
 
 def check_pytree(
@@ -45,6 +49,26 @@ def limit(target: Target, name: str) -> int:
     """`max_context` or `max_block`; for a target that states none, the largest int32."""
     stated = getattr(target, name, None)
     return INT32.max if stated is None else static_int(f"the target's {name}", stated, 1)
+
+
+def chunk_width(target: Target, batch: int, capacity: int) -> int:
+    """How many tokens of each prompt one pass reads."""
+    width = max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
+    return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
+
+
+def is_paged(target: Target) -> bool:
+    return getattr(target, "reserve", None) is not None
+
+
+def reserve(target: Any, cache: Any, slots: jax.Array) -> tuple[Any, jax.Array]:
+    """`target.reserve`, with its result checked. Without pages, every slot is there already."""
+    if not is_paged(target):
+        return cache, jnp.ones(slots.shape, bool)
+    result = target.reserve(cache, slots)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError("a target's reserve must return (cache, granted)")
+    return result[0], Arguments(B=len(slots)).flags("reserve's granted", result[1], "B")
 
 
 def vocab_size(target: Target) -> int:

@@ -20,7 +20,7 @@ def process(
 ) -> jax.Array:
     """For float32 `logits` [B, R, V] that follow `text` [B, C] and then `drafts` [B, R, T].
 
-    `text`, `drafts` and `eos_token_ids` are padded with -1.
+    `text`, `drafts` and `eos_token_ids` ([E] or [B, E]) are padded with -1.
     """
     if sampling.logit_bias is not None:
         logits = logits + sampling.logit_bias[:, None]
@@ -41,7 +41,7 @@ def process(
 
     emitted = (output >= 0).sum(-1)[:, None] + (drafts >= 0).sum(-1)
     too_early = emitted < sampling.min_new_tokens[:, None]
-    banned = jnp.where(too_early[..., None], eos_token_ids[None, None], -1)
+    banned = jnp.where(too_early[..., None], jnp.atleast_2d(eos_token_ids)[:, None], -1)
     return _at(logits, banned).set(-jnp.inf, mode="drop", wrap_negative_indices=False)
 
 

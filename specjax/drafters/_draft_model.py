@@ -74,12 +74,21 @@ class DraftModel:
         logits = jnp.zeros((setup.batch, min(vocab_size, setup.vocab_size)), jnp.float32)
         return _State(cache, logits, vocab_size, setup.vocab_size, setup.implementation)
 
+    def reset(self, state: _State, rows: jax.Array) -> _State:
+        """The cache may stay: a row's next block starts at 0."""
+        return dataclasses.replace(state, logits=jnp.where(rows[:, None], 0, state.logits))
+
     def observe(self, state: _State, seen: Pass) -> _State:
         """Commits what the target did, and runs the new pending token in the same pass."""
         last = _targets.limit(self.model, "max_context") - 1
         end = (seen.block.start + seen.count).clip(max=last)
         needed = seen.path.shape[1] + 1
         width = min(needed, _targets.limit(self.model, "max_block"))
+        # A paged model that is refused drafts badly, which costs only time.
+        cache, _ = _targets.reserve(
+            self.model, state.cache, jnp.where(end > 0, end + self.nodes, 0)
+        )
+        state = dataclasses.replace(state, cache=cache)
 
         def feed(chunk: jax.Array, state: _State) -> _State:
             first = seen.block.start + chunk.astype(jnp.int32) * width

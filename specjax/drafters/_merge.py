@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from specjax import _proposals, ops
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup
-from specjax._record import record, static
+from specjax._record import record
+from specjax._reset import reset
 from specjax.ops._checks import MAX_NODES, static_int
-from specjax.ops._dispatch import Implementation
 from specjax.ops._indexing import first_true, take, within
 
 _EACH_STEP = 0.7  # the chance of each further draft, from a drafter that states none
@@ -19,8 +19,7 @@ _EACH_STEP = 0.7  # the chance of each further draft, from a drafter that states
 @record
 class _State:
     parts: tuple[Any, ...]
-    vocab_size: int = static()
-    implementation: Implementation = static()
+    setup: Setup  # with no memory
 
     @property
     def memory(self) -> tuple[Any, ...] | None:
@@ -76,7 +75,11 @@ class Merge:
             drafter.init(dataclasses.replace(setup, memory=memory))
             for drafter, memory in zip(self.drafters, memories, strict=True)
         )
-        return _State(parts, setup.vocab_size, setup.implementation)
+        return _State(parts, dataclasses.replace(setup, memory=None))
+
+    def reset(self, state: _State, rows: jax.Array) -> _State:
+        pairs = zip(self.drafters, state.parts, strict=True)
+        return _State(tuple(reset(d, part, rows, state.setup) for d, part in pairs), state.setup)
 
     def observe(self, state: _State, seen: Pass) -> _State:
         pairs = zip(self.drafters, state.parts, strict=True)
@@ -91,12 +94,14 @@ class Merge:
         parts, size = [], 1
         for drafter, part in zip(self.drafters, state.parts, strict=True):
             part, proposal = drafter.propose(part, context)
-            proposal = _proposals.checked(proposal, len(root), state.vocab_size, drafter.nodes)
+            proposal = _proposals.checked(
+                proposal, len(root), state.setup.vocab_size, drafter.nodes
+            )
             parts.append(part)
             pieces.append(_drafts(proposal, size - 1, state))
             size += drafter.nodes - 1
         tokens, parents, valid, chances = (jnp.concatenate(x, 1) for x in zip(*pieces, strict=True))
-        tree = ops.build_tree(parents, valid, implementation=state.implementation)
+        tree = ops.build_tree(parents, valid, implementation=state.setup.implementation)
         return dataclasses.replace(state, parts=tuple(parts)), _best(
             tokens, tree, chances, self.nodes
         )
@@ -113,8 +118,8 @@ def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
 
 def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, ...]:
     """The tokens, parents, validity and chances of all but the root, renumbered by `offset`."""
-    valid = (proposal.valid & within(proposal.tokens, state.vocab_size)).at[:, 0].set(True)
-    tree = ops.build_tree(proposal.parents, valid, implementation=state.implementation)
+    valid = (proposal.valid & within(proposal.tokens, state.setup.vocab_size)).at[:, 0].set(True)
+    tree = ops.build_tree(proposal.parents, valid, implementation=state.setup.implementation)
     chances = _proposals.chances_or_shares(proposal.chances, tree.depths, tree.valid)
     if proposal.chances is None:
         chances *= _EACH_STEP ** tree.depths.astype(jnp.float32)
