@@ -10,6 +10,7 @@ from specjax._cli import _terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MAX_NODES = 1024
+_MAX_ROWS = 4096
 _MAX_INT32 = 2**31 - 1
 
 
@@ -31,10 +32,28 @@ def parser() -> argparse.ArgumentParser:
         )
         return sub
 
-    generate = command("generate", "Answer a prompt.")
-    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    generate = command("generate", "Answer a prompt, or a file of them.")
+    source = generate.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "prompt", metavar="PROMPT", nargs="?", help="the text, or - for standard input"
+    )
+    source.add_argument(
+        "--prompts", metavar="FILE", type=Path, help='JSON lines, each with a "prompt"'
+    )
+    generate.add_argument(
+        "--output", metavar="FILE", type=Path, help="where their answers go; run again to resume"
+    )
+    generate.add_argument(
+        "--rows", metavar="N", type=_integer(1, _MAX_ROWS), help="prompts at once (default: 8)"
+    )
+    generate.add_argument(
+        "--pages",
+        metavar="N",
+        type=_integer(1, _MAX_INT32),
+        help="share a cache of N pages of 16 tokens (default: room for the longest in every row)",
+    )
     _add_decoding(generate, default_budget=256, least_budget=0)
-    _add_sampling(generate, default_seed="a new one, which is printed")
+    _add_sampling(generate, default_seed="a new one, which is printed; 0 with --prompts")
     generate.add_argument(
         "--stop",
         metavar="TEXT",
@@ -95,23 +114,23 @@ def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
     sub.add_argument(
         "--temperature",
         metavar="T",
-        type=_number("a finite number from 0 up", lambda value: 0 <= value < math.inf),
+        type=LINE_OPTIONS["temperature"],
         default=0.0,
         help="sample at this temperature (default: 0, which is greedy)",
     )
     sub.add_argument(
-        "--top-k", metavar="K", type=_integer(0, _MAX_INT32), help="sample from the K likeliest"
+        "--top-k", metavar="K", type=LINE_OPTIONS["top_k"], help="sample from the K likeliest"
     )
     sub.add_argument(
         "--top-p",
         metavar="P",
-        type=_number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
+        type=LINE_OPTIONS["top_p"],
         help="sample from the fewest likeliest whose probability reaches P",
     )
     sub.add_argument(
         "--seed",
         metavar="N",
-        type=_integer(0, _MAX_INT32),
+        type=LINE_OPTIONS["seed"],
         help=f"the same seed gives the same text (default: {default_seed})",
     )
 
@@ -132,3 +151,13 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+# The flags that a line of a prompts file may set for itself.
+LINE_OPTIONS: dict[str, Callable[[str], float]] = {
+    "max_new_tokens": _integer(0, _MAX_INT32),
+    "temperature": _number("a finite number from 0 up", lambda value: 0 <= value < math.inf),
+    "top_k": _integer(0, _MAX_INT32),
+    "top_p": _number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
+    "seed": _integer(0, _MAX_INT32),
+}

@@ -12,7 +12,7 @@ def load(arguments: argparse.Namespace) -> Any:
     """The automaton, or None if the output is free."""
     if arguments.regex is None and arguments.json_schema is None:
         return None
-    schema = None if arguments.json_schema is None else _read_schema(arguments.json_schema)
+    schema = None if arguments.json_schema is None else read_schema(arguments.json_schema)
 
     from specjax import constraints
 
@@ -25,7 +25,7 @@ def load(arguments: argparse.Namespace) -> Any:
         raise ValueError(f"{arguments.json_schema or '--regex'}: {error}") from error
 
 
-def _read_schema(path: Path) -> dict[str, Any]:
+def read_schema(path: Path) -> dict[str, Any]:
     try:
         schema = json.loads(_prompts.read_text(path))
     except json.JSONDecodeError as error:

@@ -11,7 +11,7 @@ import numpy as np
 
 import specjax
 from specjax import _pace
-from specjax._cli import _cache, _terminal
+from specjax._cli import _cache, _inputs, _terminal
 from specjax.ops import _cpu, _native
 
 _VERSION = 1
@@ -19,10 +19,9 @@ _VERSION = 1
 
 def setup(model: str, target: Any) -> dict[str, Any]:
     """What the time of a pass depends on."""
-    folder = Path(os.path.expanduser(model))
     has_affinity = hasattr(os, "sched_getaffinity")
     return {
-        "model": str(folder.resolve()) if folder.is_dir() else model,
+        "model": _inputs.model_name(model),
         "dtype": str(target.dtype),
         "device": jax.devices()[0].device_kind,
         "instruction_set": None if _native.why_missing() else _cpu.instruction_set(),

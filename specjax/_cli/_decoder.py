@@ -31,7 +31,7 @@ class Decoder:
 
     def measure(self, prompt: list[int], seed: int = 0) -> Run:
         """Runs the prompt, then the whole compiled loop, timing each."""
-        with _compilations() as compiled:
+        with compilations() as compiled:
             state, prefill_seconds = self._prefill(prompt, seed)
         if compiled:
             # This starts from the same memory, so the drafter has not seen the prompt before.
@@ -113,7 +113,7 @@ class Decoder:
 
 
 @contextlib.contextmanager
-def _compilations() -> Iterator[list[str]]:
+def compilations() -> Iterator[list[str]]:
     """Collects JAX's reports of tracing, lowering and compiling."""
     events = []
 

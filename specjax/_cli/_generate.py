@@ -5,7 +5,7 @@ import dataclasses
 import random
 import sys
 
-from specjax._cli import _constraint, _inputs, _prompts, _terminal
+from specjax._cli import _batch, _constraint, _inputs, _prompts, _terminal
 from specjax._cli._run import Difference, Run, ratio, speed
 from specjax.text._answer import read_stop_strings
 from specjax.text._tokenizer import Tokenizer
@@ -18,6 +18,12 @@ _ENDINGS = {
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.prompts is not None:
+        _batch.run(arguments)
+        return
+    for flag in ("output", "rows", "pages"):
+        if getattr(arguments, flag) is not None:
+            raise ValueError(f"--{flag} goes with --prompts FILE, not with a single prompt")
     _inputs.check_sampling(arguments)
     if arguments.compare and arguments.drafter == "none":
         raise ValueError("--compare needs a drafter to compare with plain decoding")

@@ -2,9 +2,11 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from specjax._checkpoint import Checkpoint
 from specjax._cli import _terminal
+from specjax.text._chat_template import Message
 from specjax.text._tokenizer import Tokenizer
 
 _BUILT_IN_DRAFTERS = ("recycle", "lookup", "none")
@@ -21,17 +23,25 @@ class PromptEncoder:
         if self._raw and not raw:
             _terminal.note(f"{model} has no chat template, so it will continue the bare text.")
 
-    def __call__(self, text: str) -> list[int]:
-        if self._raw:
-            tokens = self.tokenizer.encode(text)
+    def __call__(self, prompt: str | list[Message]) -> list[int]:
+        if not isinstance(prompt, str):
+            tokens = self.tokenizer.encode_chat(prompt)
+        elif self._raw:
+            tokens = self.tokenizer.encode(prompt)
         else:
-            tokens = self.tokenizer.encode_chat([{"role": "user", "content": text}])
+            tokens = self.tokenizer.encode_chat([{"role": "user", "content": prompt}])
         if isinstance(self._context, int) and len(tokens) >= self._context:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, and the model's context holds"
                 f" {self._context}, answer included"
             )
         return tokens
+
+
+def model_name(model: str) -> str:
+    """The same from any working directory."""
+    folder = Path(os.path.expanduser(model))
+    return str(folder.resolve()) if folder.is_dir() else model
 
 
 def check_drafter(name: str) -> None:

@@ -42,31 +42,40 @@ def read_text(path: Path) -> str:
 def read_prompts(path: Path) -> list[Prompt]:
     """One JSON object a line, with a `prompt` or Spec-Bench's `turns` (the first is used)."""
     prompts = []
-    # Not `splitlines`, which also breaks at separators that a JSON string may hold.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        # Files that were joined have byte order marks in the middle.
-        if line := line.lstrip("\ufeff").strip():
-            try:
-                prompts.append(_prompt(_parse(line), number))
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
-    if not prompts:
-        raise ValueError(f"{path} has no prompts")
+    for number, line in numbered_lines(path):
+        try:
+            record = parse(line)
+            category = "" if record.get("category") is None else str(record["category"]).strip()
+            prompts.append(Prompt(text_of(record), category or "uncategorised", number))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
     return prompts
 
 
-def _parse(line: str) -> dict[str, Any]:
+def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank. There is at least one."""
+    # Not `splitlines`, which also breaks at separators that a JSON string may hold. Files that
+    # were joined have byte order marks in the middle.
+    lines = (line.lstrip("\ufeff").strip() for line in read_text(path).split("\n"))
+    if numbered := [(number, line) for number, line in enumerate(lines, start=1) if line]:
+        return numbered
+    raise ValueError(f"{path} has no prompts")
+
+
+def parse(line: str) -> dict[str, Any]:
     expected = 'expected one object a line, such as {"prompt": "Hello"}'
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON at column {error.colno}; {expected}") from None
+    except RecursionError:
+        raise ValueError(f"nested too deeply; {expected}") from None
     if not isinstance(record, dict):
         raise ValueError(expected)
     return record
 
 
-def _prompt(record: dict[str, Any], line: int) -> Prompt:
+def text_of(record: dict[str, Any]) -> str:
     text, turns = record.get("prompt"), record.get("turns")
     if text is None and isinstance(turns, list) and turns:
         text = turns[0]
@@ -74,6 +83,4 @@ def _prompt(record: dict[str, Any], line: int) -> Prompt:
         raise ValueError('expected a string in "prompt", or a list of strings in "turns"')
     if not text.strip():
         raise ValueError("the prompt is empty")
-    category = record.get("category")
-    name = "" if category is None else str(category).strip()
-    return Prompt(text, name or "uncategorised", line)
+    return text

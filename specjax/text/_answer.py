@@ -38,6 +38,10 @@ class Answer:
         self._held = text[shown:]
         return text[:shown]
 
+    def stops_at(self, token: int) -> bool:
+        self.push(token)
+        return self.stopped
+
     def flush(self) -> str:
         """What is still held when the request ends."""
         held, self._held = self._held, ""

@@ -15,6 +15,16 @@ from specjax._checkpoint import Checkpoint
 Message = Mapping[str, Any]
 
 
+def is_chat(prompt: Any) -> bool:
+    """A template renders a missing key as nothing, so a misspelt one would pass in silence."""
+    if not (isinstance(prompt, list | tuple) and prompt):
+        return False
+    return all(
+        isinstance(m, Mapping) and "role" in m and ("content" in m or "tool_calls" in m)
+        for m in prompt
+    )
+
+
 class ChatTemplate:
     """A template is a stranger's program, so it runs in jinja2's sandbox."""
 

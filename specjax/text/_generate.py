@@ -7,7 +7,7 @@ from specjax._generate import init, refuse_bitmask, run
 from specjax._protocols import Drafter, Target
 from specjax._state import State
 from specjax.text._answer import stops_for_each
-from specjax.text._chat_template import Message
+from specjax.text._chat_template import Message, is_chat
 from specjax.text._generation import Generation
 from specjax.text._tokenizer import Tokenizer
 
@@ -86,16 +86,9 @@ def _is_batch(prompts: Any) -> bool:
 def _encode(tokenizer: Tokenizer, prompt: Any) -> list[int]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt)
-    # A template renders a missing key as nothing, so a misspelt one would pass in silence.
-    if isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt)):
+    if is_chat(prompt):
         return tokenizer.encode_chat(prompt)
     raise TypeError(
         'a prompt must be a string or a list of {"role": ..., "content": ...} messages,'
         f" got {prompt!r:.80}"
     )
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping):
-        return False
-    return "role" in message and ("content" in message or "tool_calls" in message)
