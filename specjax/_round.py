@@ -1,7 +1,7 @@
 """One round of speculative decoding."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -9,17 +9,15 @@ import jax.numpy as jnp
 
 from specjax import _pages, _screen
 from specjax._ballot import Ballot
-from specjax._emit import settle
 from specjax._graft import SPARE_NODES, graft
 from specjax._mesh import agreed, per_shard
 from specjax._pace import tree_sizes
 from specjax._proposals import checked, tapped
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._sampling.processors import read_bitmask
+from specjax._stages import NO_TREE, stages
 from specjax._state import Info, State, check_drafter
 from specjax._targets import forward, logits_at
-
-_NO_TREE: Any = None  # until `verify` puts the whole tree in the info of a prefix
 
 
 @per_shard()
@@ -29,7 +27,7 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
     Compile it with `jax.jit(specjax.step, donate_argnums=2)`, which updates the cache in place.
     """
     state, proposal = _draft(target, drafter, state)
-    state, block, size = _screen.paced(target, state, proposal)
+    state, block, size = stages(state).paced(target, state, proposal)
     return _run_tree(target, drafter, state, proposal, block, size)
 
 
@@ -37,7 +35,7 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
 def propose(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for a tree, and marks as valid the part that is sound and worth running."""
     state, proposal = _draft(target, drafter, state)
-    state, block, _ = _screen.paced(target, state, proposal)
+    state, block, _ = stages(state).paced(target, state, proposal)
     return state, _screen.of_block(block, proposal)
 
 
@@ -69,7 +67,7 @@ def verify(
     if bitmask is not None:
         bitmask = read_bitmask(bitmask, "B N W", state.vocab_size, B=batch, N=nodes)
     proposal, bitmask = _screen.fitted(proposal, target, state, bitmask)
-    block = _screen.screened(state, proposal)
+    block = stages(state).screened(state, proposal)
     size = _screen.smallest_size(target, state, block)
     return _run_tree(target, drafter, state, proposal, block, size, bitmask)
 
@@ -94,7 +92,9 @@ def _run_tree(
     if size is None:
         state, info = run(nodes, state)
     else:
-        state, info = _switch(size, tree_sizes(target, nodes), run, state)
+        branches = [functools.partial(run, held) for held in tree_sizes(target, nodes)]
+        with jax.named_scope("switch"):
+            state, info = stages(state).switch(size, branches, state)
     state = _pages.give_back(target, state)
     return state, dataclasses.replace(info, tree=_screen.of_block(tree, proposal))
 
@@ -112,7 +112,7 @@ def _run(
     with jax.named_scope("target"):
         output, cache = forward(target, state.cache, block)
     ballot = Ballot(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
-    state, verdict = settle(ballot, tree)
+    state, verdict = stages(state).settle(ballot, tree)
     (tokens, count, path), committed = verdict.kept, verdict.committed
     cache = target.commit(cache, block, committed, count)
     seen = Pass(block, output, committed, count, tokens[:, :nodes], state.text, prompt=False)
@@ -120,7 +120,7 @@ def _run(
         draft = None if drafter is None else drafter.observe(state.draft, seen)
     state = dataclasses.replace(state, cache=cache, draft=draft)
     logits = logits_at(output.logits, verdict.last_node)[:, 0].astype(jnp.float32)
-    return state, Info(tokens, count, path, _NO_TREE, logits, verdict.own_token)
+    return state, Info(tokens, count, path, NO_TREE, logits, verdict.own_token)
 
 
 def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
@@ -149,23 +149,4 @@ def _ask(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
 def _graft(state: State, proposal: Proposal) -> Proposal:
     assert state.constraint is not None
     proposal = _screen.widened(proposal, SPARE_NODES)
-    return graft(state.constraint, _screen.screened(state, proposal), proposal.chances)
-
-
-def _switch(
-    chosen: jax.Array,
-    sizes: tuple[int, ...],
-    run: Callable[[int, State], tuple[State, Info]],
-    state: State,
-) -> tuple[State, Info]:
-    """A switch, as loops that run once or not at all: XLA copies a cache around a switch."""
-    tokens = jnp.full((len(state.status), state.max_depth + 1), -1, jnp.int32)
-    logits = jnp.zeros((len(state.status), state.vocab_size), jnp.float32)
-    outcome = state, Info(tokens, tokens[:, 0], tokens, _NO_TREE, logits, tokens[:, 0])
-    for i, size in enumerate(sizes):
-        _, outcome = jax.lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry, size=size: (False, run(size, carry[1][0])),  # type: ignore[misc]
-            (chosen == i, outcome),
-        )
-    return outcome
+    return graft(state.constraint, stages(state).screened(state, proposal), proposal.chances)

@@ -81,11 +81,20 @@ def compile_offline(function, *arguments, donate=()):
 @contextlib.contextmanager
 def pretending():
     """Makes specjax and Mosaic trace what they would on a machine with such a GPU."""
-    from jax.experimental.mosaic.gpu import utils
+    from jax.experimental.mosaic.gpu import FragmentedArray, utils
+
+    select = FragmentedArray.select
+
+    def checked_select(flags, if_true, if_false):
+        # The interpreter cannot show this fault, which makes every later comparison unsigned.
+        result = select(flags, if_true, if_false)
+        assert result.is_signed == if_true.is_signed, "use lanes.where, which keeps the sign"
+        return result
 
     with (
         support.compiling_only(),
         mock.patch.object(utils, "_infer_arch", lambda: _NUMBERS),
+        mock.patch.object(FragmentedArray, "select", checked_select),
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
     ):
         yield

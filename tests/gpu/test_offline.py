@@ -30,6 +30,14 @@ def test_a_kernel_that_spills():
     assert compile_offline(carry_a_row, ints(270 * 128)).kernels[-1].spilled > 0
 
 
+def test_a_select_that_loses_its_sign():
+    def blank_the_odd(_, row, out):
+        out[...] = jnp.where(lanes.load(row) & 1 == 1, -1, lanes.load(row))
+
+    with pytest.raises(AssertionError, match="keeps the sign"):
+        compile_offline(lambda row: launch(blank_the_odd, 1, (row,), (ints(128),)), ints(128))
+
+
 def test_a_step_that_copies_its_cache():
     def write(cache, slots):
         return cache.at[slots].set(1)
