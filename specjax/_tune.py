@@ -29,7 +29,11 @@ def tune(target: Target, *, context: int = 400) -> Cost:
         raise ValueError("a target that takes one node at a time leaves nothing to tune")
     rows = [n for n in (_ROWS if one_shape else _ROWS_COMPILED_ONE_BY_ONE) if n < widest] + [widest]
     start = min(static_int("context", context, 0), positions - widest)
-    cache = jax.jit(lambda target: target.init_cache(1, start + widest))(target)
+    cache, granted = _allocate(target, start + widest)
+    if not granted.all():
+        raise ValueError(
+            f"the target's pool must hold {start + widest} tokens to tune at context={context}"
+        )
 
     # Sizes take turns, so that a slow spell on the machine falls on all of them alike.
     seconds = np.empty((1 + _REPEATS, len(rows)))
@@ -42,6 +46,11 @@ def tune(target: Target, *, context: int = 400) -> Cost:
     # The first turn compiled. More rows never take less time, whatever the noise says.
     typical = np.median(seconds[1:], axis=0)
     return Cost(np.array(rows), np.minimum.accumulate(typical[::-1])[::-1].copy())
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _allocate(target: Target, slots: int) -> tuple[Any, jax.Array]:
+    return _targets.reserve(target, target.init_cache(1, slots), jnp.full(1, slots, jnp.int32))
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=4)

@@ -136,11 +136,15 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
     """Shows the target each id alone, as a request of its own."""
     rows = _WARM_UP_ROWS
     zeros = jnp.zeros(rows, jnp.int32)
+    # A small pool has a page for only some of the rows.
+    cache, seated = _targets.reserve(target, target.init_cache(rows, 1), zeros + 1)
+    seats = jnp.cumsum(seated, dtype=jnp.int32)
+    each = seats[-1].clip(1)
 
     def learn(chunk: jax.Array, carry: tuple[_State, Any]) -> tuple[_State, Any]:
         state, cache = carry
-        ids = chunk * rows + jnp.arange(rows, dtype=jnp.int32)[:, None]
-        block = _targets.chain(ids, zeros, (ids[:, 0] < tokens).astype(jnp.int32))
+        ids = (chunk * each + seats - 1)[:, None]
+        block = _targets.chain(ids, zeros, (seated & (ids[:, 0] < tokens)).astype(jnp.int32))
         output, cache = _targets.forward(target, cache, block)
         nothing = jnp.full_like(ids, -1)
         cache = target.commit(cache, block, nothing, zeros)
@@ -148,8 +152,8 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
             state, Pass(block, output, nothing, zeros, nothing, ids, True)
         ), cache
 
-    start = drafter.init(setup), target.init_cache(rows, 1)
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // rows)), learn, start)[0].tables
+    start = drafter.init(setup), cache
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // each)), learn, start)[0].tables
 
 
 def windows_of(block: Block, text: jax.Array) -> jax.Array:
