@@ -84,9 +84,8 @@ def rounds(names: list[str], model: str | None, tiny: bool) -> bool:
     # A model that drafts for itself is accepted deep into a tree, whatever its weights.
     itself = drafters.DraftModel(targets["xla"], width=2, depth=2 if tiny else 4, nodes=nodes)
     setups = {
-        "Recycle, greedy": (drafters.Recycle(nodes=nodes), {}),
         "the model itself, greedy": (itself, {}),
-        "the model itself, sampled": (itself, sampled),
+        "Recycle, sampled": (drafters.Recycle(nodes=nodes), sampled),
     }
     print(f"{model or 'A seeded random Llama'} in float32: {batch} requests, {budget} new tokens.")
     print("A round's time is the generation's, prompt included, over its rounds.\n")

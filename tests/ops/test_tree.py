@@ -77,7 +77,10 @@ def test_any_mask_gives_the_naive_parents(implementation):
 
 
 @cases.on_all
-def test_the_longest_chain_and_back(implementation):
+def test_the_longest_chain_and_back(implementation, pytestconfig):
+    if implementation == "pallas" and pytestconfig.getoption("pallas") == "ptx":
+        pytest.skip("half a million steps up the chain are too many to emulate")
+
     def there_and_back(parents):
         tree = ops.build_tree(parents, implementation=implementation)
         return tree.depths, ops.parents_from_mask(tree.visible, implementation=implementation)
