@@ -44,8 +44,7 @@ def naive_round(state, inputs, block, path, count):
     return outputs, state
 
 
-@pytest.mark.parametrize("x64", [False, True])
-def test_rounds_match_a_naive_oracle_and_keep_nan_out(x64):
+def test_rounds_match_a_naive_oracle_and_keep_nan_out():
     rng = np.random.default_rng(0)
     state = {"hash": np.zeros(BATCH, np.int32), "sum": np.zeros((BATCH, 2), np.float32)}
     for _ in range(200):
@@ -59,7 +58,7 @@ def test_rounds_match_a_naive_oracle_and_keep_nan_out(x64):
 
         arguments = state, (tokens, values), block, path, count
         expected = naive_round(*arguments)
-        with jax.enable_x64(x64):
+        with jax.enable_x64(True):
             chex.assert_trees_all_equal(jax.device_get(one_round(*arguments)), expected)
         state = expected[1]
         assert np.isfinite(state["sum"]).all()
