@@ -108,7 +108,10 @@ class Target(Protocol):
         """A cache of any form. `start + T <= slots` holds in every call."""
 
     def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
-        """Runs the block. Where `start` is 0, whatever the row held is to be ignored."""
+        """Runs the block. Where `start` is 0, whatever the row held is to be ignored.
+
+        The cache that it returns goes only to `commit`, so it may hold more than `init_cache`'s.
+        """
 
     def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
         """Leaves in slot `start + j` what node `path[j]` wrote, for j below `count` (maybe 0)."""

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from specjax._kv_cache import KvCache
 from specjax._state import Info, State
 from specjax.debug import _file
 from specjax.ops._checks import is_traced
@@ -64,6 +66,9 @@ class Trace:
             raise ValueError("state does not continue the recorded text: use a Trace for each run")
         if self._recurrent is not None:
             entry["recurrent"] = _flattened("recurrent", self._recurrent(state.cache), len(text))
+        elif self._cache is _built_in_rows and (states := getattr(state.cache, "states", ())):
+            layers = np.stack([layer.memory for layer in states], 1)
+            entry["recurrent"] = _flattened("recurrent", layers, len(text))
         if self._cache is not None:
             entry |= self._changed_rows(self._cache(state.cache), entry["committed"])
         self.text = text
@@ -95,6 +100,11 @@ class Trace:
 
 
 def _built_in_rows(cache: Any) -> np.ndarray:
+    leaves = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, KvCache))
+    if parts := [leaf for leaf in leaves if isinstance(leaf, KvCache)]:
+        if any(part.table is not None or part.window is not None for part in parts):
+            raise ValueError("cache=True reads a dense cache, and this one has pages or a window")
+        cache = parts[0].kv
     shape: tuple[int, ...] = getattr(cache, "shape", ())
     if len(shape) != 6 or shape[2] != 2:
         raise ValueError(

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from toys import BUSHY, Scripted, Toy, decode
 
 import specjax
-from specjax import Status
+from specjax import Status, models
 from specjax.debug import Trace, compare
 
 VERSION_1 = Path(__file__).with_name("version_1.safetensors")
@@ -45,6 +45,24 @@ def traced(speculative, edit=lambda i, state, info: None, **options):
         edit(i, state, info)
         trace.record(state, info)
     return trace
+
+
+@pytest.mark.parametrize("name", ["golden/llama", "golden_hybrid/qwen3_5"])
+def test_a_built_in_models_cache_is_recorded(name):
+    model = models.from_pretrained(Path(__file__).parents[1] / "models" / name)
+    state, info = rounds(False)[0]
+
+    def recorded(model):
+        shapes, trace = jax.eval_shape(lambda: model.init_cache(2, 8)), Trace(cache=True)
+        cache = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+        trace.record(dataclasses.replace(state, cache=cache), info)
+        return {key: value.shape for key, value in trace.rounds[0].items()}
+
+    shapes = recorded(model)
+    assert shapes["cache"] == (state.committed.sum(), 2, 64)
+    assert shapes.get("recurrent") == ((2, 2, 4 * 6 * 10) if "hybrid" in name else None)
+    with pytest.raises(ValueError, match="has pages or a window"):
+        recorded(model.paged(pages=2))
 
 
 def test_a_trace_holds_the_rounds():
