@@ -4,6 +4,7 @@ VENV ?= .venv
 PINS ?=
 WORKERS ?= 2
 ARGS ?=
+QUICK_COMPILE ?= 1
 CAPABILITIES ?= 8.0 8.9 9.0
 CUDA ?= cuda13
 OFFLINE ?=
@@ -36,7 +37,7 @@ endef
 setup: $(INSTALLED) library
 
 test: setup
-	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) $(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 # XGrammar needs PyTorch, and a transformers that holds tokenizers back, so it has a venv of its own.
 test-xgrammar:

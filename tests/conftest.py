@@ -1,6 +1,19 @@
+import gc
+import os
+
+import jax
 import pytest
 
 pytest_plugins = ["pallas_plugin"]
+
+
+def pytest_configure():
+    # Tracing leaves millions of long-lived objects, which each full collection walks again.
+    gc.set_threshold(100_000, 50, 100)
+    # Most of a test is compilation. This jaxlib has a second code generator, three times as quick.
+    if jax.config.values["jax_disable_most_optimizations"] and jax.__version__ == "0.10.2":
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(params=["xla", "ffi"])
