@@ -12,6 +12,7 @@ import numpy as np
 from specjax import _targets
 from specjax._emit import room
 from specjax._entry import Entry, Request, matched, read_entry
+from specjax._mesh import anywhere, gathered, mesh_of, on_host, per_shard, turns
 from specjax._pool import IDS, RowPool
 from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
@@ -120,6 +121,8 @@ class Completions:
         self._failure: Exception | None = None
         self._arrived = 0
         self._pool = RowPool.create(len(state.status))
+        # The pool takes its first free row, which on a mesh must not always be one device's.
+        self._turns = turns(len(state.status), mesh_of(state))
         self._seated: dict[int, _Ticket] = {}  # by row
         self._next: _Ticket | None = None  # one that waits for pages
         self._ready: list[Completion] = []
@@ -171,8 +174,9 @@ class Completions:
                 if self._take_next():
                     continue
                 break
-            pool, row = _bind(self._pool, ticket.number)
-            which = np.arange(rows) == int(row)
+            pool, turn = _bind(self._pool, ticket.number)
+            which = self._turns == int(turn)
+            row = int(which.argmax())
             assert ticket.entry is not None
             if self._seated and _targets.is_paged(self._target):
                 length = ticket.entry.options.requests.prompt_lengths[0]
@@ -181,7 +185,7 @@ class Completions:
                     break
             state, entry = matched(self._state, ticket.entry)
             self._state = place(self._target, self._drafter, state, which, entry)
-            self._pool, self._seated[int(row)], self._next, ticket.entry = pool, ticket, None, None
+            self._pool, self._seated[row], self._next, ticket.entry = pool, ticket, None, None
         return len(self._seated) > before
 
     def _take_next(self) -> bool:
@@ -227,7 +231,7 @@ class Completions:
         for row, ticket in sorted(self._seated.items()):
             if running[row] and not ticket.cancelled and ticket.until is None:
                 continue
-            completion = _completion(ticket, _read(self._pool, self._state, ticket.number))
+            completion = _completion(ticket, _read(self._state, row))
             if completion.status != Status.RUNNING:
                 ended[row] = True
                 self._pool = _unbind(self._pool, ticket.number)
@@ -260,7 +264,7 @@ def _completion(ticket: _Ticket, row: dict[str, Any]) -> Completion:
     return Completion(ticket.id, tokens, status, error or fault(status), *counts, **by_token)
 
 
-def _read(pool: RowPool, state: State, number: int) -> dict[str, Any]:
+def _read(state: State, row: int) -> dict[str, Any]:
     by_token = {"drafted": state.drafted}
     if state.own_text is not None:
         by_token["own_tokens"] = state.own_text
@@ -279,28 +283,29 @@ def _read(pool: RowPool, state: State, number: int) -> dict[str, Any]:
         "proposed": state.proposed,
         "by_token": by_token,
     }
-    return jax.tree.map(_on_host, _row_of(pool, outputs, number))
+    return jax.tree.map(_on_host, _row_of(outputs, row, mesh_of(state)))
 
 
 def _on_host(array: jax.Array) -> np.ndarray:
-    return np.array(array)  # a copy: a view would keep the state from being donated
+    return np.array(on_host(array))  # a copy: a view would keep the state from being donated
 
 
 _bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
 
 
-@jax.jit
-def _row_of(pool: RowPool, outputs: Any, number: int) -> Any:
-    return RowPool(pool.ids, pool.ids >= 0, outputs).get(number)[0]
+@functools.partial(jax.jit, static_argnums=2)
+def _row_of(outputs: Any, row: int, mesh: Any) -> Any:
+    return jax.tree.map(lambda rows: rows[row], gathered(outputs, mesh))
 
 
 @functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
 def _advance(target: Target, drafter: Drafter | None, state: State, rounds: int) -> State:
     """Runs rounds until a request ends, but no more than `rounds`."""
-    before = state.running
+    before, busy = state.running, anywhere(state.running.any())
 
     def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
-        return (carry[0] < rounds) & before.any() & (carry[1].running == before).all()
+        return (carry[0] < rounds) & busy & ~anywhere((carry[1].running != before).any())
 
     def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         return carry[0] + 1, step(target, drafter, carry[1])[0]
@@ -309,6 +314,7 @@ def _advance(target: Target, drafter: Drafter | None, state: State, rounds: int)
 
 
 @functools.partial(jax.jit, donate_argnums=1)
+@per_shard()
 def _has_room(
     target: Target, state: State, which: jax.Array, length: jax.Array
 ) -> tuple[State, jax.Array]:

@@ -38,21 +38,29 @@ class OnMesh:
 
 @record
 class PerDevice(OnMesh):
-    """Each device's own version of a pytree, stacked on a new first axis."""
+    """Each device's own version of a pytree, joined on axis 0. A new axis would cost a copy."""
 
     @classmethod
-    def of(cls, tree: Any, mesh: Mesh, *, stacked: bool = False) -> Any:
+    def of(cls, tree: Any, mesh: Mesh) -> Any:
+        tree = jax.tree.map(lambda leaf: leaf if np.ndim(leaf) else _Scalar(jnp.ravel(leaf)), tree)
         count = len(jax.tree.leaves(tree))
-        tree = tree if stacked else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
         return cls(tree, mesh, (_every_device(mesh),) * count) if count else tree
 
     def local(self) -> Any:
-        return jax.tree.map(lambda leaf: leaf[0], self.tree)
+        def is_scalar(node: Any) -> bool:
+            return isinstance(node, _Scalar)
+
+        return jax.tree.map(lambda x: x.row[0] if is_scalar(x) else x, self.tree, is_leaf=is_scalar)
 
     @property
     def memory(self) -> Any:
         """Of a drafter's state."""
-        return PerDevice.of(getattr(self.tree, "memory", None), self.mesh, stacked=True)
+        return PerDevice.of(getattr(self.tree, "memory", None), self.mesh)
+
+
+@record
+class _Scalar:
+    row: jax.Array
 
 
 def mesh_of(*trees: Any) -> Mesh | None:
@@ -68,6 +76,11 @@ def mesh_of(*trees: Any) -> Mesh | None:
 def local_batch(batch: int, mesh: Mesh | None) -> int:
     """How many rows a device has, padding included."""
     return batch if mesh is None else -(-batch // mesh.shape.get(DATA, 1))
+
+
+def turns(batch: int, mesh: Mesh | None) -> np.ndarray:
+    """int [B]: each row's place in an order in which the devices take turns."""
+    return np.argsort(np.argsort(np.arange(batch) % local_batch(batch, mesh), kind="stable"))
 
 
 def per_shard(
@@ -177,7 +190,7 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
         if shards > 1 and not rows_in:
             leaves = tuple(_own_rows(*pair, mesh) for pair in zip(leaves, places, strict=True))
         local = jax.tree.map(_local, structure.unflatten(leaves), is_leaf=_is_on_mesh)
-        output = _stacked(call.function(**local, **dict(call.fixed)), mesh)
+        output = _marked(call.function(**local, **dict(call.fixed)), mesh)
         # The specs must be given before the result's form is known, so it leaves sorted by spec.
         outputs, result["structure"] = jax.tree.flatten(output)
         groups: list[dict[int, jax.Array]] = [{} for _ in out_specs]
@@ -212,13 +225,13 @@ def _places(node: Any, marks: Any) -> Iterator[PartitionSpec | _Rows]:
         yield _Rows(marks.get("padding", 0))
 
 
-def _stacked(node: Any, mesh: Mesh) -> Any:
+def _marked(node: Any, mesh: Mesh) -> Any:
     """With a `PerDevice` in each field that is marked so."""
     if _is_on_mesh(node) or jax.tree_util.all_leaves([node]):
         return node
     children, structure = _children(node)
     return structure.unflatten(
-        PerDevice.of(child, mesh) if marks.get("per_device") else _stacked(child, mesh)
+        PerDevice.of(child, mesh) if marks.get("per_device") else _marked(child, mesh)
         for child, marks in children
     )
 

@@ -12,6 +12,7 @@ from specjax import _pages, _requests, _start, _targets
 from specjax._emit import end
 from specjax._entry import Entry, Options, Request, matched, no_requests, read_entry
 from specjax._logprobs import read_logprobs
+from specjax._mesh import per_shard
 from specjax._pace import Cost
 from specjax._pool import select
 from specjax._prefill import prefill
@@ -105,6 +106,7 @@ def release(
 
 
 @functools.partial(jax.jit, donate_argnums=2)
+@per_shard(shared=("entry",))
 def place(
     target: Target, drafter: Drafter | None, state: State, which: jax.Array, entry: Entry
 ) -> State:
@@ -131,6 +133,7 @@ def place(
 
 
 @functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
 def _release(target: Target, drafter: Drafter | None, state: State, which: jax.Array) -> State:
     """The cache needs no clearing: the row's next block starts at 0."""
 

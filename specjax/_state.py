@@ -98,7 +98,7 @@ class State:
         draft: the drafter's state.
     """
 
-    status: jax.Array = on_mesh(padding=int(Status.CANCELLED))
+    status: jax.Array = on_mesh(padding=int(Status.EMPTY))
     text: jax.Array
     lengths: jax.Array
     cache: Any = on_mesh(per_device=True)

@@ -18,6 +18,7 @@ from toys import outputs
 
 import specjax
 from specjax import Status, drafters, models
+from specjax._generate import jitted_step
 from specjax._targets import chain
 
 EXPLICIT = jax.make_mesh((2, 2), ("data", "model"))
@@ -105,6 +106,17 @@ def test_a_loop_of_ones_own_compiles_once_and_gathers_nothing(expected, caplog):
     assert memory.alias_size_in_bytes >= tables > 4 * memory.temp_size_in_bytes
 
 
+def test_step_updates_each_devices_cache_in_place():
+    target = models.from_pretrained(FOLDER, mesh=EXPLICIT)
+    state = jax.eval_shape(lambda t: specjax.init(t, None, PROMPTS, max_new_tokens=4), target)
+    (cache,) = jax.tree.leaves(state.cache)
+    shape = *cache.shape[:4], 9999, cache.shape[5]
+    wide = jax.ShapeDtypeStruct(shape, cache.dtype, sharding=cache.sharding)
+    state = jax.tree.map(lambda leaf: wide if leaf is cache else leaf, state)
+    memory = jitted_step.lower(target, None, state).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= wide.size > 4 * memory.temp_size_in_bytes  # 4 B, 4 devices
+
+
 class Fickle(drafters.DraftModel):
     """Its drafts are wrong on all but the first device along "model"."""
 
@@ -127,6 +139,18 @@ def test_a_batch_that_does_not_divide_with_a_draft_model_that_devices_disagree_o
         )
     assert outputs(result) == expected[:3]
     assert (result.accepted >= result.rounds).all()
+
+
+def test_continuous_batching_in_a_short_pool_of_pages(expected):
+    order = [3, 0, 1, 2, 0, 3, 1]
+    requests = [specjax.Request(PROMPTS[i], id=i, **options(slice(i, i + 1))) for i in order]
+    with jax.set_mesh(EXPLICIT):
+        target = models.from_pretrained(FOLDER, mesh=EXPLICIT).paged(pages=24, page_size=4)
+        done = specjax.generate_many(
+            target, drafters.Lookup(4), requests, rows=4, capacity=CAPACITY
+        )
+        got = sorted((each.id, each.tokens) for each in done)
+    assert got == sorted((i, expected[i]) for i in order)
 
 
 def test_two_meshes_are_refused():
