@@ -1,6 +1,7 @@
 """GPU kernels for SGLang's layouts, made of the same loops as those of `ops`."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +105,7 @@ def accept_index(*arrays: jax.Array, width: int) -> jax.Array:
             )
             return lanes.where(lanes.at(matches, child) > 0, child, -1)
 
-        def descend(carry: Vectors) -> Vectors:
+        def descend(carry: Any) -> Any:
             node, flat, count, path = carry
             child = matching_child(node, target[flat])
             return child, lanes.at(flat_index, child), count + 1, lanes.put(path, count, flat)

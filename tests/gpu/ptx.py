@@ -27,6 +27,7 @@ _ARITHMETIC = {
     "mad": lambda a, b, c: a * b + c, "min": np.minimum, "max": np.maximum, "rem": np.fmod,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift, "mov": np.copy, "cvta": np.copy,
+    "rcp": np.reciprocal,
 }  # fmt: skip
 
 
@@ -40,6 +41,10 @@ def _dtype(name):
     if not re.fullmatch(r"[bus](8|16|32|64)|f32", name):
         raise Unsupported(f"the type {name}")
     return np.dtype(f"{dict(b='u', s='i').get(name[0], name[0])}{int(name[1:]) // 8}")
+
+
+def _listed(operand):
+    return re.findall(r"[^{},\s]+", operand)
 
 
 def _parameters(dump):
@@ -117,6 +122,10 @@ class _Program:
             self.set(operands[0], np.full(THREADS, number << _SPACE))
         elif name in ("ld", "st"):
             self.transfer(name == "st", kind, *(operands if name == "st" else operands[::-1]))
+        elif name == "mov" and "{" in operands[0]:
+            whole, parts = self.get(operands[1], kind), _listed(operands[0])
+            for i, part in enumerate(parts):
+                self.set(part, whole >> (i * int(kind[1:]) // len(parts)))
         else:
             self.set(operands[0], self.compute(name, options, operands[1:]))
 
@@ -132,11 +141,21 @@ class _Program:
             return _ARITHMETIC[options[1]](holds, self.get(operands[2], "pred"))
         if name == "shfl" and options[1] == "bfly":
             return self.get(operands[0], kind)[_THREAD ^ int(operands[1])]
+        if name == "mov" and len(parts := _listed(operands[0])) > 1:
+            pieces = [self.get(part, f"b{int(kind[1:]) // len(parts)}") for part in parts]
+            return np.stack(pieces, 1).view(_dtype(kind))[:, 0]
+        if name == "cvt" and options[:2] == ["rn", "f32"]:
+            return self.get(operands[0], kind).astype(np.float32)
+        if name == "fma" and kind == "f32":
+            a, b, c = (self.get(operand, kind).astype(float) for operand in operands)
+            return (a * b + c).astype(np.float32)
+        if name == "div" and kind == "f32":
+            return self.get(operands[0], kind) / self.get(operands[1], kind)
         if name == "cvt" and options == ["f32", "bf16"]:
             return self.get(operands[0], "u16").astype(np.uint32) << 16
         if name == "cvt" and len(options) == 2 and "f32" not in options:
             return self.get(operands[0], kind).astype(_dtype(options[0]))
-        if name not in _ARITHMETIC or any("{" in operand for operand in operands):
+        if name not in _ARITHMETIC:
             raise Unsupported(f"{name} {options} {operands}")
         if options[0] not in ("wide", "hi"):
             return _ARITHMETIC[name](*(self.get(operand, kind) for operand in operands))
@@ -149,7 +168,7 @@ class _Program:
     def transfer(self, is_store, kind, place, registers):
         base, _, offset = place.strip("[]").partition("+")
         address = self.get(base, "s64") + int(offset or 0)
-        registers, dtype = re.findall(r"[^{},\s]+", registers), _dtype(kind)
+        registers, dtype = _listed(registers), _dtype(kind)
         size, number = len(registers) * dtype.itemsize, int(address[0]) >> _SPACE
         assert 0 <= number < len(self.buffers), f"{place} is out of bounds"
         buffer, start = self.buffers[number], address - (number << _SPACE)

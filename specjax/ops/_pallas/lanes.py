@@ -103,7 +103,7 @@ def overlap(start: jax.Array, count: jax.Array, size: int) -> tuple[jax.Array, j
     return skipped, jnp.minimum(count - skipped, size - start.clip(0, size))
 
 
-def window(start: ArrayLike, size: int = LANES) -> Any:
+def window(start: Any, size: int = LANES) -> Any:
     """The index of `size` entries from `start`. They must all be in bounds."""
     from jax.experimental import pallas as pl
 

@@ -43,11 +43,11 @@ def launch(
     updated = {i: leaf for i, leaf in enumerate(leaves) if i not in fresh}
     if programs == 0 or not any(math.prod(leaf.shape) for leaf in leaves):
         blank = {i: jnp.zeros(leaf.shape, leaf.dtype) for i, leaf in fresh.items()}
-        return structure.unflatten(_in_order(updated | blank))
+        return jax.tree.unflatten(structure, _in_order(updated | blank))
 
     def program(inputs: Any, updated: Any, fresh: Any) -> None:
         with jax.enable_x64(False):
-            refs = structure.unflatten(_in_order(updated | fresh))
+            refs = jax.tree.unflatten(structure, _in_order(updated | fresh))
             body(jax.lax.axis_index("program"), *inputs, *refs)
 
     @jax.custom_batching.sequential_vmap
@@ -57,7 +57,7 @@ def launch(
         return results(inputs, refs) | {i: jax.freeze(ref) for i, ref in refs.items()}
 
     results = _in_order(run(*jax.tree.map(_stored, (inputs, updated))))
-    return structure.unflatten(map(_cropped, results, leaves))
+    return jax.tree.unflatten(structure, map(_cropped, results, leaves))
 
 
 def _kernel(program: Callable[..., None], programs: int, name: str, results: Any) -> Any:

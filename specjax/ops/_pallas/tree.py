@@ -1,5 +1,7 @@
 """One request's tree, a node to a lane. A lane past the last node has no parent."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -41,7 +43,7 @@ def link(parents: jax.Array, nodes: int) -> Pair:
 def climb(parents: jax.Array, node: jax.Array, limit: int) -> Pair:
     """Marks at most `limit` nodes from `node` upwards, and counts them, repeats included."""
 
-    def rise(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def rise(carry: Any) -> Any:
         node, marks, length = carry
         return lanes.at(parents, node), lanes.put(marks, node, 1), length + 1
 

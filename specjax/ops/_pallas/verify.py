@@ -1,6 +1,7 @@
 """One request's walk down its tree, and cutting what that accepted."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def walk(
     every_node = lanes.iota(len(tokens))
     parents = lanes.where(valid & (parents < every_node), parents, -1)
 
-    def descend(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def descend(carry: Any) -> Any:
         node, emitted, count, path = carry
         token = lanes.at(target_tokens, node)
         child = lanes.first((parents == node) & (tokens == token) & (token >= 0))
