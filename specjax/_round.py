@@ -141,8 +141,8 @@ def _ask(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     context = Context(state.text, state.lengths, wanted, noise, state.rule._judges_chains)
     with jax.named_scope("drafter"):
         draft, proposal = drafter.propose(state.draft, context)
-    proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
-    proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
+        proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
+        proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
     return dataclasses.replace(state, draft=draft), proposal
 
 

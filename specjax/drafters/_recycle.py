@@ -87,15 +87,17 @@ class Recycle:
 
     def observe(self, state: _State, seen: Pass) -> _State:
         block, memory = seen.block, state.tables
-        fresh = (block.start == 0) & (seen.count > 0)
-        number = 1 if state.isolated else memory.requests + fresh.cumsum(dtype=jnp.int32)
-        request = jnp.where(fresh, number, state.request)
+        request, requests = state.request, memory.requests
+        if seen.prompt:
+            fresh = (block.start == 0) & (seen.count > 0)
+            number = 1 if state.isolated else requests + fresh.cumsum(dtype=jnp.int32)
+            request = jnp.where(fresh, number, request)
+            requests += fresh.sum(dtype=jnp.int32)
         old = _successors.look_up(
             memory.table, windows_of(block, seen.text), block.positions, request
         )
         table = _successors.blend(memory.table, old, *_lessons(seen, state.implementation))
-        memory = _Memory(table, memory.requests + fresh.sum(dtype=jnp.int32))
-        return dataclasses.replace(state, tables=memory, request=request)
+        return dataclasses.replace(state, tables=_Memory(table, requests), request=request)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         noise = None if context.wants_probs else context.noise

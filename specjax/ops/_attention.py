@@ -74,6 +74,8 @@ def _xla(
     slots = _pages.period(cache, table, page_size)
     locate = functools.partial(_pages.locate, cache, table, page_size)
     mask, fits = _reach(placement, slots)
+    # Fused into the softmax, the mask's gather makes a GPU's kernel spill registers.
+    mask = jax.lax.optimization_barrier(mask)
     own = locate(placement.start, jnp.arange(nodes, dtype=jnp.int32)[None])
     at = cache.at[_pages.index(cache, layer, jnp.where(fits & placement.valid, own, -1))]
     rows = jnp.stack([keys, values], 1).swapaxes(2, 3)[:, None].astype(cache.dtype)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from gpu.offline import compile_offline, pretending
+from toys import Fixed
 
 import specjax
-from specjax import drafters, models
-from specjax._generate import run
+from specjax import models
 
 
 class Size(NamedTuple):
@@ -32,40 +32,38 @@ def llama(vocabulary, implementation):
         return models.from_pretrained(folder, dtype=jnp.bfloat16, implementation=implementation)
 
 
-def compile_step(implementation, size, drafter, function=specjax.step, **options):
+def compile_step(implementation, size, drafter, **options):
     """The program, and the shapes of the state that it is given."""
     vocabulary, batch, capacity = SIZES[size]
     target = llama(vocabulary, implementation)
     options |= {"max_new_tokens": 9, "capacity": capacity, "implementation": implementation}
 
-    def init(target):
+    def init(target, drafter):
         return specjax.init(target, drafter, [[1, 2]] * batch, **options)
 
     with pretending():
-        state = jax.eval_shape(init, target)
-    return compile_offline(function, target, drafter, state, donate=2), state
+        state = jax.eval_shape(init, target, drafter)
+    return compile_offline(specjax.step, target, drafter, state, donate=2), state
+
+
+def any_tree(size, nodes):
+    """A drafter whose trees are data, so that XLA can fold nothing, and that costs one launch."""
+    index = jax.ShapeDtypeStruct((SIZES[size].batch, nodes), jnp.int32)
+    return Fixed(index, index)
 
 
 def main():
-    sampled = {"sampling": specjax.Sampling(temperature=0.8, top_p=0.9), "key": jax.random.key(0)}
+    fixed, sampling = {"adaptive": False}, specjax.Sampling(temperature=0.8)
     rounds = {
-        "Greedy, adaptive (the default)": {},
-        "Greedy, `adaptive=False`": {"adaptive": False},
-        "Greedy, adaptive, stop sequences": {"stop_sequences": [[1, 2]]},
-        "Greedy, adaptive, `logprobs=5`": {"logprobs": 5},
-        "Sampled, adaptive": sampled,
+        "greedy": fixed,
+        "greedy, stop sequences": fixed | {"stop_sequences": [[1, 2]]},
+        "sampled": fixed | {"sampling": sampling, "key": jax.random.key(0)},
+        "greedy, adaptive": {},
     }
     for name, options in rounds.items():
-        counts = [
-            len(compile_step(kind, "small", drafters.Recycle(), **options)[0].hlo.launches())
-            for kind in ("pallas", "xla")
-        ]
-        print("|", name, "|", " | ".join(map(str, counts)), "|", flush=True)
-    for kind in ("pallas", "xla"):
-        hlo = compile_step(kind, "small", drafters.Recycle(), run.__wrapped__)[0].hlo
-        print(
-            f"A turn of generate's loop, {kind}:", len(hlo.launches()) - len(hlo.launches(turns=0))
-        )
+        for implementation in ("pallas", "xla"):
+            program, _ = compile_step(implementation, "small", any_tree("small", 4), **options)
+            print(f"{name}, {implementation}: {len(program.hlo.launches())}", flush=True)
 
 
 if __name__ == "__main__":

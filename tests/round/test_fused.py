@@ -114,6 +114,7 @@ def test_the_size_follows_trust_and_probes(hits, clock, nodes):
     assert np.flatnonzero(info.tree.valid.any(0)).max() + 1 == nodes
 
 
+@slow
 def test_a_whole_sampled_generation():
     def generate(drafter, implementation):
         return specjax.generate(
@@ -169,6 +170,7 @@ SAMPLED = {"sampling": Sampling(temperature=0.3, top_p=0.9), "key": np.uint32([0
 # Any first token, then the one that request 0 wants, and then none.
 DEAD_END = Automaton.from_transitions({0: dict.fromkeys(range(99), 1), 1: {NEW[0][1]: 2}}, [2])
 GENERATIONS = {
+    "greedy": (TOY, Scripted.knowing(TEXTS, vocab=VOCAB), {"eos_token_ids": [NEW[1][3]]}),
     "plain": (TOY, None, {}),
     "Recycle": (SIZED, drafters.Recycle(6), {"eos_token_ids": [NEW[1][3]]}),
     "DraftModel": (TOY, drafters.DraftModel(TOY, width=2, depth=2), {"logprobs": 2}),
@@ -179,8 +181,9 @@ GENERATIONS = {
 }
 
 
-@slow
-@pytest.mark.parametrize("name", GENERATIONS)
+@pytest.mark.parametrize(
+    "name", ["greedy", *(pytest.param(name, marks=slow) for name in list(GENERATIONS)[1:])]
+)
 def test_whole_generations(name):
     target, drafter, options = GENERATIONS[name]
     fused, expected = (

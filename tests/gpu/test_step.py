@@ -1,0 +1,98 @@
+"""A real model's whole step: no spills, no host, no copy of the cache, and few launches."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import pytest
+from gpu.emulated import emulate_pallas
+from gpu.offline import CAPABILITY
+from gpu.steps import any_tree, compile_step
+from toys import BUSHY, Scripted, Toy, decode
+
+import specjax
+from specjax import Status, drafters
+
+KERNELS = {f"specjax_{x}" for x in ("screen", "lay_out", "best_tokens", "accept", "commit_kv")}
+STEPS = {
+    "small": (any_tree("small", 4), {}),
+    "large": (any_tree("large", 28), {"adaptive": False, "stop_sequences": [[1, 2]]}),
+}
+
+
+def only_on(capability):
+    """For what is slow to compile: each capability takes its share."""
+    return pytest.mark.skipif(capability != CAPABILITY, reason=f"compiled for {capability} alone")
+
+
+def sound_step(implementation, size, drafter, **options):
+    """The round's launches, once the rest has been checked."""
+    program, state = compile_step(implementation, size, drafter, **options)
+    assert program.hlo.kernel_names() <= (KERNELS if implementation == "pallas" else set())
+    assert not any(kernel.spilled for kernel in program.kernels)
+    assert not program.hlo.host_transfers()
+    (cache,) = jax.tree.leaves(state.cache)
+    assert not program.hlo.copies(cache)
+    assert program.memory.alias_size_in_bytes >= cache.size * cache.dtype.itemsize
+    return program.hlo.launches()
+
+
+@pytest.mark.parametrize("size", STEPS)
+def test_on_pallas_a_round_is_six_launches(size):
+    drafter, options = STEPS[size]
+    launches = sound_step("pallas", size, drafter, **options)
+    assert set(launches) >= KERNELS
+    assert len(launches) <= 6, launches
+
+
+@pytest.mark.parametrize("size", STEPS)
+def test_on_xla(size):
+    drafter, options = STEPS[size]
+    assert len(sound_step("xla", size, drafter, **options)) <= 80
+
+
+@only_on("8.9")
+def test_a_tree_of_any_depth_takes_no_more_launches():
+    launches = sound_step("pallas", "small", any_tree("small", 300), adaptive=False)
+    assert len(launches) <= 6, launches
+
+
+@only_on("9.0")
+def test_the_default_drafter_with_the_default_options():
+    launches = sound_step("pallas", "large", drafters.Recycle())
+    assert len(launches) <= 6, launches
+
+
+@only_on("8.9")
+def test_sampling():
+    options = {"sampling": specjax.Sampling(temperature=0.8), "key": jax.random.key(0)}
+    assert "specjax_accept" in sound_step(
+        "pallas", "large", any_tree("large", 16), adaptive=False, **options
+    )
+
+
+@only_on("8.0")
+def test_the_ptx_of_the_round_gives_what_xla_does():
+    toy, prompts = Toy.make(vocab=200), [[3, 1, 4], [7], [5, 5], [9]]
+    new = [decode(toy, prompt, 12) for prompt in prompts]
+    texts = [prompt + tokens for prompt, tokens in zip(prompts, new, strict=True)]
+    drafter = Scripted.knowing(texts, 0.15, vocab=200, parents=(*BUSHY, 7, 8))
+    eos = next(token for token in new[1][3:] if token not in new[0] + new[2] + new[3])
+    options = {"eos_token_ids": [eos], "stop_sequences": [new[2][3:6]], "capacity": 12}
+    state = specjax.init(toy, drafter, prompts, max_new_tokens=[12, 12, 12, 5], **options)
+    step, poisoned = jax.jit(specjax.step), Toy(toy.table.at[:, 150].set(jnp.nan))
+
+    def compared(target, state):
+        with emulate_pallas():
+            fused = step(target, drafter, dataclasses.replace(state, implementation="pallas"))
+            fused = jax.block_until_ready(fused)
+        expected = step(target, drafter, state)
+        chex.assert_trees_all_close(*map(jax.tree.leaves, (fused, expected)), rtol=1e-5)
+        return expected[0]
+
+    assert (compared(poisoned, state).status == Status.NON_FINITE).all()
+    while state.running.any():
+        state = compared(toy, state)
+    assert state.status.tolist() == [Status.CACHE_FULL, Status.EOS, Status.STOP, Status.LENGTH]
+    assert state.result().accepted.sum() > 8
