@@ -107,7 +107,7 @@ def main() -> None:
                 measures[mode] = functools.partial(measure_llama, peer, settings, mode)
             else:
                 name, carry = SPECJAX_MODES[mode]
-                drafter = _loading.load_drafter(name)
+                drafter = _loading.load_drafter(name, target, model)
                 measures[mode] = Decoder(target, drafter, BUDGET, cost, carry=carry).measure
         for done, (runs, idle) in enumerate(interleave(measures, encoded, peer), start=1):
             record |= {

@@ -99,7 +99,8 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
     sub.add_argument(
         "--drafter",
         default="recycle",
-        help="recycle, lookup, none, or a draft model's hub id or folder (default: %(default)s)",
+        help="recycle, lookup, mtp, none, or the hub id or folder of a draft head or a draft model "
+        "(default: %(default)s)",
     )
     sub.add_argument(
         "--max-new-tokens",

@@ -100,7 +100,7 @@ def _answer(
     longest = max(len(tokens[job.place]) + job.settings["max_new_tokens"] for job in jobs)
     completions = specjax.generate_many(
         target if arguments.pages is None else target.paged(pages=arguments.pages),
-        _loading.load_drafter(arguments.drafter),
+        _loading.load_drafter(arguments.drafter, target, arguments.model),
         map(request, jobs),
         capacity=min(bucket(longest, 128), target.max_context),
         rows=min(arguments.rows or _ROWS, len(jobs)),

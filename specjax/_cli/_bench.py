@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     plain = _decoder.Decoder(target, None, arguments.max_new_tokens, sampling=sampling)
     speculative = _decoder.Decoder(
         target,
-        _loading.load_drafter(arguments.drafter, arguments.nodes),
+        _loading.load_drafter(arguments.drafter, target, arguments.model, arguments.nodes),
         arguments.max_new_tokens,
         cost,
         adaptive=not arguments.fixed,

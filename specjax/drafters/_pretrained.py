@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from specjax._checkpoint import Checkpoint
 from specjax._config import fields
@@ -56,12 +57,27 @@ def from_pretrained(
 
 
 def read_head(source: Source) -> AnyHead:
-    return _format(source)(source)
-
-
-def _format(source: Source) -> Callable[[Source], AnyHead]:
-    """By the config where that tells, so that a wrong name costs no download of weights."""
     saved = source.saved
+    if (read := _format(saved)) is None:
+        raise ValueError(
+            f"its config (model_type={saved.get('model_type')!r}, architectures="
+            f"{saved.get('architectures')}) is that of no EAGLE-3, DFlash or Qwen3.5 MTP head;"
+            " a whole model drafts as DraftModel(models.from_pretrained(name))"
+        )
+    return read(source)
+
+
+def is_head(name: str) -> bool:
+    """Whether a checkpoint holds a head and no model."""
+    checkpoint = Checkpoint(name)
+    read = _format(checkpoint.json("config.json") or {})
+    if read is read_mtp:
+        return all(tensor.startswith("mtp.") for tensor in checkpoint.tensor_names)
+    return read is not None
+
+
+def _format(saved: dict[str, Any]) -> Callable[[Source], AnyHead] | None:
+    """By the config alone, so that a wrong name costs no download of weights."""
     if (kind := saved.get("speculators_model_type")) is not None:
         if kind != "eagle3":
             raise fields.unimplemented("speculators_model_type", kind, "'eagle3'")
@@ -71,10 +87,4 @@ def _format(source: Source) -> Callable[[Source], AnyHead]:
         return read_dflash
     if "draft_vocab_size" in saved or "Eagle3" in architectures:
         return read_eagle3
-    if str(saved.get("model_type")).startswith("qwen3_5"):
-        return read_mtp
-    raise ValueError(
-        f"its config (model_type={saved.get('model_type')!r}, architectures={architectures}) is"
-        " that of no EAGLE-3, DFlash or Qwen3.5 MTP head; a whole model drafts as"
-        " DraftModel(models.from_pretrained(name))"
-    )
+    return read_mtp if str(saved.get("model_type")).startswith("qwen3_5") else None

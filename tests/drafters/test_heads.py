@@ -16,6 +16,8 @@ from toys import Toy
 
 import specjax
 from specjax import Context, Output, Pass, Setup, drafters, models
+from specjax._cli import _cache
+from specjax._cli._loading import load_drafter
 from specjax._record import record, static
 from specjax._sampling.noise import Noise, read_noise
 from specjax._targets import chain
@@ -198,6 +200,20 @@ def test_the_tree_and_the_taps_can_be_chosen():
         drafters.from_pretrained(GOLDEN / "dflash", target, depth=5)
     with pytest.raises(ValueError, match="reads 3 taps, but 2 were given"):
         drafters.from_pretrained(GOLDEN / "specforge_options", target, taps=[1, 2])
+
+
+def test_the_command_line_tells_a_head_from_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "keep_compiled_programs", lambda: None)
+
+    def kind(name, case):
+        return type(load_drafter(str(name), target_for(case), str(GOLDEN / case), 4))
+
+    stored = safetensors.numpy.load_file(GOLDEN / "qwen3_5" / "model.safetensors")
+    alone = edited("qwen3_5", tmp_path, {n: None for n in stored if not n.startswith("mtp.")})
+    assert kind("mtp", "qwen3_5") is kind(alone, "qwen3_5") is drafters.Mtp
+    assert kind(GOLDEN / "qwen3_5", "qwen3_5") is drafters.DraftModel
+    assert kind(GOLDEN / "llama", "llama") is drafters.DraftModel
+    assert kind(GOLDEN / "dflash", "llama") is drafters.DFlash
 
 
 @record
