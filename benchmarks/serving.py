@@ -66,12 +66,15 @@ def endurance(arguments: argparse.Namespace) -> None:
 
 
 def continuous(arguments: argparse.Namespace) -> None:
-    """Budgets from 12 to 120, evenly spread on a log scale, in random order."""
+    """Budgets from 16 to 160 in random order: even on a log scale, or a quarter at 160."""
     rows = arguments.rows or 4
     count, target = arguments.requests or 4 * rows, models.from_pretrained(arguments.model)
-    budgets = np.random.default_rng(0).permutation(np.geomspace(12, 120, count).round().astype(int))
+    budgets = np.geomspace(16, 160, count).round().astype(int)
+    if arguments.long_tail:
+        budgets = np.where(np.arange(count) < count // 4, 160, 16)
+    budgets = np.random.default_rng(0).permutation(budgets)
     drafter = drafters.Recycle() if arguments.speculate else None
-    prompts = read_prompts(arguments.model, count, chat=False)
+    prompts = read_prompts(arguments.model, count)
 
     def fixed(budgets: np.ndarray) -> Outputs:
         outputs, memory = [], None
@@ -94,7 +97,7 @@ def continuous(arguments: argparse.Namespace) -> None:
 def speculation(arguments: argparse.Namespace) -> None:
     rows, target = arguments.rows or 16, models.from_pretrained(arguments.model)
     count = arguments.requests or rows
-    prompts = read_prompts(arguments.model, count, chat=False)
+    prompts = read_prompts(arguments.model, count)
 
     def with_drafter(drafter: Any) -> Callable[[np.ndarray], Outputs]:
         def run(budgets: np.ndarray) -> Outputs:
@@ -129,13 +132,18 @@ def compare(
     assert not compiled, "something was compiled while the clock ran"
     assert all(output == outputs[0] for output in outputs), "the outputs differ"
     (old, before), (new, after) = seconds.items()
-    print(f"{new} over {old}: {before / after:.2f}x")
+    if turns:
+        print(f"{new} over {old}: {before / after:.2f}x")
 
 
-def read_prompts(model: str, count: int, chat: bool) -> Outputs:
+def read_prompts(model: str, count: int) -> Outputs:
     tokenizer = text.Tokenizer(model)
     lines = Path(__file__).with_name("recycle_prompts.txt").read_text().splitlines()
-    return [tokenizer.encode(line) for line in itertools.islice(itertools.cycle(lines), count)]
+    system = {"role": "system", "content": "Answer in full."}
+    return [
+        tokenizer.encode_chat([system, {"role": "user", "content": line}])
+        for line in itertools.islice(itertools.cycle(lines), count)
+    ]
 
 
 def tokens_of(result: specjax.Result) -> Outputs:
@@ -154,8 +162,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--requests", type=int)
-    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=2, help="0 only compiles")
     parser.add_argument("--speculate", action="store_true", help="continuous: with Recycle")
+    parser.add_argument("--long-tail", action="store_true", help="continuous: few long budgets")
     arguments = parser.parse_args()
     benchmarks[arguments.benchmark](arguments)
 

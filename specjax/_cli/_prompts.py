@@ -12,6 +12,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_EXPECTED = 'expected one object a line, such as {"prompt": "Hello"}'
 
 
 class Prompt(NamedTuple):
@@ -57,21 +58,23 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
     # Not `splitlines`, which also breaks at separators that a JSON string may hold. Files that
     # were joined have byte order marks in the middle.
     lines = (line.lstrip("\ufeff").strip() for line in read_text(path).split("\n"))
-    if numbered := [(number, line) for number, line in enumerate(lines, start=1) if line]:
-        return numbered
-    raise ValueError(f"{path} has no prompts")
+    numbered = [(number, line) for number, line in enumerate(lines, start=1) if line]
+    if not numbered:
+        raise ValueError(f"{path} has no prompts")
+    if numbered[0][1].startswith("[") and numbered[-1][1].endswith("]"):
+        raise ValueError(f"{path} is one JSON array; {_EXPECTED}. `jq -c '.[]'` converts it")
+    return numbered
 
 
 def parse(line: str) -> dict[str, Any]:
-    expected = 'expected one object a line, such as {"prompt": "Hello"}'
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON at column {error.colno}; {expected}") from None
+        raise ValueError(f"not JSON at column {error.colno}; {_EXPECTED}") from None
     except RecursionError:
-        raise ValueError(f"nested too deeply; {expected}") from None
+        raise ValueError(f"nested too deeply; {_EXPECTED}") from None
     if not isinstance(record, dict):
-        raise ValueError(expected)
+        raise ValueError(_EXPECTED)
     return record
 
 

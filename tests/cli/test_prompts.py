@@ -32,6 +32,12 @@ def test_a_bad_line_is_reported_by_number(tmp_path, line, message):
         read_prompts(path)
 
 
+def test_a_json_array_gets_one_message(tmp_path):
+    (tmp_path / "array").write_text('[\n  {"prompt": "a"},\n  {"prompt": "b"}\n]\n')
+    with pytest.raises(ValueError, match="is one JSON array"):
+        read_prompts(tmp_path / "array")
+
+
 def test_a_file_must_have_a_prompt(tmp_path):
     (tmp_path / "blank").write_text("\n")
     with pytest.raises(ValueError, match="has no prompts"):

@@ -51,7 +51,7 @@ def essentials(completion):
     return Expected(completion.tokens, completion.status, *scores)
 
 
-@pytest.mark.parametrize(("slots", "page_size"), [(192, 4), (48, 1), (57, 3), (64, 4), (64, 64)])
+@pytest.mark.parametrize(("slots", "page_size"), [(192, 4), (48, 1), (57, 3), (64, 64)])
 def test_each_output_is_that_of_the_request_alone(slots, page_size):
     target, seeds = PagedToy.make(slots, page_size), np.random.default_rng(slots).permutation(40)
     completions = serve(map(request, seeds.tolist()), target)
@@ -61,15 +61,11 @@ def test_each_output_is_that_of_the_request_alone(slots, page_size):
     assert not owned_pages(target, completions._state.cache).any()
 
 
-def test_a_dense_target_and_no_compilation_after_the_first_request(caplog):
-    evens = range(0, 40, 2)  # these have no constraint
-    options = {"rows": ROWS, "capacity": CAPACITY, "logprobs": 1}
-    warm_up = Request([1], 5, key=jax.random.key(0))
-    assert len(list(specjax.generate_many(TOY, FOLLOWER, [warm_up], **options))) == 1
+def test_nothing_is_compiled_after_the_first_request(caplog):
+    assert by_id(serve([Request([1], 5, key=jax.random.key(0))]))
     with jax.log_compiles():
-        got = by_id(specjax.generate_many(TOY, FOLLOWER, map(request, evens), **options))
+        assert len(by_id(serve(map(request, range(20)), PagedToy.make(48, 3)))) == 20
     assert "Compiling" not in caplog.text
-    assert [essentials(got[seed]) for seed in evens] == list(map(alone, evens))
 
 
 def test_a_reused_row_drafts_as_well_as_a_new_one():

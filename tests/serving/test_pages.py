@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages, row_of
+from serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages
 from toys import decode, outputs
 
 import specjax
@@ -89,10 +89,9 @@ def test_generate_under_a_rule_that_lets_drafts_decide():
             sampling=Sampling(0.8, frequency_penalty=0.2),
             key=jax.random.key(0),
             rule=rules.Rejection(),
-            logprobs=1,
         )
         assert result.lengths.tolist() == BUDGETS
-        return [row_of(result, row) for row in range(len(PROMPTS))], result.rounds.tolist()
+        return outputs(result), result.rounds.tolist()
 
     assert generate(48) == generate(64) == generate(192)
 

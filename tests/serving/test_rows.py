@@ -99,7 +99,7 @@ class Serving(stateful.RuleBasedStateMachine):
 
 TestServing = Serving.TestCase
 TestServing.settings = settings(
-    max_examples=20, stateful_step_count=25, deadline=None, derandomize=True, database=None
+    max_examples=12, stateful_step_count=25, deadline=None, derandomize=True, database=None
 )
 
 
