@@ -35,8 +35,7 @@ class RowPool:
     def create(cls, rows: int, like: Any = None) -> "RowPool":
         """Free rows, each with the shapes and dtypes of the pytree `like`."""
         rows = static_int("rows", rows, 1)
-        row = jax.eval_shape(lambda like: like, like)
-        data = jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), row)
+        data = jax.tree.map(lambda x: jnp.zeros((rows, *np.shape(x)), jnp.result_type(x)), like)
         return cls(jnp.full(rows, -1, jnp.int32), jnp.zeros(rows, bool), data)
 
     def bind(self, id: Any) -> tuple["RowPool", jax.Array]:
