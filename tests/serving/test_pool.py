@@ -20,7 +20,7 @@ class PoolTest(chex.TestCase):
         bind, unbind, set_, has, get, get_many = (self.variant(getattr(RowPool, n)) for n in names)
         pool, rows, values, random = RowPool.create(3, LIKE), {}, {}, np.random.default_rng(0)
         was_full = False
-        for n in range(1, 40):
+        for n in range(1, 80):
             id, action = int(random.integers(5)) * 1000, random.choice(["bind", "set", "unbind"])
             if action == "bind":
                 pool, row = bind(pool, id)
