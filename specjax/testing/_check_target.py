@@ -113,8 +113,8 @@ def _scored(probe: Probe) -> None:
     block = requests.block([_CHAIN] * BATCH)
     nodes = np.array([probe.width - 1, 0, probe.width // 2], np.int32)
     logits = requests.peek(block, scored=nodes[:, None])
-    for row, node in enumerate(nodes):
-        requests.compare("scored", block, row, node, logits[row, node % logits.shape[1]])
+    logits = np.broadcast_to(logits, (BATCH, probe.width, probe.vocab_size))
+    requests.compare("scored", block, logits, np.arange(probe.width) == nodes[:, None])
 
 
 def _many_rounds(probe: Probe) -> None:
@@ -135,9 +135,9 @@ def _assert_blind(
     probe = requests.probe
     before = requests.peek(block)
     after = requests.peek(block, tokens=_altered(probe, block, changed))
-    for row, node in np.argwhere(watched & block.valid):
-        if not np.isfinite(before[row, node].max()):
-            requests.compare("chain", block, row, node, before[row, node])
+    watched = watched & np.asarray(block.valid)
+    requests.compare("chain", block, before, watched & ~np.isfinite(before.max(-1)))
+    for row, node in np.argwhere(watched):
         if probe.excess(after[row, node], before[row, node]) > 1:
             seen = f"request {row}, node {node} was affected by tokens that it must not see"
             raise broken(probe.target, rule, seen)

@@ -130,22 +130,27 @@ class Requests:
             path[row, : len(line)] = line
         kept = (path >= 0).sum(1, dtype=np.int32)
         logits, self.cache = self.probe.run(self.cache, block, path, kept)
-        for row, node in np.argwhere(block.valid):
-            self.compare(rule, block, row, node, logits[row, node])
+        self.compare(rule, block, logits, block.valid)
         self.lengths = (block.start + kept).tolist()
 
-    def compare(self, rule: str, block: Block, row: int, node: int, logits: np.ndarray) -> None:
-        ancestors = block.tokens[row][block.visible[row, node]].tolist()
-        text = (*self.text(row, self.lengths[row]), *ancestors)
-        if (excess := self.probe.excess(logits, self.probe.plain(text))) > 1:
-            parents = block.parents[row][: np.flatnonzero(block.valid[row])[-1] + 1].tolist()
-            size = "are not finite" if excess == np.inf else f"are {excess:.3g} times further off"
+    def compare(self, rule: str, block: Block, logits: np.ndarray, which: Any) -> None:
+        """Blames `rule` for the node furthest from plain decoding, among `which`, bool [B, T]."""
+
+        def excess(row: int, node: int) -> float:
+            ancestors = block.tokens[row][block.visible[row, node]].tolist()
+            text = (*self.text(row, self.lengths[row]), *ancestors)
+            return self.probe.excess(logits[row, node], self.probe.plain(text))
+
+        found = [(excess(row, node), row, node) for row, node in np.argwhere(which)]
+        worst, row, node = max(found, default=(0, 0, 0))
+        if worst > 1:
+            how = f"differ from plain decoding's by {worst:.1f} times what rounding explains"
             raise broken(
                 self.probe.target,
                 rule,
-                f"against plain decoding, the logits of request {row}, node {node} {size}"
-                f"{'' if excess == np.inf else ' than rounding explains'}"
-                f" (start {self.lengths}, parents {parents})",
+                f"the logits of request {row}, node {node} "
+                f"{how if np.isfinite(worst) else 'are not finite'} "
+                f"(start {self.lengths}, parents {block.parents[row].tolist()})",
             )
 
 
