@@ -167,6 +167,10 @@ def test_only_a_wrapper_that_computes_the_same_shares_a_program(variables, monke
 
     first = wrappers(3)
     assert wrappers(3) == first
+    assert (
+        jax.tree.structure(models.from_linen(LinenModel(window=3), variables, cache=True))
+        != first[0]
+    )
     assert all(a != b for a, b in zip(wrappers(4), first, strict=True))
     assert wrappers(3, POSITIONS + 1)[2] != first[2]
     monkeypatch.setitem(globals(), "SCALE", 2.0)

@@ -54,6 +54,8 @@ def test_a_fault_that_a_round_hides_is_named(fault, message):
 def test_a_fault_of_the_interface_is_named():
     @record
     class Growing(Counter):
+        unlike_counter: int = 0  # or `jit` may take one for the other
+
         def observe(self, state, seen):
             return seen.count
 

@@ -41,8 +41,10 @@ class Attention:
 
 
 def variant(base, weights, steps):
-    fields = {"__annotations__": {"weights": jax.Array}}
-    return record(type("Mine", (base,), fields | steps))(weights)
+    # Not a `record`: `jit` can take one dataclass for another that has the same fields.
+    kind = type("Mine", (base,), {"__init__": lambda self, w: setattr(self, "weights", w), **steps})
+    jax.tree_util.register_pytree_node(kind, lambda x: ([x.weights], None), lambda _, w: kind(*w))
+    return kind(weights)
 
 
 def attention(dtype=np.float32, **steps):
