@@ -8,6 +8,8 @@ import specjax
 from specjax import drafters, models
 from specjax._cli import _decoder
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def bench(command, tmp_path):

@@ -12,6 +12,8 @@ from specjax._automaton import forcing
 from specjax._sampling.noise import read_noise
 from specjax.constraints import Automaton
 
+pytestmark = pytest.mark.thorough
+
 TOY, VOCAB, EOS, BUDGET = Toy.make(), 23, 22, 30
 PROMPTS = [[3, 1, 4], [7], [5, 5], [9, 9, 9, 9]]
 KEY, WARM = jax.random.key(3), Sampling(temperature=1.5)

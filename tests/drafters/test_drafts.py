@@ -10,6 +10,8 @@ from toys import Bigram, Fixed, counting, outputs
 import specjax
 from specjax import Context, drafters
 
+pytestmark = pytest.mark.thorough
+
 
 def context(*texts):
     padded = jnp.array([[*text, *[-1] * (16 - len(text))] for text in texts])

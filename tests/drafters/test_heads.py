@@ -249,7 +249,7 @@ def test_a_target_that_states_no_sizes_is_checked_when_the_head_first_runs():
         drafters.from_pretrained(GOLDEN / "dflash", Tapped(toy))
     head = drafters.from_pretrained(GOLDEN / "specforge_options", Tapped(toy))
     chex.assert_shape(trace(Tapped(toy), head).draft.anchor, (1, 12))
-    with pytest.raises(TypeError, match=r"states \(1, 4, 7\), but Toy returns no features"):
+    with pytest.raises(TypeError, match=r"states \(1, 4, 7\), but ToyTarget returns no features"):
         trace(toy, head)
     with pytest.raises(ValueError, match="hidden size is 16, but this target's is 9"):
         trace(Tapped(toy, 9), head)

@@ -23,6 +23,8 @@ from specjax._targets import chain
 from specjax.models._delta_net import DeltaNet
 from specjax.ops import _cpu
 
+pytestmark = pytest.mark.thorough
+
 GOLDEN = Path(__file__).parent / "golden_hybrid"
 NODES, LENGTH, SLOTS, TAPS = 12, 72, 900, (2, 0, 1)
 jit_chain = jax.jit(chain)

@@ -7,6 +7,8 @@ from sampling_cases import BELOW_ONE, chain_oracle, first_three, generate, langu
 
 from specjax.ops import SparseProbs, verify_block, verify_rejection
 
+pytestmark = pytest.mark.thorough
+
 # The residual must hold two tokens, in shares that depend on its scale, or mistakes go unseen.
 P, Q = language(), language([0.6, 0.35, 0.05])
 # Compiling is what takes the time, so nearly every call has these sizes.

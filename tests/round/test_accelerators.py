@@ -83,7 +83,7 @@ def test_the_step_of_a_real_model_exports_for_tpu():
         (drafters.Lookup(4), SAMPLED | {"rule": rules.TargetOnly()}, {"truncated"}),
         # A level of a tree, or of an automaton's states, needs the level before it.
         (drafters.Recycle(6), {}, {"propose"}),
-        (drafters.DraftModel(TOY, width=2), {}, {"propose", "observe"}),
+        (drafters.DraftModel(TOY, width=2), {}, {"grow_tree", "observe"}),
         (
             drafters.Lookup(4),
             {"constraint": Automaton.from_transitions({0: {1: 0}}, [0]), "eos_token_ids": [2]},

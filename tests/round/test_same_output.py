@@ -74,12 +74,14 @@ def test_a_draft_model_that_is_the_target_is_always_right_and_one_that_is_nan_is
 
 
 @pytest.mark.parametrize("vocab", [9, 40])
+@pytest.mark.thorough
 def test_a_draft_model_with_another_vocabulary(vocab):
     # The toy answers an id that it lacks with NaN, after which it would draft nothing.
     result = run(drafters.DraftModel(Toy.make(vocab), depth=2), adaptive=False)
     assert result.proposed[0] >= 2 * result.rounds[0] - 3
 
 
+@pytest.mark.thorough
 def test_a_draft_model_keeps_within_its_own_limits():
     model = dataclasses.replace(TOY, max_context=24, max_block=4, chains_only=True)
     result = run(drafters.DraftModel(model, depth=3), adaptive=False)
@@ -91,11 +93,13 @@ def test_a_draft_model_keeps_within_its_own_limits():
     [{"max_block": 3}, {"chains_only": True, "max_context": 48}, {"skips_padding": False}],
     ids=str,
 )
+@pytest.mark.thorough
 def test_the_round_keeps_within_a_targets_limits(limits):
     drafter = Scripted.knowing(TEXTS, 0.2, parents=(-1, 0, 0, 2, 3, 4))
     assert run(drafter, dataclasses.replace(TOY, **limits)).proposed[0] > 0
 
 
+@pytest.mark.thorough
 def test_long_prompts_run_in_chunks():
     prompts = [np.random.default_rng(n).integers(0, 23, n).tolist() for n in (300, 128, 129, 5)]
     result = specjax.generate(TOY, drafters.DraftModel(TOY, depth=2), prompts, max_new_tokens=7)
@@ -103,6 +107,7 @@ def test_long_prompts_run_in_chunks():
     assert result.rounds.tolist() == [2] * 4
 
 
+@pytest.mark.thorough
 def test_with_x64_and_no_rank_promotion():
     parts = drafters.Recycle(8), drafters.DraftModel(TOY, width=2, depth=2), drafters.Lookup(4)
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):

@@ -13,6 +13,8 @@ import specjax
 from specjax import Sampling, Status, drafters, rules
 from specjax._record import record
 
+pytestmark = pytest.mark.thorough
+
 P = np.array([[0.25, 0.5, 0.25], [0.2, 0.3, 0.5], [0.3, 0.45, 0.25]])
 Q = np.array([[0.6, 0.35, 0.05], [0.55, 0.15, 0.3], [0.7, 0.1, 0.2]])
 TARGET, DRAFT = (Bigram(jnp.log(jnp.asarray(table, jnp.float32))) for table in (P, Q))

@@ -33,6 +33,7 @@ def plain():
     return outputs(generate(None))
 
 
+@pytest.mark.thorough
 def test_a_tree_of_drafts(plain, implementation):
     texts = [prompt + new for prompt, new in zip(PROMPTS, plain, strict=True)]
     drafter = Scripted.knowing(texts, 0.2, vocab=100, parents=BUSHY)
@@ -45,6 +46,7 @@ def test_recycle(plain):
     assert outputs(generate(drafters.Recycle(8))) == plain
 
 
+@pytest.mark.thorough
 def test_a_draft_model_ranks_under_the_same_noise(plain):
     result = generate(drafters.DraftModel(TOY, depth=2))
     assert outputs(result) == plain
@@ -60,6 +62,7 @@ def test_a_request_depends_on_its_own_key_alone(plain):
     assert [a == b for a, b in zip(other, plain, strict=True)] == [False, True, False, False]
 
 
+@pytest.mark.thorough
 def test_x64_changes_no_token(plain):
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         drafter = drafters.DraftModel(TOY, width=2, depth=2)
@@ -87,6 +90,7 @@ def test_a_node_counts_its_ancestors_and_never_its_siblings():
     assert result.rounds[0] == 2
 
 
+@pytest.mark.thorough
 def test_min_new_tokens_and_bias():
     bias = np.zeros((4, 12))
     bias[:, 9], bias[2, 2], bias[3] = 0.5, -np.inf, -np.inf
@@ -103,6 +107,7 @@ def test_min_new_tokens_and_bias():
 
 
 @pytest.mark.parametrize("processed", [False, True])
+@pytest.mark.thorough
 def test_logprobs_equal_scoring_the_finished_text(plain, processed):
     texts = [prompt + new for prompt, new in zip(PROMPTS, plain, strict=True)]
     drafter = Scripted.knowing(texts, 0.2, vocab=100, parents=BUSHY)

@@ -60,6 +60,7 @@ def test_no_file_is_missing():
 
 @pytest.mark.parametrize("name", [path.stem for path in FILES])
 @cases.on_all
+@pytest.mark.thorough
 def test_every_case(name, implementation):
     if (name, implementation) == ("eagle_expand", "pallas"):
         pytest.skip("it has no GPU kernel")

@@ -8,6 +8,8 @@ from index_cases import HIGH, LOW, indices
 
 from specjax import sglang
 
+pytestmark = pytest.mark.thorough
+
 B, K, D, N = 5, 2, 4, 9
 TREE = {"topk": K, "depth": D, "draft_token_num": N}
 BRANCHES = {"topk": K, "num_steps": 2}
