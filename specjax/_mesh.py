@@ -189,7 +189,7 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     def on_device(*leaves: jax.Array) -> list[dict[int, jax.Array]]:
         if shards > 1 and not rows_in:
             leaves = tuple(_own_rows(*pair, mesh) for pair in zip(leaves, places, strict=True))
-        local = jax.tree.map(_local, structure.unflatten(leaves), is_leaf=_is_on_mesh)
+        local = jax.tree.map(_local, jax.tree.unflatten(structure, leaves), is_leaf=_is_on_mesh)
         output = _marked(call.function(**local, **dict(call.fixed)), mesh)
         # The specs must be given before the result's form is known, so it leaves sorted by spec.
         outputs, result["structure"] = jax.tree.flatten(output)
@@ -240,7 +240,7 @@ def _children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """Each with the metadata of its field, if `node` is a record."""
     children, structure = jax.tree.flatten_with_path(node, lambda child: child is not node)
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
-    marks = {field.name: field.metadata for field in fields}
+    marks: dict[str, Any] = {field.name: field.metadata for field in fields}
     pairs = [(child, marks.get(getattr(key, "name", ""), {})) for (key,), child in children]
     return pairs, structure
 
