@@ -153,8 +153,8 @@ def _read_rule(rule: Any, state: State) -> Rule:
             raise ValueError(f"the rule {name} has values for each request, so give rule= too")
         return state.rule
     rule = read_rule(rule)._bind(1, state.max_depth, state.vocab_size)
-    # As text, since the structures of two dataclasses with the same fields compare equal.
-    if str(jax.tree.structure(rule)) != str(jax.tree.structure(state.rule)):
+    wanted: object = jax.tree.structure(state.rule)
+    if wanted != jax.tree.structure(rule):
         raise ValueError(f"rule must be the batch's {name} in all but its values, got {rule!r:.80}")
     return rule
 

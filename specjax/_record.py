@@ -1,6 +1,7 @@
 """Frozen dataclasses that are pytrees."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -29,4 +30,23 @@ def on_mesh(
 
 @dataclass_transform(frozen_default=True, field_specifiers=(on_mesh,))
 def record(cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    # Not `register_dataclass`: under it two classes of one shape have equal tree structures, and
+    # `jit` now and then runs the program of one for the other.
+    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = dataclasses.fields(made)
+    statics = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in statics]
+    keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in leaves], tuple(getattr(node, n) for n in statics)
+
+    def flatten_with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, settings = flatten(node)
+        return list(zip(keys, children, strict=True)), settings
+
+    def unflatten(settings: tuple[Any, ...], children: Iterable[Any]) -> T:
+        return made(**dict(zip(statics + leaves, (*settings, *children), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
+    return made

@@ -18,8 +18,6 @@ class Wrapped:
     apply: Function = static()
     max_context: int | None = static()
     eos_token_ids: tuple[int, ...] = static()
-    # To JAX, dataclasses with the same fields are equal, and `jit` may run one for the other.
-    kind: type = static()
 
     @classmethod
     def of(
@@ -42,7 +40,7 @@ class Wrapped:
             ids = tuple(map(operator.index, ids))
         except TypeError:
             raise TypeError(f"eos_token_ids must hold integers, got {eos_token_ids!r}") from None
-        return cls(weights, Function(apply), max_context, ids, cls)
+        return cls(weights, Function(apply), max_context, ids)
 
     def logits(self, tokens: jax.Array, *rest: jax.Array) -> jax.Array:
         logits = self.apply(self.weights, tokens, *rest)

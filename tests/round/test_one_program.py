@@ -9,7 +9,7 @@ import pytest
 from toys import Scripted, Toy, decode, outputs
 
 import specjax
-from specjax import Sampling, Status, drafters
+from specjax import Sampling, Status, drafters, rules
 
 TOY = Toy.make()
 
@@ -75,3 +75,10 @@ def test_step_stays_on_the_device_and_bakes_in_no_weights(skips_padding):
     text = jax.jit(specjax.step).lower(target, drafters.Lookup(6), state).as_text()
     assert not any(word in text for word in ("callback", "infeed", "outfeed", "stablehlo.send"))
     assert len(text) < np.asarray(target.table).nbytes
+
+
+def test_classes_of_one_shape_never_share_a_program():
+    structure = jax.tree.structure
+    assert structure(rules.Rejection()) != structure(rules.BlockVerification())
+    assert structure(drafters.Lookup(4)) != structure(drafters.Recycle(4))
+    assert structure(drafters.Lookup(4)) == structure(drafters.Lookup(4))
