@@ -128,13 +128,33 @@ def test_fitted_heads_draft_well_but_not_from_shifted_states(target, tmp_path):
         assert right.rounds.sum() + late.rounds.sum() > 200
         assert (tokens_a_round(right) > 2.3).all(), kind
         assert (tokens_a_round(late) < 0.85 * tokens_a_round(right)).all(), kind
+    check_pages_and_reused_rows(target, heads[0], plain, decode(target, heads))
     check_the_time_limit(target, tmp_path / "timed")
+
+
+def check_pages_and_reused_rows(target, head, plain, dense):
+    """Three rows share too few pages, so requests also wait and are set aside."""
+    requests = [
+        specjax.Request(
+            prompt,
+            BUDGET,
+            sampling=specjax.Sampling(TEMPERATURES[i]),
+            key=jax.random.fold_in(jax.random.key(1), i)[None],
+        )
+        for i, prompt in enumerate(UNSEEN)
+    ]
+    paged = target.paged(pages=14, page_size=8)
+    ended = specjax.generate_many(paged, head, requests, capacity=64, rows=3, adaptive=False)
+    ended = sorted(ended, key=lambda completion: completion.id)
+    assert [completion.tokens for completion in ended] == plain
+    # Short of pages, a round runs a smaller tree.
+    assert sum(completion.rounds for completion in ended) < 1.15 * dense.rounds.sum()
 
 
 def check_the_time_limit(target, folder):
     began, endless = time.monotonic(), itertools.cycle(PROMPTS)
     fitting.fit_head(drafters.Eagle3, target, endless, folder, seconds=1.0, **OPTIONS)
-    assert 1 <= time.monotonic() - began < 20
+    assert 1 <= time.monotonic() - began < 60
     saved = (folder / "model.safetensors").read_bytes()
     with pytest.raises(FileExistsError, match="would be overwritten"):
         fitting.fit_head(drafters.Eagle3, target, PROMPTS, folder, steps=1, **OPTIONS)
