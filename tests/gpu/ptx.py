@@ -59,6 +59,8 @@ def _parameters(dump):
 def _parse(dump):
     """Instructions as (guard, the words of the opcode, operands), and where the labels are."""
     body = re.sub(r"//.*", "", dump[dump.index(".entry") : dump.index("$L__func_end")])
+    # LLVM may widen an aligned load past a buffer's end, and then says which bytes it uses.
+    body = re.sub(r'\.pragma "used_bytes_mask (\w+)";(?:\s*\.loc.*)*\s*(ld.*);', r"\2, \1;", body)
     instructions, labels = [], {}
     for line in map(str.strip, body.splitlines()):
         if line.endswith(":"):
@@ -120,8 +122,10 @@ class _Program:
         elif name == "ld" and options[0].startswith("param"):
             number = int(operands[1].rstrip("]").rsplit("_")[-1]) + 1
             self.set(operands[0], np.full(THREADS, number << _SPACE))
-        elif name in ("ld", "st"):
-            self.transfer(name == "st", kind, *(operands if name == "st" else operands[::-1]))
+        elif name == "ld":
+            self.transfer(False, kind, operands[1], operands[0], *operands[2:])
+        elif name == "st":
+            self.transfer(True, kind, *operands)
         elif name == "mov" and "{" in operands[0]:
             whole, parts = self.get(operands[1], kind), _listed(operands[0])
             for i, part in enumerate(parts):
@@ -165,17 +169,18 @@ class _Program:
         result = _ARITHMETIC[name](*factors, *(self.get(each, wide) for each in operands[2:]))
         return result >> bits if options[0] == "hi" else result
 
-    def transfer(self, is_store, kind, place, registers):
+    def transfer(self, is_store, kind, place, registers, used_bytes=None):
         base, _, offset = place.strip("[]").partition("+")
         address = self.get(base, "s64") + int(offset or 0)
         registers, dtype = _listed(registers), _dtype(kind)
         size, number = len(registers) * dtype.itemsize, int(address[0]) >> _SPACE
         assert 0 <= number < len(self.buffers), f"{place} is out of bounds"
         buffer, start = self.buffers[number], address - (number << _SPACE)
-        assert start.min() >= 0 and start.max() + size <= len(buffer), f"{place} is out of bounds"
+        used = size if used_bytes is None else int(used_bytes, 0).bit_length()
+        assert start.min() >= 0 and start.max() + used <= len(buffer), f"{place} is out of bounds"
         assert not (start % size).any(), f"{place} is misaligned"
         self.check_order(id(buffer), start, size, is_store)
-        cells = start[:, None] + np.arange(size)
+        cells = start[:, None] + np.arange(size).clip(max=used - 1)
         if is_store:
             values = np.stack([self.get(each, kind) for each in registers], 1).view(np.uint8)
             buffer[cells] = values
