@@ -148,7 +148,7 @@ def _ask(target: Target, grant: _Grant, asking: jax.Array, slots: jax.Array) -> 
 
 def _read_again(target: Target, state: State, returning: jax.Array) -> State:
     """Fills the cache with the committed text of the requests that were set aside."""
-    width = chunk_width(target, *state.text.shape)
+    width = chunk_width(target, *state.text.shape, state.rule._by_probability)
 
     def read(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         cache, start = carry

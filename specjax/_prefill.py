@@ -37,8 +37,8 @@ def _run_chunk(
     target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
 ) -> State:
     state, unread = _pages.seat(target, state, _unread(state))
-    width, start = chunk_width(target, *state.text.shape), state.committed
-    count = unread.clip(max=width)
+    width = chunk_width(target, *state.text.shape, state.rule._by_probability)
+    start, count = state.committed, unread.clip(max=width)
     block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1
     if drafter is not None and getattr(drafter, "reads_prompt_logits", True):

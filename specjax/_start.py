@@ -85,8 +85,8 @@ def setup_for(
     implementation: Implementation,
     memory: Any = None,
 ) -> Setup:
-    max_block = max(nodes, _targets.chunk_width(target, batch, capacity))
     isolated = rule._by_probability
+    max_block = max(nodes, _targets.chunk_width(target, batch, capacity, isolated))
     return Setup(batch, capacity, vocab_size, max_block, implementation, memory, isolated)
 
 

@@ -12,6 +12,7 @@ from specjax.ops._checks import INT32, Arguments, static_int
 _WIDEST_CHUNK = 128
 _NARROWEST_CHUNK = 16
 _CHUNK_ROWS = 512  # over the batch, which bounds the memory of a chunk's logits
+_ISOLATED_CHUNK = 32
 
 
 def check_pytree(
@@ -51,9 +52,13 @@ def limit(target: Target, name: str) -> int:
     return INT32.max if stated is None else static_int(f"the target's {name}", stated, 1)
 
 
-def chunk_width(target: Target, batch: int, capacity: int) -> int:
-    """How many tokens of each prompt one pass reads."""
-    width = max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
+def chunk_width(target: Target, batch: int, capacity: int, isolated: bool) -> int:
+    """How many tokens of each prompt one pass reads.
+
+    What a drafter learns can depend on where a prompt is cut, so for `isolated` requests the batch
+    has no say in that.
+    """
+    width = _ISOLATED_CHUNK if isolated else max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
     return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
 
 

@@ -156,6 +156,27 @@ def test_what_recycle_has_learned_survives_unless_it_could_change_an_output(isol
     assert request.tolist() == logits.tolist() == [1, 0]
 
 
+def test_the_batch_does_not_cut_the_prompt_where_drafts_decide_the_tokens():
+    @record
+    class Counter:
+        nodes = 2
+
+        def init(self, setup):
+            return jnp.zeros(setup.batch, jnp.int32)
+
+        def observe(self, passes, seen):
+            return passes + (seen.count > 0)
+
+        def propose(self, passes, context):
+            raise NotImplementedError
+
+    def passes(batch):
+        options = {"sampling": specjax.Sampling(), "rule": rules.Rejection(), "max_new_tokens": 2}
+        return specjax.init(Toy.make(), Counter(), [[1] * 70] * batch, **options).draft.tolist()
+
+    assert passes(32) == passes(1) * 32
+
+
 def test_a_drafter_whose_rows_cannot_be_told_apart_must_reset_itself():
     @record
     class Flat:
