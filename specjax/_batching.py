@@ -158,12 +158,13 @@ class Completions:
         """Fills the rows and runs rounds. What has ended goes out before more is read."""
         if self._collect():
             return
+        rounds = self._poll_every
         if self._fill():
             self._state = prefill(self._target, self._drafter, self._state, None)
             if self._collect():
-                return
+                rounds = 1  # With none, a stream of such requests would stall the rest.
         if self._seated:
-            self._state = _advance(self._target, self._drafter, self._state, self._poll_every)
+            self._state = _advance(self._target, self._drafter, self._state, rounds)
 
     def _fill(self) -> bool:
         """Places requests in free rows, and says whether it placed any."""

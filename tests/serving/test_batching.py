@@ -90,6 +90,12 @@ def test_requests_are_read_lazily_and_short_ones_overtake():
     assert next(c for c in completions if c.id == "long").tokens == decode(TOY, [1], 40)
 
 
+@pytest.mark.parametrize("budget", [-1, 0, 1])
+def test_requests_that_end_at_once_do_not_stall_the_others(budget):
+    requests = itertools.chain([Request([1], 9, id="long")], itertools.repeat(Request([2], budget)))
+    assert by_id(itertools.islice(serve(requests), 20))["long"].tokens == decode(TOY, [1], 9)
+
+
 def test_a_bad_request_gets_an_error_of_its_own():
     bad = {
         "prompt is empty": Request([], 3),
