@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from specjax._cli._jobs import Job
 
 _VERSION = 1
-_MARK = b'{"specjax": '  # how every line begins
+_MARK = b'{"specjax": %d, "index": ' % _VERSION  # how every line begins
 _FIELDS = {"specjax": int, "index": int, "prompt_digest": str, "settings": dict}
 _ELSEWHERE = "name another --output"
 
@@ -79,8 +79,8 @@ def _read(file: BinaryIO, path: Path, jobs: Mapping[int, Job]) -> tuple[set[int]
     for number, line in enumerate(file, start=1):
         if not line.endswith(b"\n"):
             # A crash of the machine can leave zeros where the last write was to go.
-            torn = line.rstrip(b"\0") if done else line
-            if torn.startswith(_MARK) or _MARK.startswith(torn):
+            line = line.rstrip(b"\0") if done else line
+            if _is_torn(line):
                 break
         elif not line.strip():
             whole += len(line)
@@ -96,12 +96,20 @@ def _read(file: BinaryIO, path: Path, jobs: Mapping[int, Job]) -> tuple[set[int]
     return done, whole
 
 
-def _record(line: bytes, where: str) -> dict[str, Any]:
+def _is_torn(line: bytes) -> bool:
+    """Whole JSON is not: it may be another run's answer, or a file that is not ours at all."""
+    return _MARK.startswith(line[: len(_MARK)]) and _parsed(line) is None
+
+
+def _parsed(line: bytes) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
-        record = None
-    if isinstance(record, dict):
+        return None
+
+
+def _record(line: bytes, where: str) -> dict[str, Any]:
+    if isinstance(record := _parsed(line), dict):
         if isinstance(version := record.get("specjax"), int) and version > _VERSION:
             raise ValueError(f"{where}: a newer specjax wrote this; upgrade, or {_ELSEWHERE}")
         if all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):

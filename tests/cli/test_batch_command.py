@@ -148,6 +148,9 @@ def test_another_run_is_not_resumed(batch, files, monkeypatch, lines, flags, mes
         (bytes(9), "not an answer from specjax"),
         (b'{"specjax": 1}\n', "not an answer from specjax"),
         (b'{"specjax": 2}\n', "a newer specjax wrote this"),
+        (b'{"specjax": 41.5, "other": 30.2}', "not an answer from specjax"),
+        (b'{"specjax": 2, "index": 0}', "a newer specjax wrote this"),
+        (b'{"specjax": 1, "index": 0, "prompt_digest": "", "settings": {}}', "a different run"),
     ],
 )
 def test_an_unrelated_file_is_left_alone(batch, files, monkeypatch, content, message):
