@@ -29,7 +29,7 @@ def only_on(capability):
 def sound_step(implementation, size, drafter, **options):
     """The round's launches, once the rest has been checked."""
     program, state = compile_step(implementation, size, drafter, **options)
-    assert program.hlo.kernel_names() <= (KERNELS if implementation == "pallas" else set())
+    assert bool(program.kernels) == (implementation == "pallas")
     assert not any(kernel.spilled for kernel in program.kernels)
     assert not program.hlo.host_transfers()
     (cache,) = jax.tree.leaves(state.cache)
