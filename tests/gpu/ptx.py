@@ -119,6 +119,12 @@ class _Program:
         (name, *options), kind = opcode, opcode[-1]
         if name == "bar":
             self.accesses = []
+        elif name == "fence":
+            pass  # it orders no two threads
+        elif name == "elect":
+            lane, is_elected = operands[0].split("|")
+            self.set(lane, np.zeros_like(_THREAD))
+            self.set(is_elected, _THREAD % 32 == 0)
         elif name == "ld" and options[0].startswith("param"):
             number = int(operands[1].rstrip("]").rsplit("_")[-1]) + 1
             self.set(operands[0], np.full(THREADS, number << _SPACE))
@@ -143,6 +149,8 @@ class _Program:
             if len(operands) == 2:
                 return holds
             return _ARITHMETIC[options[1]](holds, self.get(operands[2], "pred"))
+        if name == "shfl" and options[1] == "idx":
+            return self.get(operands[0], kind)[_THREAD // 32 * 32 + int(operands[1])]
         if name == "shfl" and options[1] == "bfly":
             return self.get(operands[0], kind)[_THREAD ^ int(operands[1])]
         if name == "mov" and len(parts := _listed(operands[0])) > 1:
