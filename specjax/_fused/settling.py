@@ -76,7 +76,8 @@ def _request(state: State, b: jax.Array, refs: Ref, verdict: Ref) -> None:
     valid = (parents >= 0) | (runs & (lanes.iota(len(parents)) == 0))
     tokens, accepted, path = verify.walk(drafts, parents, chosen, valid, None, state.max_depth + 1)
 
-    count, stop = jnp.minimum(accepted, room(request)), jnp.int32(-1)
+    # A request that is invalid for its negative budget has less than no room.
+    count, stop = room(request).clip(0, accepted), jnp.int32(-1)
     if (stops := refs["stop_sequences"]) is not None:
         stop = _first_stop(stops.at[b], request, b, tokens, count)
         count = lanes.where(stop >= 0, stop + 1, count)

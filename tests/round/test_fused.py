@@ -97,6 +97,16 @@ def test_every_ending(target, options, statuses):
     assert max(info.count.max() for info in infos) > 1
 
 
+def test_a_request_that_a_traced_negative_budget_made_invalid_stays_empty():
+    def change(state):
+        requests = dataclasses.replace(state.requests, budgets=state.requests.budgets.at[1].set(-3))
+        status = state.status.at[1].set(Status.INVALID_INPUT)
+        return dataclasses.replace(state, requests=requests, status=status)
+
+    _, (info,) = rounds(SIZED, 0, 1, change=change, **ENDLESS)
+    assert info.count[1] == 0
+
+
 def with_trust(hits, clock):
     def change(state):
         pace = dataclasses.replace(state.pace, hits=jnp.float32(hits), clock=jnp.int32(clock))
