@@ -71,7 +71,7 @@ ifeq ($(OFFLINE),)
 endif
 	$(if $(OFFLINE),$(PYTHON),.venv-$(CUDA)/bin/python) benchmarks/gpu_check.py $(ARGS)
 
-gpu-rehearsal: $(INSTALLED)
+gpu-rehearsal: setup
 	$(BIN)/python benchmarks/gpu_check.py --rehearse $(ARGS)
 
 demo: export PROMPT := $(DEMO_PROMPT)

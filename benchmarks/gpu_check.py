@@ -14,6 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+SUITE = (
+    "tests/round/test_fused.py::test_every_ending",
+    "tests/round/test_fused.py::test_wild_proposals",
+    "tests/ops",
+    "tests/sglang",
+)
 NO_GPU = (
     "JAX finds no GPU. It needs an NVIDIA driver and jax[cuda13] or jax[cuda12]; "
     "to try this script on a CPU, use --rehearse."
@@ -33,7 +39,7 @@ def parts(arguments: argparse.Namespace) -> list[Part]:
         return ["benchmarks/gpu_parts.py", name, *model, *["--rehearse"] * arguments.rehearse]
 
     workers = min(os.cpu_count() or 1, 8) if arguments.workers is None else arguments.workers
-    suite = ["-m", "pytest", "tests/ops", "tests/sglang", "-q", "-rfEs", "--tb=short"]
+    suite = ["-m", "pytest", *SUITE, "-q", "-rfEs", "--tb=short"]
     suite += ["--color=no", "-n", str(workers)]
     if arguments.rehearse:
         suite += ["-m", "pallas", "--pallas=quick"]
@@ -110,6 +116,10 @@ def main() -> int:
         verdicts.append(verdict)
         outcome = f"{verdict} ({time.monotonic() - began:.0f} s)"
         print(outcome)
+        unavailable = re.search(r"^  pallas +unavailable: (.*)", out, re.MULTILINE)
+        if unavailable and not arguments.rehearse:
+            report.append(f"Only `xla` is checked. `pallas` is skipped: {unavailable[1]}.")
+            print(report[-1])
         report += [f"## {part.title}: {outcome}", out.strip() if part.is_markdown else fenced(out)]
         if verdict != "passed" and errors.strip():
             report.append(fenced(errors, 40))

@@ -136,7 +136,8 @@ def repeated(case: Case, implementation: str) -> Callable[[Any, int], Any]:
 
 def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
     size, turns, repeats = ("small", 1, 1) if tiny else ("usual", 200, 5)
-    print(f"Microseconds a call, in a compiled loop, at {SIZES[size]}.\n")
+    print(f"Microseconds a turn of a compiled loop, at {SIZES[size]}.")
+    print("The first row is about what the loop itself costs, which every row includes.\n")
     header("Operation", *names, "Same result")
     rng, all_same = np.random.default_rng(0), True
 
@@ -145,7 +146,9 @@ def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
             return jax.device_put(array)
         return jax.random.normal(jax.random.key(rng.integers(1000)), array.shape, array.dtype)
 
-    for title, case in kernel_cases(size).items():
+    # A GPU reads the loop's test back to the host each turn, which can take longer than a kernel.
+    nothing = Case(lambda x, implementation: x + 1, (np.zeros(1, np.int32),), updates=0)
+    for title, case in ({"(one addition)": nothing} | kernel_cases(size)).items():
         arrays, results, times = [*map(filled, case.arrays)], [], []
         for name in names:
             loop = repeated(case, name)
