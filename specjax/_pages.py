@@ -20,7 +20,7 @@ from specjax._emit import end
 from specjax._protocols import Block, Target, text_at
 from specjax._state import State
 from specjax._status import Status
-from specjax._targets import chain, chunk_width, forward_at, is_paged, reserve
+from specjax._targets import chain, chunk_width, commit_chain, forward_at, is_paged, reserve
 
 Carry = TypeVar("Carry")
 
@@ -148,15 +148,15 @@ def _ask(target: Target, grant: _Grant, asking: jax.Array, slots: jax.Array) -> 
 
 def _read_again(target: Target, state: State, returning: jax.Array) -> State:
     """Fills the cache with the committed text of the requests that were set aside."""
-    width = chunk_width(target, *state.text.shape, state.rule._by_probability)
+    batch, capacity = state.text.shape
+    width = chunk_width(target, batch, capacity, state.rule._by_probability)
 
     def read(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         cache, start = carry
         count = (state.committed - start).clip(max=width)
         block = chain(text_at(state.text, start, width), start, count)
-        _, _, cache = forward_at(target, cache, block, count[:, None] - 1)
-        path = jnp.where(block.valid, block.depths, -1)
-        return target.commit(cache, block, path, count), start + count
+        logits, _, cache = forward_at(target, cache, block, count[:, None] - 1)
+        return commit_chain(target, cache, block, count, logits), start + count
 
     first = state.cache, jnp.where(returning, 0, state.committed)
     cache, _ = jax.lax.while_loop(lambda carry: (carry[1] < state.committed).any(), read, first)

@@ -13,7 +13,7 @@ from specjax._mesh import per_shard
 from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
-from specjax._targets import chain, chunk_width, forward, forward_at, logits_at
+from specjax._targets import chain, chunk_width, commit_chain, forward, forward_at, logits_at
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -37,7 +37,8 @@ def _run_chunk(
     target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
 ) -> State:
     state, unread = _pages.seat(target, state, _unread(state))
-    width = chunk_width(target, *state.text.shape, state.rule._by_probability)
+    batch, capacity = state.text.shape
+    width = chunk_width(target, batch, capacity, state.rule._by_probability)
     start, count = state.committed, unread.clip(max=width)
     block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1
@@ -54,9 +55,8 @@ def _run_chunk(
     ballot = Ballot(state, root, logits, bitmask=bitmask, after_prompt=True)
     state, _ = emit(ballot, *state.rule._accept(ballot))
 
-    node = jnp.arange(width, dtype=jnp.int32)[None]
-    path = jnp.where(block.valid, node, -1)
-    cache = target.commit(cache, block, path, count)
+    cache = commit_chain(target, cache, block, count, logits)
+    path = jnp.where(block.valid, block.depths, -1)
     tokens = jnp.where(block.valid, text_at(state.text, start + 1, width), -1)
     seen = Pass(block, output, path, count, tokens, state.text, prompt=True)
     draft = None if drafter is None else drafter.observe(state.draft, seen)

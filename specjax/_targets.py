@@ -152,5 +152,15 @@ def forward_at(
     return logits_at(output.logits, nodes) if whole else output.logits, output, cache
 
 
+def commit_chain(
+    target: Target, cache: Any, block: Block, count: jax.Array, logits: jax.Array
+) -> Any:
+    """Commits the whole of a `chain`, given any `logits` [B, R, V] of its pass."""
+    # XLA copies a cache that it may still have to read, so the commit must wait for the logits.
+    # A barrier does not last long enough. The entries of a path past `count` mean nothing.
+    filler = jnp.where(jnp.isnan(logits[:, :1, 0]), jnp.int32(-2), -1)
+    return target.commit(cache, block, jnp.where(block.valid, block.depths, filler), count)
+
+
 def logits_at(logits: jax.Array, nodes: jax.Array) -> jax.Array:
     return jnp.take_along_axis(logits, nodes.clip(0)[..., None], axis=1, mode="clip")

@@ -1,6 +1,7 @@
 """From logits to text, in two kernels: one chooses the tokens, and one does all the rest."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -47,12 +48,13 @@ def _best_tokens(logits: jax.Array, valid: jax.Array) -> jax.Array:
 
 def _accept(state: State, tree: Block, chosen: jax.Array) -> tuple[State, Verdict]:
     """A program for each request, and one more for the pace, which the batch shares."""
-    (batch, nodes), width, pace = chosen.shape, state.max_depth + 1, state.pace
+    (batch, nodes), width = chosen.shape, state.max_depth + 1
+    pace = state.pace
 
     def accept(program: jax.Array, given: Ref, updated: Ref, verdict: Verdict) -> None:
         lanes.when(program < batch, lambda: _request(state, program, given | updated, verdict))
         if pace is not None:
-            lanes.when(program == batch, lambda: _learn(pace, given | updated))
+            lanes.when(program == batch, functools.partial(_learn, pace, given | updated))
 
     given = fields(tree, "tokens", "parents", "valid") | {"chosen": chosen}
     given |= fields(state.requests, "prompt_lengths", "budgets", "eos_token_ids", "stop_sequences")

@@ -24,7 +24,7 @@ def interpret_pallas() -> Iterator[None]:
     # JAX has no public name for its GPU interpreter.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
 
-    finish = gpu_callbacks.cluster_finished
+    finish = gpu_callbacks.cluster_finished  # type: ignore[attr-defined]
 
     def finish_program(**arguments: Any) -> Any:
         races = gpu_callbacks.get_races()

@@ -10,6 +10,8 @@ import pytest
 from specjax import models
 from specjax._cli import _answers
 
+pytestmark = pytest.mark.thorough
+
 LINES = [
     {"prompt": "hi", "id": "a"},
     {"prompt": "once upon a time", "max_new_tokens": 3},

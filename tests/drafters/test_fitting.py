@@ -16,6 +16,8 @@ import specjax
 from specjax import drafters, fitting, models
 from specjax._record import record
 
+pytestmark = pytest.mark.thorough
+
 VOCAB, HIDDEN, HEAD_DIM, BUDGET = 10, 32, 16, 56
 KINDS = drafters.Eagle3, drafters.Mtp, drafters.DFlash
 OPTIONS = {"length": 24, "batch": 4, "learning_rate": 0.01, "sampling": specjax.Sampling(1.0)}

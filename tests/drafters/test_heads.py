@@ -23,6 +23,8 @@ from specjax._sampling.noise import Noise, read_noise
 from specjax._targets import chain
 from specjax.fitting._unroll import unroll_blocks, unroll_steps
 
+pytestmark = pytest.mark.thorough
+
 GOLDEN = Path(__file__).parent / "golden"
 DEPTH, VOCAB = 4, 40
 KINDS = {

@@ -46,7 +46,10 @@ def test_on_pallas_a_round_is_six_launches(size):
     assert len(launches) <= 6, launches
 
 
-@pytest.mark.parametrize("size", STEPS)
+@pytest.mark.parametrize(
+    "size",
+    [pytest.param("small", marks=only_on("8.0")), pytest.param("large", marks=only_on("9.0"))],
+)
 def test_on_xla(size):
     drafter, options = STEPS[size]
     assert len(sound_step("xla", size, drafter, **options)) <= 80

@@ -14,6 +14,8 @@ from specjax import Block, _kv_cache, drafters, models
 from specjax._kv_cache import RING_BLOCK, count_pages
 from specjax._targets import chain
 
+pytestmark = pytest.mark.thorough
+
 GOLDEN = Path(__file__).parent / "golden"
 LENGTH, BATCH = 1024, 3
 PATHS = [], [0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 5, 6], [0, 2, 5, 7]  # of BUSHY

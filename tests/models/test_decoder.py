@@ -137,7 +137,9 @@ def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
     size = wide.size * wide.dtype.itemsize
     programs = [jitted_step.lower(model, drafter, state)]
     if isinstance(drafter, drafters.Recycle):
-        programs += [run.lower(model, drafter, state), prefill.lower(model, drafter, state, None)]
+        programs.append(run.lower(model, drafter, state))
+    if isinstance(drafter, drafters.Recycle) or (implementation == "xla" and paged):
+        programs.append(prefill.lower(model, drafter, state, None))
     for program in programs:
         memory = program.compile().memory_analysis()
         assert memory.alias_size_in_bytes >= size > 4 * memory.temp_size_in_bytes

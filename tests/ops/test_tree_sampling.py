@@ -16,6 +16,8 @@ from sampling_cases import (
 
 from specjax.ops import verify_tree_sampling
 
+pytestmark = pytest.mark.thorough
+
 P = language()
 B, PARENTS = 20_000, np.array([-1, 0, 0, 1, 2, 2, 5])
 N = len(PARENTS)

@@ -3,6 +3,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from distributions import assert_follows
 from toys import Bigram
 
@@ -10,6 +11,8 @@ import specjax
 from specjax import Output, Sampling
 from specjax._record import record
 from specjax._sampling.noise import read_noise
+
+pytestmark = pytest.mark.thorough
 
 
 @record

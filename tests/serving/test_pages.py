@@ -12,6 +12,8 @@ import specjax
 from specjax import Request, Sampling, Status, drafters, models, rules
 from specjax._generate import jitted_step
 
+pytestmark = pytest.mark.thorough
+
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5], [2, 7], list(range(19)), [8] * 7]
 BUDGETS = [30, 25, 20, 35]
 

@@ -30,6 +30,8 @@ from specjax._generate import jitted_step
 from specjax._record import record
 from specjax._reset import reset
 
+pytestmark = pytest.mark.thorough
+
 any_row = st.integers(0, ROWS - 1)
 
 

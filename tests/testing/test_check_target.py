@@ -11,6 +11,8 @@ from specjax import Output, ops
 from specjax._record import record
 from specjax.testing import BigramTarget, ToyTarget, check_target
 
+pytestmark = pytest.mark.thorough
+
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 256, 16)).astype(np.float32)
 TOY = ToyTarget.make()
 

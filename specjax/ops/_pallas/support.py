@@ -61,7 +61,7 @@ def why_unavailable() -> str | None:
 
 def default_device() -> Any:
     """The device that a computation goes to unless its arguments are committed elsewhere."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.values["jax_default_device"]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
