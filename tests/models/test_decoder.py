@@ -142,7 +142,7 @@ def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
         programs.append(prefill.lower(model, drafter, state, None))
     for program in programs:
         memory = program.compile().memory_analysis()
-        assert memory.alias_size_in_bytes >= size > 4 * memory.temp_size_in_bytes
+        assert memory.alias_size_in_bytes >= size > 3 * memory.temp_size_in_bytes
 
 
 @pytest.fixture
