@@ -13,6 +13,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := build/tools
 KERNEL_TESTS ?= tests/ops tests/sglang
+WITHOUT_KERNELS := ops/test_rejection ops/test_tree_sampling sglang/test_target_only_sampling
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 
 # Speculation pays where the answer repeats what the model has seen, as in an edit.
@@ -115,6 +116,7 @@ test-sanitized: $(INSTALLED) $(TOOLS)/.installed
 	UBSAN_OPTIONS=print_stacktrace=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
 	SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
 	$(BIN)/pytest -n $(WORKERS) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
+		$(WITHOUT_KERNELS:%=--ignore tests/%.py) \
 		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
 
 $(INSTALLED): pyproject.toml

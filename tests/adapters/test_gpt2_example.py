@@ -11,6 +11,8 @@ import safetensors.numpy
 from tiny_text import VOCABULARY, write_byte_level_tokenizer
 from wrapped_models import TEXT, assert_computes
 
+pytestmark = pytest.mark.thorough
+
 WIDTH, HEADS = 8, 2
 
 

@@ -10,6 +10,8 @@ import specjax
 from specjax import models
 from specjax._cli._decoder import Decoder
 
+pytestmark = pytest.mark.thorough
+
 BUDGET = ("--max-new-tokens", 24)
 SAMPLED = ("--temperature", 5)
 

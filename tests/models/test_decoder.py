@@ -96,6 +96,7 @@ def test_logits_are_bit_identical_whatever_the_shape_of_the_pass(dtype):
             np.testing.assert_array_equal(logits_along(BUSHY, [0, 2, 5, 7], 3), one_by_one)
 
 
+@pytest.mark.thorough
 def test_speculation_gives_plain_decodings_tokens(implementation):
     model = models.from_pretrained(GOLDEN / "llama_biases", implementation=implementation)
     prompts, options = [[3, 1, 4, 1, 5], [9]], {"max_new_tokens": 24, "eos_token_ids": ()}

@@ -65,6 +65,7 @@ def test_model_free_drafters(drafter):
     assert run(drafter, adaptive=False).proposed[0] > 0
 
 
+@pytest.mark.thorough
 def test_a_draft_model_that_is_the_target_is_always_right_and_one_that_is_nan_is_harmless():
     def drafter(model):
         return drafters.DraftModel(model, width=3, depth=3, nodes=22)
@@ -115,6 +116,7 @@ def test_with_x64_and_no_rank_promotion():
         run(drafters.Lookup(4), dataclasses.replace(TOY, skips_padding=False))
 
 
+@pytest.mark.thorough
 def test_under_vmap():
     def generate(prompts):
         return specjax.generate(TOY, drafters.Lookup(3), prompts, max_new_tokens=9).tokens
@@ -149,6 +151,7 @@ class Recurrent(NamedTuple):
         return np.asarray(self.table)[functools.reduce(lambda s, t: (2 * s + t) % 101, text, 0)]
 
 
+@pytest.mark.thorough
 def test_recurrent_state_is_committed_with_the_accepted_tokens_only():
     target = Recurrent(TOY.table)
     draft = Recurrent(TOY.table.at[::3].multiply(-1))

@@ -79,6 +79,7 @@ def test_penalties_equal_a_naive_loop(plain):
     assert plain[1] == decode(TOY, [7], 31, choose=choose) != decode(TOY, [7], 31)
 
 
+@pytest.mark.thorough
 def test_a_node_counts_its_ancestors_and_never_its_siblings():
     constant = Bigram(jnp.tile(jnp.array([2, 1.5, 0.2]), (3, 1)))
     drafter = Scripted.knowing([[2, 0, 1, 0, 1, 2, 0]], vocab=3, parents=BUSHY)
