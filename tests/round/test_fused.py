@@ -158,7 +158,9 @@ def test_wild_proposals(target, chances):
 
 
 @slow
-def test_a_tree_of_more_than_one_vector():
+def test_a_tree_of_more_than_one_vector(request):
+    if request.config.getoption("pallas") == "all":
+        pytest.skip("each entry of the mask would be a call to the host: use --pallas=ptx")
     _, (info,) = rounds(TOY, 0, 1, nodes=130, adaptive=False, **ENDLESS)
     assert info.tree.valid[:, 128:].any()
 
@@ -166,7 +168,7 @@ def test_a_tree_of_more_than_one_vector():
 @slow
 def test_the_text_ends_at_the_capacity_and_requests_have_their_own_eos():
     def change(state):
-        eos = jnp.int32([[-1, -1], [NEW[1][2], -1], [-1, NEW[1][2]]])
+        eos = jnp.int32([[-1, -1], [NEW[1][2], -1], [-1, NEW[0][1]]])
         return dataclasses.replace(
             state, requests=dataclasses.replace(state.requests, eos_token_ids=eos)
         )
