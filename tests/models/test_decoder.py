@@ -141,9 +141,11 @@ def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
         programs.append(run.lower(model, drafter, state))
     if isinstance(drafter, drafters.Recycle) or (implementation == "xla" and paged):
         programs.append(prefill.lower(model, drafter, state, None))
+    # On xla, reading text in chunks through a page table holds a whole chunk's scores.
+    margin = 3 if implementation == "xla" and paged else 4
     for program in programs:
         memory = program.compile().memory_analysis()
-        assert memory.alias_size_in_bytes >= size > 3 * memory.temp_size_in_bytes
+        assert memory.alias_size_in_bytes >= size > margin * memory.temp_size_in_bytes
 
 
 @pytest.fixture
