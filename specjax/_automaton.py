@@ -36,7 +36,7 @@ class Automaton:
     """The token sequences that a request may emit, for the `constraint` argument of `generate`.
 
     It knows no EOS token: the call's `eos_token_ids` are allowed exactly where it accepts.
-    Its fields are private.
+    Get one from `regex`, `json_schema` or `from_transitions`.
     """
 
     classes: np.ndarray  # int32 [V]: tokens that every state treats alike share a class

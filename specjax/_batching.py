@@ -28,16 +28,20 @@ _HEADROOM = 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Completion:
-    """What one request produced. The fields are those of a row of a `Result`, with no padding.
+    """What one request produced: a row of a `Result`, unpadded. Get one from `Completions`.
 
     Attributes:
         id: the request's.
         tokens: new tokens, EOS included.
         status: why it ended. A bad request has `INVALID_INPUT`.
         error: what went wrong, or None. It is set where `Result.raise_for_status` would raise.
-        rounds, proposed: target passes after the prompt, and the drafts that they ran.
-        drafted: bool, as long as `tokens`.
-        logprobs, top_tokens, top_logprobs, own_tokens: as long as `tokens`, or None.
+        rounds: target passes after the prompt.
+        proposed: drafts that the target ran.
+        drafted: bool [L], where L is `len(tokens)`; true for an accepted draft.
+        logprobs: float32 [L]. These three are None unless asked for.
+        top_tokens: int32 [L, k].
+        top_logprobs: float32 [L, k].
+        own_tokens: int32 [L] under teacher forcing, else None.
     """
 
     id: Any
@@ -101,9 +105,9 @@ class _Ticket:
 
 
 class Completions:
-    """What `generate_many` returns: an iterator, which works only while it is asked for an item.
+    """An iterator over each request's `Completion`. Get one from `generate_many`.
 
-    Its constructor is private.
+    It works only while it is asked for an item.
     """
 
     def __init__(

@@ -37,6 +37,10 @@ class Request:
         id: anything, to know its `Completion` by. By default its place among the requests, from 0.
         prompt_length: for a right-padded prompt.
         eos_token_ids: by default the target's.
+        stop_sequences: lists of ids.
+        sampling: with a scalar for each option. By default greedy.
+        key: a JAX key, which sampling needs.
+        constraint: from `specjax.constraints`.
         rule: for a rule with values of its own, such as a reference. The kind is the batch's.
         until: in `generate_many`, it is called on the host with each new token in turn. The token
             for which it returns true is the last, and the status is `STOP`.

@@ -26,11 +26,11 @@ class Cost:
     continue along the last slope.
 
     Attributes:
-        rows: [K], ascending; K is at least 2.
-        seconds: [K].
+        nodes: [K], ascending; K is at least 2.
+        seconds: [K], the time for each.
     """
 
-    rows: Any
+    nodes: Any
     seconds: Any
 
 
@@ -51,12 +51,12 @@ def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
         raise TypeError(f"cost must be a specjax.Cost, got {type(cost).__name__}")
     if is_traced(cost):
         raise TypeError("cost must be concrete: close over it instead of passing it through jit")
-    rows, seconds = np.asarray(cost.rows, float), np.asarray(cost.seconds, float)
+    rows, seconds = np.asarray(cost.nodes, float), np.asarray(cost.seconds, float)
     arguments = Arguments()
-    arguments.shape("cost.rows", rows.shape, "K")
+    arguments.shape("cost.nodes", rows.shape, "K")
     arguments.shape("cost.seconds", seconds.shape, "K")
     if len(rows) < 2 or not (np.diff(rows) > 0).all():
-        raise ValueError(f"cost.rows must be two or more ascending counts, got {rows.tolist()}")
+        raise ValueError(f"cost.nodes must be two or more ascending counts, got {rows.tolist()}")
     if not (np.isfinite(seconds) & (seconds > 0)).all():
         raise ValueError(f"cost.seconds must be positive and finite, got {seconds.tolist()}")
     every = np.arange(_MOST_ROWS + 1)

@@ -17,9 +17,10 @@ IDS = INT32.max  # a wider id saturates to this one, so it is no request's
 
 @record
 class RowPool:
-    """Binds request ids to rows. Every method is pure, and works under `jit`.
+    """Binds request ids to rows. Get one from `create`.
 
-    An id is an integer from 0 to 2**31 - 2. Any other raises, or is never bound if it is traced.
+    Every method is pure, and works under `jit`. An id is an integer from 0 to 2**31 - 2. Any other
+    raises, or is never bound if it is traced.
 
     Attributes:
         ids: int32 [R], each row's request, or -1.

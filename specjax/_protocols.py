@@ -17,7 +17,7 @@ from specjax.ops._indexing import Indices, take
 
 @record
 class Block:
-    """The nodes that a target runs in one pass.
+    """The nodes that a target runs in one pass. Get one from `Block.from_tree`.
 
     Attributes:
         tokens: int32 [B, T]; always ids of the target, padding too.
@@ -88,20 +88,20 @@ class Output:
 class Target(Protocol):
     """A model, as a pytree whose leaves are its weights.
 
-    It may also state any of these static attributes:
+    It needs only the three methods. Every attribute is optional, and static.
 
-    - `eos_token_ids`: the default for `generate`.
-    - `vocab_size`: the width of its logits, which saves tracing it to find out.
-    - `max_context`: every position stays below this.
-    - `max_block`: no block is wider.
-    - `chains_only`: no node has a sibling.
-    - `skips_padding`: a pass costs what its valid nodes cost, so one shape serves every tree size.
-    - `cost`: a `Cost` to assume where the caller gives none.
-
-    A target whose requests share a pool of pages has a method `reserve(cache, slots)`. It gives
-    each request the pages for its first `slots` [B] slots and no others, and returns the cache and
-    bool [B]: whether it could. Shrinking comes first and never fails, and a request that is refused
-    keeps what it had.
+    Attributes:
+        eos_token_ids: the default for `generate`.
+        vocab_size: the width of its logits, which saves tracing it to find out.
+        max_context: every position stays below this.
+        max_block: no block is wider.
+        chains_only: no node has a sibling.
+        skips_padding: a pass costs what its valid nodes cost, so one shape serves every tree size.
+        cost: a `Cost` to assume where the caller gives none.
+        reserve: a method `(cache, slots)`, if its requests share a pool of pages. It gives each
+            request the pages for its first `slots` [B] slots and no others, and returns the cache
+            and bool [B], whether it could. Shrinking comes first and never fails, and a request
+            that is refused keeps what it had.
     """
 
     def init_cache(self, batch: int, slots: int) -> Any:
@@ -141,7 +141,7 @@ class Proposal:
 
 @record
 class Setup:
-    """What a drafter needs to make its state.
+    """What a drafter needs to make its state. Get one from the round, in `Drafter.init`.
 
     Attributes:
         batch: B.
@@ -165,7 +165,7 @@ class Setup:
 
 @record
 class Context:
-    """The requests, as a drafter sees them.
+    """The requests, as a drafter sees them. Get one from the round, in `Drafter.propose`.
 
     Attributes:
         text: int32 [B, capacity], prompt and output, then -1.
@@ -189,7 +189,7 @@ class Context:
 
 @record
 class Pass:
-    """One target pass, after its commit.
+    """One target pass, after its commit. Get one from the round, in `Drafter.observe`.
 
     Attributes:
         block: what was run.
@@ -213,12 +213,15 @@ class Pass:
 class Drafter(Protocol):
     """A source of drafts, as a pytree. Under the default rule it cannot change the output.
 
-    It may also state `depth`, the most drafts on one path; `reads_prompt_logits = False`, which
-    spares the target most of the prompt's logits; and `taps`, the hidden states that it wants to be
-    shown (see `Block`). If its state has a `memory` attribute, that becomes `result.memory`.
+    It needs only `nodes` and the three methods. If its state has a `memory` attribute, that becomes
+    `result.memory`.
 
-    When a row is reused, its part of the state goes back to what `init` gives. A drafter that knows
-    a cheaper way has a method `reset(state, rows)`, which returns the state; `rows` is bool [B].
+    Attributes:
+        depth: the most drafts on one path. By default `nodes - 1`.
+        reads_prompt_logits: false spares the target most of the prompt's logits. By default true.
+        taps: the hidden states that it wants to be shown; see `Block`. By default none.
+        reset: a method `(state, rows)` that returns the state with `rows`, bool [B], cleared for
+            new requests. Without it, those rows go back to what `init` gives.
     """
 
     @property

@@ -1,5 +1,6 @@
 """The acceptance rules, as stages that can be passed to the round."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -136,6 +137,7 @@ class TargetOnly(_ByProbability):
     Each threshold is a scalar or [B]. Below 1 they accept more, and *change the distribution*.
     """
 
+    _: dataclasses.KW_ONLY
     threshold_single: Any = 1.0
     threshold_acc: Any = 1.0
 

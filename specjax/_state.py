@@ -22,7 +22,7 @@ from specjax.ops._dispatch import Implementation
 
 @record
 class Result:
-    """What a generation produced.
+    """What a generation produced. Get one from `generate` or `State.result`.
 
     Attributes:
         tokens: int32 [B, max_new_tokens]: new tokens, EOS included, then -1.
@@ -64,7 +64,7 @@ class Result:
 
 @record
 class Info:
-    """What one round did.
+    """What one round did. Get one from `step` or `verify`.
 
     Attributes:
         tokens: int32 [B, A], the emitted tokens, then -1.
@@ -85,25 +85,23 @@ class Info:
 
 @record
 class State:
-    """Requests between rounds. It shares no buffer with `init`'s arguments: it is safe to donate.
+    """Requests between rounds. Get one from `init` or `init_rows`.
 
-    Only these fields are public:
+    It shares no buffer with their arguments, so it is safe to donate.
 
     Attributes:
         status: int32 [B], a `Status`.
         text: int32 [B, capacity], prompt and output, then -1.
         lengths: int32 [B], the tokens in `text`. The last is pending: not yet in the cache.
-        committed: int32 [B], the cache's slots in use.
-        cache: the target's.
-        draft: the drafter's state.
+        cache: the target's. On a mesh it is opaque.
     """
 
     status: jax.Array = on_mesh(padding=int(Status.EMPTY))
     text: jax.Array
     lengths: jax.Array
     cache: Any = on_mesh(per_device=True)
-    draft: Any = on_mesh(per_device=True)
-    committed: jax.Array
+    draft: Any = on_mesh(per_device=True)  # the drafter's state
+    committed: jax.Array  # int32 [B], the cache's slots in use
     resident: jax.Array | None  # bool [B], for a paged target: whether its pages hold those slots
     requests: Requests
     noise: Noise | None  # with the sampling options; None if there are none
@@ -126,7 +124,7 @@ class State:
 
     @property
     def running(self) -> jax.Array:
-        """bool [B]."""
+        """bool [B]: the requests that have not ended."""
         return self.status == int(Status.RUNNING)
 
     @property
@@ -188,7 +186,7 @@ def check_drafter(drafter: Any, state: State) -> None:
         raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
 
 
-def finish(state: State, which: Any, status: Status = Status.CANCELLED) -> State:
+def finish(state: State, which: Any, *, status: Status = Status.CANCELLED) -> State:
     """Ends the running requests among `which`, bool [B]. They keep the tokens that they have.
 
     The new state takes over the old one's buffers, so donating it ends both.

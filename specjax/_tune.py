@@ -14,8 +14,8 @@ from specjax._protocols import Target
 from specjax.ops._checks import static_int
 from specjax.ops._ranking import argmax
 
-_ROWS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64, 128)
-_ROWS_COMPILED_ONE_BY_ONE = (1, 4, 16, 32, 128)
+_NODES = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64, 128)
+_COMPILED_ONE_BY_ONE = (1, 4, 16, 32, 128)
 _REPEATS = 7
 
 
@@ -24,10 +24,10 @@ def tune(target: Target, *, context: int = 400) -> Cost:
     _targets.check_target("target", target)
     one_shape = getattr(target, "skips_padding", False)
     positions = _targets.limit(target, "max_context")
-    widest = min(_ROWS[-1], _targets.limit(target, "max_block"), positions)
+    widest = min(_NODES[-1], _targets.limit(target, "max_block"), positions)
     if widest < 2:
         raise ValueError("a target that takes one node at a time leaves nothing to tune")
-    rows = [n for n in (_ROWS if one_shape else _ROWS_COMPILED_ONE_BY_ONE) if n < widest] + [widest]
+    sizes = [n for n in (_NODES if one_shape else _COMPILED_ONE_BY_ONE) if n < widest] + [widest]
     start = min(static_int("context", context, 0), positions - widest)
     cache, granted = _allocate(target, start + widest)
     if not granted.all():
@@ -36,16 +36,16 @@ def tune(target: Target, *, context: int = 400) -> Cost:
         )
 
     # Sizes take turns, so that a slow spell on the machine falls on all of them alike.
-    seconds = np.empty((1 + _REPEATS, len(rows)))
+    seconds = np.empty((1 + _REPEATS, len(sizes)))
     for repeat in seconds:
-        for i, count in enumerate(rows):
+        for i, count in enumerate(sizes):
             began = time.perf_counter()
             cache, best = _one_pass(target, cache, start, count, widest if one_shape else count)
             best.block_until_ready()
             repeat[i] = time.perf_counter() - began
-    # The first turn compiled. More rows never take less time, whatever the noise says.
+    # The first turn compiled. More nodes never take less time, whatever the noise says.
     typical = np.median(seconds[1:], axis=0)
-    return Cost(np.array(rows), np.minimum.accumulate(typical[::-1])[::-1].copy())
+    return Cost(np.array(sizes), np.minimum.accumulate(typical[::-1])[::-1].copy())
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -33,7 +33,7 @@ def save(key: dict[str, Any], cost: specjax.Cost) -> Path:
     record = {
         "version": _VERSION,
         "setup": key,
-        "rows": np.asarray(cost.rows).tolist(),
+        "nodes": np.asarray(cost.nodes).tolist(),
         "seconds": np.asarray(cost.seconds).tolist(),
     }
     path = _path(key)
@@ -61,7 +61,7 @@ def load(key: dict[str, Any], target: Any) -> specjax.Cost | None:
     try:
         record = json.loads(data)
         if record["version"] <= _VERSION:
-            cost = specjax.Cost(np.array(record["rows"]), np.array(record["seconds"]))
+            cost = specjax.Cost(np.array(record["nodes"]), np.array(record["seconds"]))
             _pace.cost_table(cost, target)  # Raises now what `init` would raise later.
             return cost
         problem = "a newer specjax wrote it"

@@ -60,7 +60,7 @@ class Decoder:
             show(piece)  # Not timed: a slow reader can block it.
             start = time.perf_counter()
         decode_seconds += time.perf_counter() - start
-        return self._finish(prompt, generation.result, prefill_seconds, decode_seconds)
+        return self._finish(prompt, generation.result(), prefill_seconds, decode_seconds)
 
     def first_difference(self, prompt: list[int], plain: Run, other: Run) -> Difference | None:
         pairs = enumerate(zip(plain.tokens, other.tokens, strict=False))

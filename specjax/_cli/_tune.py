@@ -12,10 +12,10 @@ def run(arguments: argparse.Namespace) -> None:
     target = _loading.load_model(arguments.model)
     _terminal.progress("Timing passes...")
     cost = specjax.tune(target)
-    rows, seconds = np.asarray(cost.rows), np.asarray(cost.seconds)
-    _terminal.write("rows  ms a pass  relative\n")
-    for count, time in zip(rows, seconds, strict=True):
-        _terminal.write(f"{count:4.0f}  {time * 1e3:9.2f}  {time / seconds[0]:8.2f}\n")
+    nodes, seconds = np.asarray(cost.nodes), np.asarray(cost.seconds)
+    _terminal.write("nodes  ms a pass  relative\n")
+    for count, time in zip(nodes, seconds, strict=True):
+        _terminal.write(f"{count:5.0f}  {time * 1e3:9.2f}  {time / seconds[0]:8.2f}\n")
     try:
         path = _costs.save(_costs.setup(arguments.model, target), cost)
     except OSError as error:

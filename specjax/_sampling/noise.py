@@ -17,9 +17,11 @@ _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 class Noise:
     """The Gumbel noise under which the target draws: it picks the largest `logit / T + noise`.
 
-    A drafter that ranks its candidates the same way is accepted more often.
+    A drafter that ranks its candidates the same way is accepted more often. Get one from
+    `Context.noise`.
 
-    Only `gumbel` and `sampling`, the options as arrays [B], are public.
+    Attributes:
+        sampling: the requests' options, each as an array [B].
     """
 
     seeds: jax.Array  # uint32 [B, 2]

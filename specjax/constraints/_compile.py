@@ -12,22 +12,22 @@ from specjax.constraints._byte_automaton import determinize
 _EXTRA = ("outlines_core", "jsonschema", "tokenizers")
 
 
-def regex(pattern: str, model: str | os.PathLike[str], *, force: bool = False) -> Automaton:
+def regex(pattern: str, name: str | os.PathLike[str], *, force: bool = False) -> Automaton:
     r"""An automaton for outputs that match `pattern` as a whole.
 
     Args:
         pattern: in the syntax of Python's `re`, without lookaround, backreferences or `\b`.
             `\d`, `\w` and `\s` write only ASCII.
-        model: a hub id or a folder. Only its tokenizer is read.
+        name: the model's hub id or folder. Only its tokenizer is read.
         force: allow just one spelling in tokens of any text that the pattern dictates, so that
             grafts are never rejected. This can change the output.
     """
     _require_extra()
-    return _compile(_pattern.whole_text(pattern), model, force)
+    return _compile(_pattern.whole_text(pattern), name, force)
 
 
 def json_schema(
-    schema: Mapping[str, Any] | str, model: str | os.PathLike[str], *, force: bool = False
+    schema: Mapping[str, Any] | str, name: str | os.PathLike[str], *, force: bool = False
 ) -> Automaton:
     """An automaton for JSON that is valid under `schema`, spaced as `json.dumps` spaces it.
 
@@ -35,20 +35,20 @@ def json_schema(
 
     Args:
         schema: a JSON Schema (draft 2020-12), as a dict or as JSON text.
-        model: a hub id or a folder. Only its tokenizer is read.
+        name: the model's hub id or folder. Only its tokenizer is read.
         force: as for `regex`.
     """
     _require_extra()
     from specjax.constraints._schema import schema_pattern
 
-    return _compile(schema_pattern(schema), model, force)
+    return _compile(schema_pattern(schema), name, force)
 
 
-def _compile(pattern: str, model: str | os.PathLike[str], force: bool) -> Automaton:
+def _compile(pattern: str, name: str | os.PathLike[str], force: bool) -> Automaton:
     from specjax.constraints._lift import lift
     from specjax.constraints._vocabulary import read_vocabulary
 
-    vocabulary = read_vocabulary(model)
+    vocabulary = read_vocabulary(name)
     automaton = lift(determinize(pattern), vocabulary)
     return forcing(automaton) if force else automaton
 

@@ -58,7 +58,7 @@ def _read(file: Path, version: int) -> Vocabulary:
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))
     size = 1 + max([*ids, *(added["id"] for added in layout.get("added_tokens", ()))])
-    return Vocabulary(tokenizer, [to_bytes(tokenizer.spelling(t) or "") for t in range(size)])
+    return Vocabulary(tokenizer, [to_bytes(tokenizer._spelling(t) or "") for t in range(size)])
 
 
 def _decoder(decoder: dict[str, Any], file: Path) -> Callable[[str], bytes]:

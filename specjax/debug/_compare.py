@@ -11,7 +11,7 @@ from specjax.debug._trace import Trace
 
 @dataclasses.dataclass(frozen=True)
 class Divergence:
-    """Where two runs part. `str` of it is a sentence.
+    """Where two runs part. `str` of it is a sentence. Get one from `compare`.
 
     Attributes:
         what: "token", "own_token", "cache", "recurrent", "logits" or "status".

@@ -22,8 +22,10 @@ class DFlash(Head):
     """Drafts up to `block_size - 1` levels in one pass. Get one from `from_pretrained`.
 
     A level's odds do not depend on the drafts above it, so all of a tree's nodes at one depth are
-    offered the same children. Only `taps`, `block_size`, `width`, `depth`, `nodes` and `with_tree`
-    are public.
+    offered the same children.
+
+    Attributes:
+        block_size: the root and the levels that one pass drafts.
     """
 
     _: dataclasses.KW_ONLY

@@ -22,10 +22,7 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 @record
 class Eagle3(Stepwise):
-    """Drafts a tree from three of the target's hidden states. Get one from `from_pretrained`.
-
-    Only `taps`, `width`, `depth`, `nodes` and `with_tree` are public.
-    """
+    """Drafts a tree from three of the target's hidden states. Get one from `from_pretrained`."""
 
     _: dataclasses.KW_ONLY
     tap_norms: tuple[jax.Array, ...]  # none, or one for each tap

@@ -93,7 +93,14 @@ class HeadState:
 
 @record
 class Head:
-    """A drafter that reads the target's hidden states."""
+    """A drafter that reads the target's hidden states.
+
+    Attributes:
+        taps: the hidden states that it reads, numbered as in `Block`.
+        width: how many nodes are expanded at each depth, and how many children each is offered.
+        depth: the most drafts on one path.
+        nodes: the tree's size, the root included.
+    """
 
     stack: Stack
     taps: tuple[int, ...] = static()

@@ -17,10 +17,7 @@ from specjax.ops._linear import Weights, embed
 
 @record
 class Mtp(Stepwise):
-    """Drafts a chain or a tree from the target's final state. Get one from `from_pretrained`.
-
-    Only `taps`, `width`, `depth`, `nodes` and `with_tree` are public.
-    """
+    """Drafts a chain or a tree from the target's final state. Get one from `from_pretrained`."""
 
     _: dataclasses.KW_ONLY
     token_norm: jax.Array

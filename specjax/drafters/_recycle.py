@@ -60,14 +60,14 @@ class Recycle:
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)
 
-    def warm_up(self, target: Target, tokens: int | None = None) -> Any:
-        """A `memory` that holds what the target predicts after each of its first `tokens` ids.
+    def warm_up(self, target: Target, *, limit: int | None = None) -> Any:
+        """A `memory` that holds what the target predicts after each id below `limit`.
 
         By default that is every id. It costs what a prompt of so many tokens would.
         """
         _targets.check_target("target", target)
         vocab_size = _targets.vocab_size(target)
-        tokens = vocab_size if tokens is None else static_int("tokens", tokens, 1, vocab_size)
+        tokens = vocab_size if limit is None else static_int("limit", limit, 1, vocab_size)
         return _warm_up(self, target, Setup(_WARM_UP_ROWS, 1, vocab_size, 1, None), tokens)
 
     def init(self, setup: Setup) -> _State:

@@ -10,6 +10,7 @@ from specjax._checkpoint import Checkpoint
 from specjax._config.families import MODEL_TYPES
 from specjax._reader import Reader
 from specjax.models import _llama, _qwen3_5
+from specjax.models._model import Model
 from specjax.models._sharded import Sharded
 from specjax.ops._dispatch import Implementation
 
@@ -26,7 +27,7 @@ def from_pretrained(
     dtype: Any = None,
     implementation: Implementation = None,
     mesh: Mesh | None = None,
-) -> Any:
+) -> Model:
     """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
 
     Args:

@@ -17,12 +17,7 @@ class Pageable(nnx.Module):
     paging: Paging | None = None
 
     def paged(self, *, pages: int, page_size: int = 16) -> Self:
-        """The same model, sharing its weights, whose requests share a pool of cache pages.
-
-        Args:
-            pages: the size of the pool, which holds `pages * page_size` tokens.
-            page_size: tokens a page, from 1.
-        """
+        """See `Model.paged`."""
         page_size = static_int("page_size", page_size, 1, INT32.max // 2)
         pages = static_int("pages", pages, 1, INT32.max // page_size)
         return self._with_paging(Paging(pages, page_size))

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ import numpy as np
 
 from specjax import _mesh
 from specjax._recipes import Recipe, Sources, parts
+from specjax.models._model import Model
 from specjax.models._sharded import Sharded
 from specjax.ops._checks import is_traced
 from specjax.ops._packing import Packer
 
-Model = TypeVar("Model")
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 

@@ -15,7 +15,7 @@ _FONT = "font:12px ui-monospace,Menlo,Consolas,monospace"
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Picture:
-    """A notebook shows `html`, and `print` shows `text`.
+    """A notebook shows `html`, and `print` shows `text`. Get one from any function here.
 
     Attributes:
         html: a fragment with no script and nothing to fetch.

@@ -10,6 +10,7 @@ counts the root. The spelling `retrive` is SGLang's.
 
 from specjax.sglang._expand import (
     DraftStep,
+    Expansion,
     eagle_expand,
     organize_draft_results,
     select_top_k_tokens,
@@ -22,11 +23,20 @@ from specjax.sglang._slots import (
     build_draft_decode_metadata,
 )
 from specjax.sglang._tokens import fill_accept_out_cache_loc, fill_bonus_tokens, rotate_input_ids
-from specjax.sglang._tree import build_tree_kernel_efficient, reconstruct_indices_from_tree_mask
-from specjax.sglang._verify import verify_tree_greedy
+from specjax.sglang._tree import (
+    BuiltTree,
+    TreeIndices,
+    build_tree_kernel_efficient,
+    reconstruct_indices_from_tree_mask,
+)
+from specjax.sglang._verify import Verified, verify_tree_greedy
 
 __all__ = [
+    "BuiltTree",
     "DraftStep",
+    "Expansion",
+    "TreeIndices",
+    "Verified",
     "assign_draft_cache_locs_contiguous",
     "assign_extend_cache_locs",
     "assign_req_to_token_pool",

@@ -35,6 +35,15 @@ class DraftStep(NamedTuple):
 
 
 class Expansion(NamedTuple):
+    """The drafts that were chosen for each request's tree.
+
+    Attributes:
+        parent_list: [B, K * (D - 1) + 1], or [B, 0] if D is 1. Candidate c's parent is in column
+            `c // K`.
+        selected_index: [B, N - 1], the ids of the best candidates, ascending.
+        draft_tokens: [B, N - 1], their tokens, *without* the root.
+    """
+
     parent_list: jax.Array
     selected_index: jax.Array
     draft_tokens: jax.Array
@@ -108,12 +117,6 @@ def eagle_expand(
         step_p: floats [D - 1, B, K, K]; `[s, b, f]` continues entry f of step s's best K.
         step_index: integers [D - 1, B, K, K], their tokens.
         draft_token_num: N, from 2 to K + (D - 1) * K * K + 1.
-
-    Returns:
-        parent_list: [B, K * (D - 1) + 1], or [B, 0] if D is 1. Candidate c's parent is in column
-            `c // K`.
-        selected_index: [B, N - 1], the ids of the best candidates, ascending.
-        draft_tokens: [B, N - 1], their tokens, *without* the root.
     """
     arguments = Arguments()
     arrays = (

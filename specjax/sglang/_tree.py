@@ -20,6 +20,15 @@ from specjax.sglang._masks import MAX_LENGTH, checked_mask_size, lay_out
 
 
 class TreeIndices(NamedTuple):
+    """A `BuiltTree` without its mask.
+
+    Attributes:
+        positions: [B * N].
+        retrive_index: [B, N].
+        retrive_next_token: [B, N].
+        retrive_next_sibling: [B, N].
+    """
+
     positions: jax.Array
     retrive_index: jax.Array
     retrive_next_token: jax.Array
@@ -27,6 +36,16 @@ class TreeIndices(NamedTuple):
 
 
 class BuiltTree(NamedTuple):
+    """What `build_tree_kernel_efficient` returns.
+
+    Attributes:
+        tree_mask: flat, requests and rows in order.
+        positions: [B * N].
+        retrive_index: [B, N], each node's index in a flat array of all B * N.
+        retrive_next_token: [B, N], each node's first child.
+        retrive_next_sibling: [B, N].
+    """
+
     tree_mask: jax.Array
     positions: jax.Array
     retrive_index: jax.Array
@@ -60,13 +79,6 @@ def build_tree_kernel_efficient(
             16, and beyond that ceil(N / 32) uint32 words a row.
         mask_size: the length of `tree_mask`, padded with true, or in mode 2 with zero words. Mode
             0 needs it if the lengths are traced.
-
-    Returns:
-        tree_mask: flat, requests and rows in order.
-        positions: [B * N].
-        retrive_index: [B, N], each node's index in a flat array of all B * N.
-        retrive_next_token: [B, N], each node's first child.
-        retrive_next_sibling: [B, N].
     """
     topk = static_int("topk", topk, 1, MAX_NODES)
     depth = static_int("depth", depth, 1, MAX_NODES - 1)

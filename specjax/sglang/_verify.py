@@ -18,6 +18,14 @@ from specjax.sglang import _pallas
 
 
 class Verified(NamedTuple):
+    """Each request's accepted path.
+
+    Attributes:
+        predicts: [B * N], the target's token at each accepted node's flat index.
+        accept_index: [B, S], those flat indices, from the root on.
+        accept_token_num: [B], the accepted drafts: one less than the tokens emitted.
+    """
+
     predicts: jax.Array
     accept_index: jax.Array
     accept_token_num: jax.Array
@@ -45,11 +53,6 @@ def verify_tree_greedy(
         retrive_next_sibling: integers [B, N].
         target_predict: integers [B, N], the target's tokens, addressed by *flat index*.
         num_spec_step: S, the most nodes on a path, root included; normally D + 1.
-
-    Returns:
-        predicts: [B * N], the target's token at each accepted node's flat index.
-        accept_index: [B, S], those flat indices, from the root on.
-        accept_token_num: [B], the accepted drafts: one less than the tokens emitted.
     """
     arguments = Arguments()
     tree = checked_links(

@@ -1,5 +1,6 @@
 """Small targets whose answers NumPy can give exactly, and drafters of known quality."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class ToyTarget:
     """Its logits hash every token that a node sees, each with the position it was cached at.
 
     A wrong mask, position, slot or commit therefore changes the output. Whatever a round promises
-    a target is checked too: a broken promise turns the logits to NaN.
+    a target is checked too: a broken promise turns the logits to NaN. Get one from `make`.
     """
 
     table: jax.Array  # [states, V]
@@ -33,21 +34,28 @@ class ToyTarget:
     skips_padding: bool = static(True)
 
     @classmethod
-    def make(cls, vocab: int = 23, states: int = 101, seed: int = 0, **limits: Any) -> "ToyTarget":
-        """With random logits for each of `states` hashes. `limits` are its other fields."""
-        table = np.random.default_rng(seed).normal(size=(states, vocab)) * 2
+    def make(
+        cls, vocab_size: int = 23, *, states: int = 101, seed: int = 0, **limits: Any
+    ) -> "ToyTarget":
+        """With random logits for each of `states` hashes.
+
+        Args:
+            limits: any of `max_context`, `max_block`, `chains_only` and `skips_padding`, which it
+                then states; see `Target`.
+        """
+        table = np.random.default_rng(seed).normal(size=(states, vocab_size)) * 2
         return cls(jnp.asarray(table, jnp.float32), **limits)
 
     def init_cache(self, batch: int, slots: int) -> jax.Array:
         return jnp.full((batch, slots), 77, jnp.int32)
 
     def forward(self, cache: jax.Array, block: Block) -> tuple[Output, jax.Array]:
-        nodes, (states, vocab) = block.tokens.shape[1], self.table.shape
+        nodes, (states, vocab_size) = block.tokens.shape[1], self.table.shape
         assert nodes <= (self.max_block or nodes)
         cache = ops.write_kv(cache, mixed(block.tokens, block.positions), block.start)
         total = jnp.where(block.mask(cache.shape[1]), cache[:, None], 0).sum(-1)
         kept = (block.start + nodes <= cache.shape[1])[:, None]
-        kept &= (block.tokens >= 0) & (block.tokens < vocab)
+        kept &= (block.tokens >= 0) & (block.tokens < vocab_size)
         kept &= block.positions < (self.max_context or 1 << 30)
         if self.chains_only:
             kept &= ~block.valid | (block.parents == jnp.arange(nodes)[None] - 1)
@@ -72,9 +80,9 @@ class BigramTarget:
     skips_padding = True
 
     @classmethod
-    def counting(cls, vocab: int = 12) -> "BigramTarget":
+    def counting(cls, vocab_size: int = 12) -> "BigramTarget":
         """Token t is followed by t + 1, and the last by 0."""
-        return cls(jnp.asarray(np.roll(np.eye(vocab, dtype=np.float32), 1, 1)))
+        return cls(jnp.asarray(np.roll(np.eye(vocab_size, dtype=np.float32), 1, 1)))
 
     def init_cache(self, batch: int, slots: int) -> tuple[()]:
         return ()
@@ -100,17 +108,21 @@ class Stateless:
 
 @record
 class FixedDrafter(Stateless):
-    """Proposes the tree `tokens` and `parents` [B, N] every round, be it sound or not."""
+    """Proposes the tree `tokens` and `parents` [B, N] every round, be it sound or not.
+
+    `valid` and `chances` are as in `Proposal`. By default every node is valid.
+    """
 
     tokens: jax.Array
     parents: jax.Array
+    _: dataclasses.KW_ONLY
+    valid: jax.Array | None = None
     chances: jax.Array | None = None
-    valid: jax.Array | None = None  # by default, every node
 
     @classmethod
-    def chain(cls, *rows: Sequence[int]) -> "FixedDrafter":
+    def chain(cls, *drafts: Sequence[int]) -> "FixedDrafter":
         """From the drafts of each request, without the root."""
-        tokens = jnp.array([[0, *row] for row in rows], jnp.int32)
+        tokens = jnp.array([[0, *row] for row in drafts], jnp.int32)
         return cls(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]) - 1, tokens.shape))
 
     @property
@@ -124,12 +136,12 @@ class FixedDrafter(Stateless):
 
 @record
 class ScriptedDrafter(Stateless):
-    """Drafts from `script` [B, L], prompt and output as it expects them, along the tree `parents`.
+    """Drafts the texts that it expects, along a fixed tree. Get one from `knowing`.
 
     A node that has a later sibling gets a wrong token, so the right path is never a prefix.
     """
 
-    script: jax.Array
+    script: jax.Array  # [B, L], prompt and output
     parents: tuple[int, ...] = static((-1, 0, 1, 2))
 
     @classmethod
@@ -137,18 +149,23 @@ class ScriptedDrafter(Stateless):
         cls,
         texts: Sequence[Sequence[int]],
         wrong: float = 0.0,
-        vocab: int | None = None,
-        width: int = 160,
+        *,
+        vocab_size: int | None = None,
+        capacity: int = 160,
         parents: tuple[int, ...] = (-1, 0, 1, 2),
     ) -> "ScriptedDrafter":
         """From each request's whole text, of which the share `wrong` becomes the next id.
 
-        Ids wrap around at `vocab`. Drafters whose texts all fit in `width` share a program.
+        Args:
+            texts: for each request, its prompt and output.
+            vocab_size: where ids wrap around. By default after the largest in `texts`.
+            capacity: drafters whose texts are no longer than this share a program.
+            parents: the tree, as in a row of `Proposal.parents`.
         """
-        width = max(width, *map(len, texts))
-        script = np.array([[*text, *[0] * (width - len(text))] for text in texts])
+        capacity = max(capacity, *map(len, texts))
+        script = np.array([[*text, *[0] * (capacity - len(text))] for text in texts])
         slips = np.random.default_rng(1).random(script.shape) < wrong
-        script = (script + slips) % (vocab or max(2, script.max() + 1))
+        script = (script + slips) % (vocab_size or max(2, script.max() + 1))
         return cls(jnp.asarray(script, jnp.int32), parents)
 
     @property

@@ -23,7 +23,7 @@ def generate(
     stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
     **options: Any,
 ) -> Generation:
-    """Decodes every request to its end; read `.text` and `.result`. It takes `stream`'s arguments.
+    """Decodes every request to its end. It takes `stream`'s arguments.
 
     With no stop strings it is one compiled loop, like `specjax.generate`.
     """

@@ -17,11 +17,10 @@ from specjax.text._tokenizer import Tokenizer
 
 
 class Generation:
-    """What `generate` and `stream` return. Iterating runs rounds and gives their new text.
+    """An iterator that runs rounds and gives their new text. Get one from `generate` or `stream`.
 
     A piece is a string for one prompt. For a batch it is a list of one string for each request,
     of which some may be empty. Iterating again goes on where the last loop left off.
-    Its constructor is private.
     """
 
     def __init__(
@@ -63,7 +62,6 @@ class Generation:
         rows = range(len(self._answers))
         return self._as_prompted(["".join(piece[row] for piece in self._pieces) for row in rows])
 
-    @property
     def result(self) -> Result:
         """The tokens so far, with a batch axis even for one prompt.
 
@@ -94,7 +92,7 @@ class Generation:
             self._pieces.append(piece)
         stopped = running & np.array([answer.stopped for answer in self._answers])
         if stopped.any():
-            self._state = finish(self._state, stopped, Status.STOP)
+            self._state = finish(self._state, stopped, status=Status.STOP)
         self._running = bool((running & ~stopped).any())
 
     def _as_prompted(self, texts: list[str]) -> str | list[str]:

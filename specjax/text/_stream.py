@@ -22,7 +22,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none."""
-        spelling = self._tokenizer.spelling(token)
+        spelling = self._tokenizer._spelling(token)
         if spelling is None:
             return ""
         self._held.append(token)

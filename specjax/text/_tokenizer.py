@@ -13,15 +13,10 @@ from specjax.text._chat_template import ChatTemplate, Message
 
 
 class Tokenizer:
-    """The tokenizer and chat template of `model`, a hub id or a folder.
+    """The tokenizer and chat template of a model. `name` is its hub id or its folder."""
 
-    Only `encode`, `encode_chat` and `decode` are public.
-    """
-
-    def __init__(self, model: str | os.PathLike[str] | Checkpoint) -> None:
-        self._checkpoint = checkpoint = (
-            model if isinstance(model, Checkpoint) else Checkpoint(model)
-        )
+    def __init__(self, name: str | os.PathLike[str] | Checkpoint) -> None:
+        self._checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         file = checkpoint.file("tokenizer.json")
         if file is None:
             raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")
@@ -48,9 +43,9 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of the tokens that have any."""
-        return self._backend.decode([token for token in tokens if self.spelling(token)])
+        return self._backend.decode([token for token in tokens if self._spelling(token)])
 
-    def spelling(self, token: int) -> str | None:
+    def _spelling(self, token: int) -> str | None:
         """How the vocabulary writes a token; None for a special token or an id that it lacks."""
         # Models pad their logits beyond the vocabulary, and results are padded with -1.
         if token < 0 or token in self._special:

@@ -22,7 +22,7 @@ def test_generate_uses_what_tune_measured(command, monkeypatch):
     table = command("tune").out.splitlines()[1:]
     assert command("generate", "hi", "--max-new-tokens", 24).status == 0
     assert costs[0] is None
-    assert costs[1].rows.tolist() == [float(line.split()[0]) for line in table]
+    assert costs[1].nodes.tolist() == [float(line.split()[0]) for line in table]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_costs_belong_to_one_setup(saved):
         ({"version": None}, "it is damaged"),
         ({"seconds": [0.25]}, "it is damaged"),
         ({"seconds": [0.25, float("nan")]}, "it is damaged"),
-        ({"rows": [8, 1]}, "it is damaged"),
+        ({"nodes": [8, 1]}, "it is damaged"),
         (None, "it is damaged"),
     ],
 )

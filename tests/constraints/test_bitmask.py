@@ -18,7 +18,7 @@ def packed(*allowed):
 
 @pytest.mark.parametrize("limits", [{"skips_padding": False}, {"chains_only": True}], ids=str)
 def test_each_node_obeys_its_own_row(limits):
-    target = Toy.make(vocab=40, **limits)
+    target = Toy.make(vocab_size=40, **limits)
     # Node 1 is invalid, so a chain must be gathered from nodes 0, 2 and 3.
     tokens = jnp.array([[0, -1, 32, 0, -1, -1]] * 2)
     drafter = Fixed(tokens, jnp.array([[-1, 0, 0, 2, 0, 0]] * 2), valid=tokens >= 0)

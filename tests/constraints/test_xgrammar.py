@@ -49,7 +49,7 @@ def test_a_wrong_number_of_matchers_is_refused():
 
 
 def test_a_loop_around_the_round_equals_masked_plain_decoding():
-    target, prompts = Toy.make(vocab=VOCAB), [[1, 2], [3], [4], [5, 6]]
+    target, prompts = Toy.make(vocab_size=VOCAB), [[1, 2], [3], [4], [5, 6]]
     opened = [OPEN] * 3  # so that the output cannot end at once
 
     def masked(prompt):
@@ -62,7 +62,7 @@ def test_a_loop_around_the_round_equals_masked_plain_decoding():
 
     expected = [masked(prompt) for prompt in prompts]
     texts = [prompt + new for prompt, new in zip(prompts, expected, strict=True)]
-    drafter = Scripted.knowing(texts, 0.2, vocab=VOCAB, parents=BUSHY)
+    drafter = Scripted.knowing(texts, 0.2, vocab_size=VOCAB, parents=BUSHY)
     matchers, first = [matcher(*opened) for _ in prompts], np.zeros((len(prompts), 2), np.int32)
     for request, each in enumerate(matchers):
         each.fill_next_token_bitmask(first, request)

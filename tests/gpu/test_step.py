@@ -77,10 +77,10 @@ def test_sampling():
 
 @only_on("8.0")
 def test_the_ptx_of_the_round_gives_what_xla_does():
-    toy, prompts = Toy.make(vocab=200), [[3, 1, 4], [7], [5, 5], [9]]
+    toy, prompts = Toy.make(vocab_size=200), [[3, 1, 4], [7], [5, 5], [9]]
     new = [decode(toy, prompt, 12) for prompt in prompts]
     texts = [prompt + tokens for prompt, tokens in zip(prompts, new, strict=True)]
-    drafter = Scripted.knowing(texts, 0.15, vocab=200, parents=(*BUSHY, 7, 8))
+    drafter = Scripted.knowing(texts, 0.15, vocab_size=200, parents=(*BUSHY, 7, 8))
     eos = next(token for token in new[1][3:] if token not in new[0] + new[2] + new[3])
     options = {"eos_token_ids": [eos], "stop_sequences": [new[2][3:6]], "capacity": 12}
     state = specjax.init(toy, drafter, prompts, max_new_tokens=[12, 12, 12, 5], **options)

@@ -179,7 +179,9 @@ def test_speculation_gives_plain_decodings_tokens_far_past_the_window(name, page
     plain = [text[len(prompt) :][:700] for prompt, text in zip(prompts, texts, strict=True)]
     options = {"max_new_tokens": 700, "eos_token_ids": ()}
     options["sampling"] = specjax.Sampling(frequency_penalty=1.0)
-    drafter = Scripted.knowing(texts, 0.3, model.vocab_size, width=LENGTH, parents=BUSHY)
+    drafter = Scripted.knowing(
+        texts, 0.3, vocab_size=model.vocab_size, capacity=LENGTH, parents=BUSHY
+    )
     target = model.paged(pages=400, page_size=3) if paged else model  # too few for all three
     result = specjax.generate(target, drafter, prompts, **options, adaptive=False)
     assert outputs(result) == plain
@@ -193,6 +195,6 @@ def test_tuning_and_warming_up_take_pages_of_their_own():
     np.testing.assert_array_equal(few.any(-1), all_at_once.any(-1))
     # Where two ids share a bucket, the order of learning decides which one stays.
     assert (few != all_at_once).any(-1).sum() < 0.1 * few.any(-1).sum()
-    assert specjax.tune(paged, context=0).rows[-1] == 128
+    assert specjax.tune(paged, context=0).nodes[-1] == 128
     with pytest.raises(ValueError, match="pool must hold 129 tokens"):
         specjax.tune(paged, context=1)

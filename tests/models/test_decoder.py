@@ -104,7 +104,7 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
     text = np.array([prompts[0] + plain[0]], np.int32)
     assert score(model, text)[0, 4:-1].argmax(-1).tolist() == plain[0]
     texts = [prompt + new for prompt, new in zip(prompts, plain, strict=True)]
-    drafter = Scripted.knowing(texts, 0.2, vocab=model.vocab_size, parents=BUSHY)
+    drafter = Scripted.knowing(texts, 0.2, vocab_size=model.vocab_size, parents=BUSHY)
     with jax.enable_x64(True):
         result = specjax.generate(model, drafter, prompts, **options, adaptive=False)
     assert outputs(result) == plain

@@ -148,7 +148,7 @@ class ByPrompt(Scripted):
 
 
 def often_wrong(texts):
-    return ByPrompt(Scripted.knowing(texts, 0.3, 47, width=SLOTS).script, BUSHY)
+    return ByPrompt(Scripted.knowing(texts, 0.3, vocab_size=47, capacity=SLOTS).script, BUSHY)
 
 
 def new_tokens(texts, i, budget=BUDGET):

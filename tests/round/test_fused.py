@@ -49,14 +49,14 @@ def rough_draft(rng, state, nodes, chances, wrong=0.15):
     others = cases.indices(rng, -7, VOCAB + 2, *parents.shape, wildness=0.3)
     tokens = np.where(rng.random(parents.shape) < wrong, others, right).astype(np.int32)
     odd = np.float32([np.nan, np.inf, -1, 0, 0.11, 0.37, 0.83])
-    return Fixed(tokens, parents, rng.choice(odd, parents.shape) if chances else None)
+    return Fixed(tokens, parents, chances=rng.choice(odd, parents.shape) if chances else None)
 
 
 def rounds(target, seed, count, nodes=5, chances=False, change=lambda state: state, **options):
     """Compares each round's state and info, and returns the last state and every info."""
     rng, infos = np.random.default_rng(seed), []
     blank = np.zeros((len(PROMPTS), nodes), np.int32)
-    first = Fixed(blank, blank, blank.astype(np.float32) if chances else None)
+    first = Fixed(blank, blank, chances=blank.astype(np.float32) if chances else None)
     state = change(specjax.init(target, first, PROMPTS, implementation="xla", **options))
     for _ in range(count):
         drafter = rough_draft(rng, state, nodes, chances)
@@ -137,7 +137,7 @@ def test_a_whole_sampled_generation():
             implementation=implementation,
         )
 
-    shape = {"vocab": VOCAB, "parents": (-1, 0, 0, 2)}
+    shape = {"vocab_size": VOCAB, "parents": (-1, 0, 0, 2)}
     plain = outputs(generate(Scripted.knowing(PROMPTS, **shape), "xla"))
     texts = [prompt + new for prompt, new in zip(PROMPTS, plain, strict=True)]
     drafter = Scripted.knowing(texts, **shape)
@@ -177,12 +177,12 @@ def test_the_text_ends_at_the_capacity_and_requests_have_their_own_eos():
     assert state.status.tolist() == [Status.CACHE_FULL, Status.EOS, Status.CACHE_FULL]
 
 
-SCRIPTED = Scripted.knowing(TEXTS, 0.2, vocab=VOCAB, parents=BUSHY)
+SCRIPTED = Scripted.knowing(TEXTS, 0.2, vocab_size=VOCAB, parents=BUSHY)
 SAMPLED = {"sampling": Sampling(temperature=0.3, top_p=0.9), "key": np.uint32([0, 1])}
 # Any first token, then the one that request 0 wants, and then none.
 DEAD_END = Automaton.from_transitions({0: dict.fromkeys(range(99), 1), 1: {NEW[0][1]: 2}}, [2])
 GENERATIONS = {
-    "greedy": (TOY, Scripted.knowing(TEXTS, vocab=VOCAB), {"eos_token_ids": [NEW[1][3]]}),
+    "greedy": (TOY, Scripted.knowing(TEXTS, vocab_size=VOCAB), {"eos_token_ids": [NEW[1][3]]}),
     "plain": (TOY, None, {}),
     "Recycle": (SIZED, drafters.Recycle(6), {"eos_token_ids": [NEW[1][3]]}),
     "DraftModel": (TOY, drafters.DraftModel(TOY, width=2, depth=2), {"logprobs": 2}),

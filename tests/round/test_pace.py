@@ -9,9 +9,9 @@ from toys import Scripted, Toy, decode, outputs
 
 import specjax
 
-TOY = Toy.make(vocab=500)
+TOY = Toy.make(vocab_size=500)
 TEXT = [7, *decode(TOY, [7], 400)]
-CHAIN = {"parents": tuple(range(-1, 7)), "vocab": 500, "width": 420}
+CHAIN = {"parents": tuple(range(-1, 7)), "vocab_size": 500, "capacity": 420}
 step = jax.jit(specjax.step)
 
 
@@ -44,6 +44,6 @@ def test_a_dearer_pass_gets_a_smaller_tree():
 
 def test_tune_gives_a_cost_that_generate_takes():
     cost = specjax.tune(dataclasses.replace(TOY, max_block=12, max_context=30))
-    assert cost.rows.tolist() == [1, 2, 4, 6, 8, 10, 12]
+    assert cost.nodes.tolist() == [1, 2, 4, 6, 8, 10, 12]
     assert (cost.seconds > 0).all()
     assert sizes(TOY, [Scripted.knowing([TEXT], **CHAIN)], cost=cost)[0] > 1

@@ -56,7 +56,8 @@ def test_wild_proposals_change_nothing(implementation, adaptive):
     odd = np.array([np.nan, np.inf, -1, 0.5, 1], np.float32)
     for seed in range(8):
         rng = np.random.default_rng(seed)
-        drafter = Fixed(*(jnp.asarray(rng.choice(values, (3, 8))) for values in (wild, wild, odd)))
+        tokens, parents, chances = (jnp.asarray(rng.choice(x, (3, 8))) for x in (wild, wild, odd))
+        drafter = Fixed(tokens, parents, chances=chances)
         run(drafter, implementation=implementation, adaptive=adaptive)
 
 

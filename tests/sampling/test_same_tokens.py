@@ -9,7 +9,7 @@ from toys import BUSHY, Bigram, Scripted, Toy, counting, decode, outputs
 import specjax
 from specjax import Sampling, Status, drafters
 
-TOY = Toy.make(vocab=100)
+TOY = Toy.make(vocab_size=100)
 PROMPTS = [[3, 1, 4], [7], [5, 5], [9, 9, 9, 9]]
 MIXED = Sampling(
     temperature=[1.0, 0.0, 0.7, 3.0],
@@ -36,7 +36,7 @@ def plain():
 @pytest.mark.thorough
 def test_a_tree_of_drafts(plain, implementation):
     texts = [prompt + new for prompt, new in zip(PROMPTS, plain, strict=True)]
-    drafter = Scripted.knowing(texts, 0.2, vocab=100, parents=BUSHY)
+    drafter = Scripted.knowing(texts, 0.2, vocab_size=100, parents=BUSHY)
     result = generate(drafter, implementation=implementation)
     assert outputs(result) == plain
     assert (result.accepted > 10).all()
@@ -82,7 +82,7 @@ def test_penalties_equal_a_naive_loop(plain):
 @pytest.mark.thorough
 def test_a_node_counts_its_ancestors_and_never_its_siblings():
     constant = Bigram(jnp.tile(jnp.array([2, 1.5, 0.2]), (3, 1)))
-    drafter = Scripted.knowing([[2, 0, 1, 0, 1, 2, 0]], vocab=3, parents=BUSHY)
+    drafter = Scripted.knowing([[2, 0, 1, 0, 1, 2, 0]], vocab_size=3, parents=BUSHY)
     sampling = Sampling(frequency_penalty=1.0)
     result = specjax.generate(
         constant, drafter, [[2]], max_new_tokens=6, sampling=sampling, adaptive=False
@@ -111,7 +111,7 @@ def test_min_new_tokens_and_bias():
 @pytest.mark.thorough
 def test_logprobs_equal_scoring_the_finished_text(plain, processed):
     texts = [prompt + new for prompt, new in zip(PROMPTS, plain, strict=True)]
-    drafter = Scripted.knowing(texts, 0.2, vocab=100, parents=BUSHY)
+    drafter = Scripted.knowing(texts, 0.2, vocab_size=100, parents=BUSHY)
     result = generate(
         drafter, logprobs=2, processed_logprobs=processed, eos_token_ids=[plain[2][20]]
     )

@@ -36,8 +36,8 @@ def stream(loaded):
 def test_one_prompt_streams_the_text_of_its_tokens(loaded, prompt):
     target, tokenizer = loaded
     whole = text.generate(target, None, tokenizer, CHAT, max_new_tokens=BUDGET)
-    assert whole.result.lengths.tolist() == [BUDGET]
-    assert whole.text == tokenizer.decode(whole.result.tokens.tolist()[0])
+    assert whole.result().lengths.tolist() == [BUDGET]
+    assert whole.text == tokenizer.decode(whole.result().tokens.tolist()[0])
     pieces = list(text.stream(target, None, tokenizer, prompt, max_new_tokens=BUDGET))
     assert len(pieces) > 1 and all(pieces) and "".join(pieces) == whole.text
 
@@ -45,7 +45,7 @@ def test_one_prompt_streams_the_text_of_its_tokens(loaded, prompt):
 @pytest.mark.parametrize("budget", [BUDGET, 5], ids=["running", "out of budget"])
 def test_what_a_round_emitted_past_a_stop_string_is_trimmed(stream, budget):
     generation = stream(text.generate, stop="aaa", max_new_tokens=[budget, BUDGET])
-    result = generation.result
+    result = generation.result()
     assert generation.text == ["", "b" * BUDGET]
     assert result.status.tolist() == [Status.STOP, Status.LENGTH]
     assert result.tokens.tolist()[0] == byte_ids(b"aaa") + [-1] * (BUDGET - 3)
@@ -56,19 +56,19 @@ def test_what_a_round_emitted_past_a_stop_string_is_trimmed(stream, budget):
 def test_held_text_is_flushed_when_its_own_request_ends(stream):
     generation = stream(stop=["aaaX", "bX"], max_new_tokens=[2, BUDGET])
     assert next(generation)[0] == "aa"
-    assert generation.result.status.tolist() == [Status.LENGTH, Status.RUNNING]
+    assert generation.result().status.tolist() == [Status.LENGTH, Status.RUNNING]
     assert {piece[0] for piece in generation} == {""}
     assert generation.text == ["aa", "b" * BUDGET]
 
 
 def test_each_request_may_have_its_own_stop_strings(stream):
-    assert stream(text.generate, stop=[["b"], ["bbb"]]).result.lengths.tolist() == [BUDGET, 3]
+    assert stream(text.generate, stop=[["b"], ["bbb"]]).result().lengths.tolist() == [BUDGET, 3]
 
 
 def test_eos_wins_over_a_stop_string_on_the_same_token(stream):
     generation = stream(stop=["a", "b"], eos_token_ids=byte_ids(b"a"))
     assert list(generation) == []
-    assert generation.result.status.tolist() == [Status.EOS, Status.STOP]
+    assert generation.result().status.tolist() == [Status.EOS, Status.STOP]
 
 
 @pytest.mark.parametrize(
