@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _requests
-from specjax._automaton import Automaton, Constraint, bind
+from specjax._automaton import Automaton
+from specjax._constraint import Constraint, bind
 from specjax._forcing import ForcedLength
 from specjax._graft import SPARE_NODES
 from specjax._protocols import Target

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from specjax import _requests, _targets
-from specjax._automaton import bind
+from specjax._constraint import bind
 from specjax._logprobs import read_logprobs
 from specjax._mesh import per_shard
 from specjax._pace import Cost

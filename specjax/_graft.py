@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from specjax._automaton import FORBIDDEN, LONGEST_RUN, Constraint
+from specjax._automaton import FORBIDDEN
+from specjax._constraint import LONGEST_RUN, Constraint
 from specjax._protocols import Block, Proposal
 from specjax.ops._indexing import take
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _stops, _targets
-from specjax._automaton import Constraint
+from specjax._constraint import Constraint
 from specjax._emit import end
 from specjax._forcing import TeacherForcing
 from specjax._graft import SPARE_NODES

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._automaton import Constraint
+from specjax._constraint import Constraint
 from specjax._logprobs import Logprobs
 from specjax._mesh import gathered, mesh_of
 from specjax._pace import Pace

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from specjax import Block, Proposal
-from specjax._automaton import Automaton, Constraint, bind, forcing
+from specjax._automaton import Automaton, forcing
+from specjax._constraint import Constraint, bind
 from specjax._graft import SPARE_NODES, graft
 
 VOCAB, EOS = 12, 11
