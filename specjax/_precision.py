@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.ops._pallas.support import compute_capability
+
 _DTYPES = "bfloat16", "float16", "float32"
 _WEIGHTS_SHARE = 0.8  # of a device's free memory; caches and logits need the rest
 
@@ -36,6 +38,5 @@ def default_dtype(stored: Any, device: Any, weights: int) -> np.dtype:
 
 
 def _lacks_bfloat16(device: Any) -> bool:
-    # AMD's cards have names here, such as "gfx90a".
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return device.platform == "gpu" and major.isdigit() and int(major) < 8
+    capability = compute_capability(device)
+    return capability is not None and capability < (8, 0)
