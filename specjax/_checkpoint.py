@@ -55,18 +55,18 @@ class Checkpoint:
             raise
         return self._source.fetch(filename)
 
+    def required_file(self, filename: str) -> Path:
+        if (path := self.file(filename)) is None:
+            raise FileNotFoundError(f"{self.name} has no {filename}")
+        return path
+
     def json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
         path = self.file(filename)
-        if path is None:
-            return None
-        try:
-            value = json.loads(path.read_bytes())  # Given bytes, it skips a byte order mark.
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(value, dict):
-            raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
-        return value
+        return None if path is None else _read_object(path)
+
+    def config(self) -> dict[str, Any]:
+        return _read_object(self.required_file("config.json"))
 
     @property
     def tensor_names(self) -> frozenset[str]:
@@ -129,6 +129,16 @@ class _Folder:
 
     def fetch(self, filename: str) -> Path:
         return self._path / filename
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())  # Given bytes, it skips a byte order mark.
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    return value
 
 
 def _is_inside(filename: object) -> bool:

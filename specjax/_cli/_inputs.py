@@ -17,7 +17,7 @@ class PromptEncoder:
 
     def __init__(self, model: str, raw: bool = False) -> None:
         checkpoint = Checkpoint(model)
-        self._context = _config(checkpoint).get("max_position_embeddings")
+        self._context = checkpoint.config().get("max_position_embeddings")
         self.tokenizer = Tokenizer(checkpoint)
         self._raw = raw or self.tokenizer.chat_template is None
         if self._raw and not raw:
@@ -52,7 +52,7 @@ def check_drafter(name: str) -> None:
         raise ValueError(
             f"--drafter must be {', '.join(_BUILT_IN_DRAFTERS)}, a hub id or a folder, got {name!r}"
         )
-    _config(Checkpoint(name))
+    Checkpoint(name).config()
 
 
 def check_sampling(arguments: argparse.Namespace) -> None:
@@ -60,10 +60,3 @@ def check_sampling(arguments: argparse.Namespace) -> None:
     for flag, value in given.items():
         if value is not None and not arguments.temperature:
             raise ValueError(f"{flag} needs a --temperature above 0; without one it has no effect")
-
-
-def _config(checkpoint: Checkpoint) -> dict[str, object]:
-    config = checkpoint.json("config.json")
-    if config is None:
-        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
-    return config

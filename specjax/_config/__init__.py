@@ -59,9 +59,7 @@ _ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
 
 def read_config(checkpoint: Checkpoint) -> Config:
     """Reads config.json, as transformers 4 or 5 saves it, and generation_config.json."""
-    saved = checkpoint.json("config.json")
-    if saved is None:
-        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
+    saved = checkpoint.config()
     generation = checkpoint.json("generation_config.json") or {}
     try:
         return parse(saved, generation)

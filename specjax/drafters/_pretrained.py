@@ -40,9 +40,7 @@ def from_pretrained(
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
     """
     lender, checkpoint = Lender.of(target), Checkpoint(name)
-    saved = checkpoint.json("config.json")
-    if saved is None:
-        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
+    saved = checkpoint.config()
     reader = Reader(checkpoint, lender.dtype, lender.implementation, getattr(target, "mesh", None))
     reader.shards = 1  # a head is small, so every device of a mesh holds all of it
     try:

@@ -47,10 +47,7 @@ def from_pretrained(
 
 
 def _model_type(checkpoint: Checkpoint) -> str:
-    config = checkpoint.json("config.json")
-    if config is None:
-        raise FileNotFoundError(f"{checkpoint.name} has no config.json")
-    name = config.get("model_type")
+    name = checkpoint.config().get("model_type")
     if not isinstance(name, str) or name not in _FAMILIES:
         experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
         what = "a mixture-of-experts model, which is " if experts else ""
