@@ -55,7 +55,7 @@ def _screen(state: State, proposal: Proposal) -> tuple[_Sound, dict[str, jax.Arr
         tokens = lanes.where(is_root, pending, lanes.load(drafts.tokens.at[b]))
         valid = is_root | (lanes.load(drafts.valid.at[b], 0) != 0)
         valid &= request.running & within(tokens, state.vocab_size)
-        parents, valid, depths = tree.settle(lanes.load(drafts.parents.at[b]), valid, nodes)
+        parents, valid, depths = tree.prune(lanes.load(drafts.parents.at[b]), valid, nodes)
         valid &= depths < jnp.minimum(room(request), state.max_depth + 1)
         depths = lanes.where(valid, depths, -1)
         for row, vector in zip(sound, (tokens, parents, depths), strict=False):

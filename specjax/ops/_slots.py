@@ -10,7 +10,7 @@ from specjax.ops._checks import Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take
 from specjax.ops._pallas import slots as kernels
-from specjax.ops._values import check_ranges, check_values, on_host
+from specjax.ops._values import check_ranges, check_values, wide_indices
 
 
 def write_slots(
@@ -73,7 +73,7 @@ def read_slots(
     arguments = Arguments(T=static_int("size", size, 0))
     table = arguments.indices("table", table, "R L")
     ranges = _ranges(arguments, rows, start, count, written=False)
-    return read_ranges(implementation, table, *ranges, size=size)
+    return read_checked_slots(implementation, table, *ranges, size=size)
 
 
 def accepted_slots(
@@ -107,14 +107,14 @@ def _ranges(
     checked_count = arguments.indices("count", count, "B")
     check_values("count", count, 0, size)
     if not is_traced((rows, start, count)):
-        first = on_host(start)
+        first = wide_indices(start)
         names = "rows", "start:start + count"
-        end = first + on_host(count)
-        check_ranges(names, (height, width), on_host(rows), first, end, written=written)
+        end = first + wide_indices(count)
+        check_ranges(names, (height, width), wide_indices(rows), first, end, written=written)
     return *checked, checked_count
 
 
-def read_ranges(implementation: Implementation, *arrays: jax.Array, size: int) -> jax.Array:
+def read_checked_slots(implementation: Implementation, *arrays: jax.Array, size: int) -> jax.Array:
     """`read_slots` for a table, rows, starts and counts that have been checked."""
     return dispatch(
         implementation,

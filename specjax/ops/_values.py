@@ -7,8 +7,8 @@ import numpy as np
 from specjax.ops._checks import INT32, is_traced
 
 
-def on_host(value: Any) -> np.ndarray:
-    """Concrete indices in a type whose sums and differences cannot overflow."""
+def wide_indices(value: Any) -> np.ndarray:
+    """Concrete indices on the host, in a type whose sums and differences cannot overflow."""
     return np.asarray(value).astype(np.int64).clip(-(2**40), 2**40)
 
 

@@ -10,7 +10,7 @@ from specjax.ops import _native
 from specjax.ops._checks import INT32, MAX_NODES, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, packed_bounds
-from specjax.ops._values import on_host
+from specjax.ops._values import wide_indices
 
 FULL_MASK, QLEN_ONLY, QLEN_ONLY_BITPACKING = range(3)
 MAX_LENGTH = MAX_MASK_SIZE = INT32.max - MAX_NODES
@@ -22,7 +22,7 @@ def checked_mask_size(
     """How many entries the mask has: `mask_size`, or by default just enough."""
     needed = batch * nodes * (-(-nodes // 32) if mode == QLEN_ONLY_BITPACKING else nodes)
     if mode == FULL_MASK and not is_traced(lengths):
-        needed += nodes * int(on_host(lengths).sum())
+        needed += nodes * int(wide_indices(lengths).sum())
     elif mode == FULL_MASK and mask_size is None:
         raise ValueError("mask_size must be given for tree_mask_mode=0 if the lengths are traced")
     if needed > MAX_MASK_SIZE:

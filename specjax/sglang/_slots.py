@@ -11,8 +11,8 @@ from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, packed_bounds, take
 from specjax.ops._pallas import slots as kernels
-from specjax.ops._slots import load, read_ranges, store
-from specjax.ops._values import check_ranges, check_values, on_host
+from specjax.ops._slots import load, read_checked_slots, store
+from specjax.ops._values import check_ranges, check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -89,7 +89,7 @@ def assign_draft_cache_locs_contiguous(
     table, rows, lengths = _branches(req_to_token, req_pool_indices, seq_lens, topk, num_steps)
     size = topk * num_steps
     count = jnp.full_like(rows, size)
-    return read_ranges(implementation, table, rows, lengths, count, size=size).ravel()
+    return read_checked_slots(implementation, table, rows, lengths, count, size=size).ravel()
 
 
 def build_draft_decode_metadata(
@@ -126,8 +126,8 @@ def _ranges(
     )
     if not is_traced((rows, start, end)):
         names = "req_pool_indices", "start_offset:end_offset"
-        start, end = on_host(start), on_host(end)
-        check_ranges(names, arrays[0].shape, on_host(rows), start, end, written=written)
+        start, end = wide_indices(start), wide_indices(end)
+        check_ranges(names, arrays[0].shape, wide_indices(rows), start, end, written=written)
         if (total := (end - start).sum()) > size:
             name = "the length of out_cache_loc" if written else "size"
             raise ValueError(f"{name} must be at least the ranges' total, {total}, got {size}")

@@ -10,7 +10,7 @@ from specjax.ops._checks import Arguments, is_traced, static_int
 from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, ints, take
 from specjax.ops._tokens import last_tokens
-from specjax.ops._values import check_disjoint, check_values, on_host
+from specjax.ops._values import check_disjoint, check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -49,7 +49,7 @@ def fill_accept_out_cache_loc(
     index = arguments.indices("accept_index", accept_index, shape).ravel()
     slots = arguments.indices("out_cache_loc", out_cache_loc, "T")
     if not is_traced(accept_index):
-        check_values("accept_index", on_host(accept_index).clip(-1), -1, len(slots) - 1)
+        check_values("accept_index", wide_indices(accept_index).clip(-1), -1, len(slots) - 1)
     length = len(index) if size is None else static_int("size", size, len(index))
     return dispatch(
         implementation,
@@ -107,15 +107,15 @@ def rotate_input_ids(
 
 def _check_segments(size: int, start: Indices, count: Indices, at: Indices | None) -> None:
     check_values("extend_seq_lens", count, 0, size)
-    start = on_host(start)
-    end = start + on_host(count)
+    start = wide_indices(start)
+    end = start + wide_indices(count)
     used = start < end
     check_values("extend_start_loc", start[used], 0, size - 1)
     check_values("extend_start_loc + extend_seq_lens", end[used], 0, size)
     check_disjoint("the segments of input_ids", start, end)
     if at is None or is_traced(at):
         return
-    at = on_host(at)
+    at = wide_indices(at)
     if (outside := used & ((at < start) | (at >= end))).any():
         b = outside.argmax()
         raise ValueError(

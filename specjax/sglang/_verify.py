@@ -13,7 +13,7 @@ from specjax.ops._dispatch import Implementation, dispatch
 from specjax.ops._indexing import Indices, follow, ints, take, within
 from specjax.ops._looping import looping_on_cpu
 from specjax.ops._tree import check_nodes
-from specjax.ops._values import check_values, on_host
+from specjax.ops._values import check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -89,9 +89,9 @@ def checked_links(
     check_values("retrive_next_token", retrive_next_token, -1, nodes - 1)
     check_values("retrive_next_sibling", retrive_next_sibling, -1, nodes - 1)
     if not is_traced(retrive_index):
-        _check_one_to_one(on_host(retrive_index))
+        _check_one_to_one(wide_indices(retrive_index))
     if not is_traced(retrive_next_sibling):
-        _check_lists_end(on_host(retrive_next_sibling))
+        _check_lists_end(wide_indices(retrive_next_sibling))
     return tree
 
 

@@ -12,7 +12,7 @@ from specjax.ops._pallas.launch import Padded, launch, padded
 Pair = tuple[jax.Array, jax.Array]
 
 
-def settle(
+def prune(
     parents: jax.Array, valid: jax.Array, nodes: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Parents, validity and depths, once the nodes that do not hang from the root are dropped."""
@@ -68,7 +68,7 @@ def build_tree(parents: jax.Array, valid: jax.Array) -> tuple[jax.Array, ...]:
     batch, nodes = parents.shape
 
     def build_tree(b: jax.Array, parents: Ref, valid: Ref, fields: Ref, visible: Ref) -> None:
-        tree = settle(lanes.load(parents.at[b]), lanes.load(valid.at[b], 0) != 0, nodes)
+        tree = prune(lanes.load(parents.at[b]), lanes.load(valid.at[b], 0) != 0, nodes)
         for field, vector in zip(fields, (*tree, *link(tree[0], nodes)), strict=True):
             lanes.store(field.at[b], vector)
         store_mask(visible.at[b], tree[0])
