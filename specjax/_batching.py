@@ -156,7 +156,7 @@ class Completions:
     @property
     def memory(self) -> Any:
         """What the drafter has learned, for the `memory` argument of a later call; or None."""
-        return copied(getattr(self._state.draft, "memory", None))
+        return copied(self._state.memory)
 
     def _turn(self) -> None:
         """Fills the rows and runs rounds. What has ended goes out before more is read."""

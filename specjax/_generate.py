@@ -9,22 +9,21 @@ import jax
 
 from specjax import _requests, _targets
 from specjax._constraint import bind
-from specjax._logprobs import read_logprobs
 from specjax._mesh import per_shard
 from specjax._pace import Cost
 from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
 from specjax._requests import Requests
 from specjax._round import step
-from specjax._rules import Rule, read_rule
+from specjax._rules import Rule
 from specjax._sampling.noise import read_noise
 from specjax._sampling.options import Sampling
 from specjax._sampling.processors import read_bitmask
-from specjax._start import Choices, read_costs, start
+from specjax._start import start
 from specjax._state import Result, State
 from specjax._stops import read_stops
 from specjax.ops._checks import is_traced
-from specjax.ops._dispatch import Implementation, check_implementation
+from specjax.ops._dispatch import Implementation
 
 
 def init(
@@ -77,7 +76,6 @@ def init(
         cost: what a pass costs, from `tune`. By default the target's or the platform's.
         implementation: for the round's own operations; a model has its own.
     """
-    check_implementation(implementation)
     _targets.check_target("target", target)
     vocab_size = _targets.vocab_size(target)
     prompts, lengths = _requests.read_prompts(prompts, prompt_lengths, vocab_size)
@@ -90,21 +88,28 @@ def init(
     )
     context = _targets.limit(target, "max_context")
     held = _requests.choose_capacity(capacity, prompts.shape[1], lengths, requests.budgets, context)
-    choices = Choices(
-        read_noise(sampling, key, batch, vocab_size),
-        None if constraint is None else bind(constraint, batch, vocab_size, requests.eos_token_ids),
-        read_rule(rule),
-        read_logprobs(logprobs, processed_logprobs, vocab_size),
-        processed_logprobs,
-        graft,
-    )
-    costs = read_costs(target, choices.rule, adaptive, cost)
+    noise = read_noise(sampling, key, batch, vocab_size)
+    if constraint is not None:
+        constraint = bind(constraint, batch, vocab_size, requests.eos_token_ids)
     if bitmask is not None:
         bitmask = read_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
 
-    text = _requests.padded_to(prompts, held)
     state = start(
-        target, drafter, text, requests, choices, memory, costs, vocab_size, implementation
+        target,
+        drafter,
+        vocab_size,
+        _requests.padded_to(prompts, held),
+        requests,
+        noise,
+        constraint=constraint,
+        graft=graft,
+        rule=rule,
+        logprobs=logprobs,
+        processed_logprobs=processed_logprobs,
+        memory=memory,
+        adaptive=adaptive,
+        cost=cost,
+        implementation=implementation,
     )
     state = prefill(target, drafter, state, bitmask)
     if is_traced(state):

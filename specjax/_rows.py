@@ -11,7 +11,6 @@ import numpy as np
 from specjax import _pages, _requests, _start, _targets
 from specjax._emit import end
 from specjax._entry import Entry, Options, Request, matched, no_requests, read_entry
-from specjax._logprobs import read_logprobs
 from specjax._mesh import per_shard
 from specjax._pace import Cost
 from specjax._pool import select
@@ -22,7 +21,7 @@ from specjax._rules import Rule, read_rule
 from specjax._state import State, check_drafter, copied
 from specjax._status import Status
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
+from specjax.ops._dispatch import Implementation
 
 
 def init_rows(
@@ -39,26 +38,27 @@ def init_rows(
     cost: Cost | None = None,
     implementation: Implementation = None,
 ) -> State:
-    """A state of `rows` rows that are all `EMPTY`, for `admit`. The arguments are `init`'s."""
-    check_implementation(implementation)
+    """A state of `rows` rows that are all `EMPTY`, for `admit`. The options are `init`'s."""
     _targets.check_target("target", target)
     rows, vocab_size = static_int("rows", rows, 1), _targets.vocab_size(target)
     capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
     requests, noise = no_requests(rows, vocab_size)
     capacity = _requests.choose_capacity(capacity, 0, requests.prompt_lengths, None, context)
     rule = read_rule(rule)._bind(1, MAX_NODES, vocab_size)
-    choices = _start.Choices(
-        noise,
-        None,
-        jax.tree.map(lambda values: values.repeat(rows, 0), rule),
-        read_logprobs(logprobs, processed_logprobs, vocab_size),
-        processed_logprobs,
-        None,
-    )
-    text = np.full((rows, capacity), -1, np.int32)
-    costs = _start.read_costs(target, rule, adaptive, cost)
     state = _start.start(
-        target, drafter, text, requests, choices, memory, costs, vocab_size, implementation
+        target,
+        drafter,
+        vocab_size,
+        np.full((rows, capacity), -1, np.int32),
+        requests,
+        noise,
+        rule=jax.tree.map(lambda values: values.repeat(rows, 0), rule),
+        logprobs=logprobs,
+        processed_logprobs=processed_logprobs,
+        memory=memory,
+        adaptive=adaptive,
+        cost=cost,
+        implementation=implementation,
     )
     return dataclasses.replace(state, status=jnp.full_like(state.status, int(Status.EMPTY)))
 

@@ -12,20 +12,20 @@ from specjax._constraint import Constraint
 from specjax._emit import end
 from specjax._forcing import TeacherForcing
 from specjax._graft import SPARE_NODES
-from specjax._logprobs import Logprobs
+from specjax._logprobs import Logprobs, read_logprobs
 from specjax._mesh import local_batch, mesh_of, per_shard
 from specjax._pace import Cost, Pace, cost_table
 from specjax._proposals import tree_shape
 from specjax._protocols import Drafter, Setup, Target
 from specjax._record import record, static
 from specjax._requests import Requests
-from specjax._rules import Rule
+from specjax._rules import Rule, read_rule
 from specjax._sampling import options
 from specjax._sampling.noise import Noise
 from specjax._state import State
 from specjax._status import Status
 from specjax.ops._checks import MAX_NODES
-from specjax.ops._dispatch import Implementation
+from specjax.ops._dispatch import Implementation, check_implementation
 from specjax.ops._indexing import within
 
 
@@ -38,37 +38,45 @@ class Choices:
     rule: Rule
     logprobs: int | None = static()
     processed_logprobs: bool = static()
-    graft: bool | None = static()
+    grafts: bool = static()
 
 
 def start(
     target: Target,
     drafter: Drafter | None,
+    vocab_size: int,
     text: Any,
     requests: Requests,
-    choices: Choices,
+    noise: Noise | None,
+    *,
+    constraint: Constraint | None = None,
+    graft: bool | None = None,
+    rule: Rule | None,
+    logprobs: int | None,
+    processed_logprobs: bool,
     memory: Any,
-    costs: Any,
-    vocab_size: int,
+    adaptive: bool,
+    cost: Cost | None,
     implementation: Implementation,
 ) -> State:
-    """Sizes the round for the drafter and the target's limits, and allocates its state."""
-    batch, capacity = text.shape
-    nodes, depth = (1, 0) if drafter is None else tree_shape(drafter)
-    choices = _reconciled(choices)
-    spare = SPARE_NODES if choices.graft else 0
-    if nodes + spare > MAX_NODES:
+    """Checks the options that all requests share, sizes the round, and allocates its state."""
+    check_implementation(implementation)
+    rule, logprobs = read_rule(rule), read_logprobs(logprobs, processed_logprobs, vocab_size)
+    costs = _read_costs(target, rule, adaptive, cost)
+    if rule._by_probability and noise is None:
         raise ValueError(
-            f"the drafter's {nodes} nodes and {spare} for grafts are more than {MAX_NODES}"
+            f"the rule {type(rule).__name__} judges samples, so it needs sampling= and key="
         )
-    nodes = min(nodes + spare, _targets.limit(target, "max_block"))
-    depth = min(depth + spare, nodes - 1)
-    rule = choices.rule._bind(batch, depth, vocab_size)
+    grafts = _read_graft(graft, rule) and constraint is not None
+    nodes, depth = _largest_tree(target, drafter, grafts)
+    batch, capacity = text.shape
+    rule = rule._bind(batch, depth, vocab_size)
+    choices = Choices(noise, constraint, rule, logprobs, processed_logprobs, grafts)
     batch = local_batch(batch, mesh_of(target, drafter, memory))
     setup = setup_for(target, batch, capacity, nodes, vocab_size, rule, implementation, memory)
-    choices, costs = dataclasses.replace(choices, rule=rule), costs if nodes > 1 else None
+    costs = costs if nodes > 1 else None
     state = _allocate(target, drafter, setup, text, requests, choices, costs, nodes, depth)
-    if memory is not None and getattr(state.draft, "memory", None) is None:
+    if memory is not None and state.memory is None:
         raise ValueError(
             f"memory was given, but the drafter {type(drafter).__name__} keeps none here"
         )
@@ -90,7 +98,7 @@ def setup_for(
     return Setup(batch, capacity, vocab_size, max_block, implementation, memory, isolated)
 
 
-def read_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) -> Any:
+def _read_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) -> Any:
     """The table that sizes the trees, or None if their size is fixed."""
     if adaptive and rule._adapts:
         return cost_table(cost, target)
@@ -99,16 +107,23 @@ def read_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) ->
     return None
 
 
-def _reconciled(choices: Choices) -> Choices:
-    """Settles whether to graft, and refuses what cannot be combined."""
-    by_probability, name = choices.rule._by_probability, type(choices.rule).__name__
-    if by_probability and choices.noise is None:
-        raise ValueError(f"the rule {name} judges samples, so it needs sampling= and key=")
-    if by_probability and choices.graft:
+def _read_graft(graft: bool | None, rule: Rule) -> bool:
+    if graft and rule._by_probability:
         # A graft widens every request's tree, and under such a rule the tree decides the tokens.
-        raise ValueError(f"graft=True cannot be combined with the rule {name}")
-    wanted = not by_probability if choices.graft is None else choices.graft
-    return dataclasses.replace(choices, graft=wanted and choices.constraint is not None)
+        raise ValueError(f"graft=True cannot be combined with the rule {type(rule).__name__}")
+    return not rule._by_probability if graft is None else bool(graft)
+
+
+def _largest_tree(target: Target, drafter: Drafter | None, grafts: bool) -> tuple[int, int]:
+    """The most nodes that a round runs, and the most drafts on one path."""
+    nodes, depth = (1, 0) if drafter is None else tree_shape(drafter)
+    spare = SPARE_NODES if grafts else 0
+    if nodes + spare > MAX_NODES:
+        raise ValueError(
+            f"the drafter's {nodes} nodes and {spare} for grafts are more than {MAX_NODES}"
+        )
+    nodes = min(nodes + spare, _targets.limit(target, "max_block"))
+    return nodes, min(depth + spare, nodes - 1)
 
 
 @functools.partial(jax.jit, static_argnames=("nodes", "depth"))
@@ -150,7 +165,7 @@ def _allocate(
         drafted=jnp.zeros(text.shape, bool),
         vocab_size=setup.vocab_size,
         nodes=nodes,
-        grafts=bool(choices.graft),
+        grafts=choices.grafts,
         drafter_name=type(drafter).__name__,
         implementation=setup.implementation,
     )

@@ -1,7 +1,7 @@
 """What one round hands to the next, and what a caller reads from it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from specjax._mesh import gathered, mesh_of
 from specjax._pace import Pace
 from specjax._protocols import Proposal
 from specjax._record import on_mesh, record, static
-from specjax._requests import Requests
+from specjax._requests import Requests, numpy_for
 from specjax._sampling.noise import Noise
 from specjax._status import Status, raise_for_status
-from specjax.ops._checks import Arguments, is_traced
+from specjax.ops._checks import Arguments
 from specjax.ops._dispatch import Implementation
 
 
@@ -131,49 +131,62 @@ class State:
     def max_depth(self) -> int:
         return self.accepted_by_depth.shape[-1]
 
+    @property
+    def memory(self) -> Any:
+        return getattr(self.draft, "memory", None)
+
     def result(self) -> Result:
         """The output so far. It stays valid after the state is donated."""
         if (mesh := mesh_of(self)) is not None:
             unread: Any = dict.fromkeys(("cache", "draft", "pace", "noise", "constraint", "rule"))
             result = gathered(dataclasses.replace(self, **unread), mesh).result()
-            return dataclasses.replace(result, memory=copied(getattr(self.draft, "memory", None)))
-        budgets = self.requests.budgets
-        # On the host, a new width compiles nothing.
-        traced = is_traced(self)
-        xp: Any = jnp if traced else np
-        if self.width is not None:
-            width = self.width
-        else:
-            width = self.text.shape[1] if traced else int(np.asarray(budgets).max())
-        first, end = xp.asarray(self.requests.prompt_lengths), xp.asarray(self.lengths)
-        position = first[:, None] + xp.arange(min(width, self.text.shape[1]), dtype=np.int32)[None]
-
-        def output(by_position: jax.Array, padding: float) -> jax.Array:
-            index = position.reshape(position.shape + (1,) * (by_position.ndim - 2))
-            values = xp.take_along_axis(
-                xp.asarray(by_position), index.clip(0, self.text.shape[1] - 1), 1
-            )
-            emitted = index < end.reshape((-1,) + (1,) * (by_position.ndim - 1))
-            filler = by_position.dtype.type(padding)
-            spare = [(0, 0), (0, width - position.shape[1])] + [(0, 0)] * (by_position.ndim - 2)
-            return jax.device_put(
-                xp.pad(xp.where(emitted, values, filler), spare, constant_values=filler)
-            )
-
+            return dataclasses.replace(result, memory=copied(self.memory))
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
-        copies, memory = copied((counts, getattr(self.draft, "memory", None)))
-        tokens, drafted = output(self.text, -1), output(self.drafted, False)
-        result = Result(tokens, jax.device_put(end - first), *(*copies, drafted, memory))
-        if self.own_text is not None:
-            result = dataclasses.replace(result, own_tokens=output(self.own_text, -1))
-        if self.logprobs is None:
-            return result
-        return dataclasses.replace(
-            result,
-            logprobs=output(self.logprobs.chosen, 0),
-            top_tokens=output(self.logprobs.top_tokens, -1),
-            top_logprobs=output(self.logprobs.top, -np.inf),
+        (status, rounds, proposed, by_depth), memory = copied((counts, self.memory))
+        span, logprobs = _Span.of(self), self.logprobs
+        return Result(
+            tokens=span.cut(self.text, -1),
+            lengths=jax.device_put(span.end - span.first),
+            status=status,
+            rounds=rounds,
+            proposed=proposed,
+            accepted_by_depth=by_depth,
+            drafted=span.cut(self.drafted, False),
+            memory=memory,
+            logprobs=None if logprobs is None else span.cut(logprobs.chosen, 0),
+            top_tokens=None if logprobs is None else span.cut(logprobs.top_tokens, -1),
+            top_logprobs=None if logprobs is None else span.cut(logprobs.top, -np.inf),
+            own_tokens=None if self.own_text is None else span.cut(self.own_text, -1),
         )
+
+
+class _Span(NamedTuple):
+    """Where each request's output lies in its text."""
+
+    first: Any  # int32 [B]
+    end: Any  # int32 [B]
+    width: int  # the result's, which may exceed the capacity
+    xp: Any  # NumPy where the state is concrete, so that a new width compiles nothing
+
+    @classmethod
+    def of(cls, state: State) -> "_Span":
+        xp, width = numpy_for(state), state.width
+        if width is None:
+            budgets = xp.asarray(state.requests.budgets)
+            width = int(budgets.max()) if xp is np else state.text.shape[1]
+        return cls(xp.asarray(state.requests.prompt_lengths), xp.asarray(state.lengths), width, xp)
+
+    def cut(self, by_position: jax.Array, padding: float) -> jax.Array:
+        """From [B, capacity, ...] to [B, width, ...]."""
+        xp, (_, capacity, *rest) = self.xp, by_position.shape
+        held, trailing = min(self.width, capacity), (..., *[None] * len(rest))
+        position = self.first[:, None] + xp.arange(held, dtype=np.int32)[None]
+        index = position.clip(0, capacity - 1)[trailing]
+        values = xp.take_along_axis(xp.asarray(by_position), index, 1)
+        filler = by_position.dtype.type(padding)
+        values = xp.where((position < self.end[:, None])[trailing], values, filler)
+        spare = [(0, 0), (0, self.width - held)] + [(0, 0)] * len(rest)
+        return jax.device_put(xp.pad(values, spare, constant_values=filler))
 
 
 @jax.jit
@@ -190,6 +203,9 @@ def finish(state: State, which: Any, *, status: Status = Status.CANCELLED) -> St
     """Ends the running requests among `which`, bool [B]. They keep the tokens that they have.
 
     The new state takes over the old one's buffers, so donating it ends both.
+
+    Args:
+        status: what they end with.
     """
     which = Arguments(B=len(state.status)).flags("which", which, "B")
     if Status(status) == Status.RUNNING:
