@@ -5,6 +5,8 @@ import json
 
 from specjax._cli import _inputs, _prompts, _report, _terminal
 
+_VERSION = 1  # of what --json prints
+
 
 def run(arguments: argparse.Namespace) -> None:
     _inputs.check_sampling(arguments)
@@ -65,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
             setup |= {flag: getattr(sampling, flag) for flag in ("temperature", "top_k", "top_p")}
             setup["seed"] = seed
         setup |= {flag: getattr(arguments, flag) for flag in flags} | {"tuned": cost is not None}
-        _terminal.write(json.dumps({"setup": setup, **_report.record(trials)}, indent=2) + "\n")
+        record = {"version": _VERSION, "setup": setup, **_report.record(trials)}
+        _terminal.write(json.dumps(record, indent=2) + "\n")
     else:
         _terminal.write(_report.table(trials))

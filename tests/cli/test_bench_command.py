@@ -54,6 +54,8 @@ def test_sampling_is_also_timed_against_greedy_in_turns(bench, monkeypatch):
     assert calls[3:] == [("sampled", 8), ("greedy", 8), ("sampled", 8)]
     assert (record["total"]["identical"], record["setup"]["top_p"]) == (2, 0.9)
     assert record["total"]["plain_to_greedy"] > 0
+    assert list(record) == ["version", "setup", "total", "categories", "differences"]
+    assert record["version"] == 1
 
 
 def test_a_seed_needs_a_temperature(bench):
