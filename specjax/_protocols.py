@@ -52,7 +52,11 @@ class Block:
         *,
         implementation: Implementation = None,
     ) -> "Block":
-        """From `tokens` and `parents` [B, T] and `start` [B]. Dropped nodes get token 0."""
+        """The block of a tree, from `tokens` and `parents` [B, T] and `start` [B].
+
+        A node is dropped, with its subtree, if its parent is bad or `valid` [B, T] is false there.
+        It becomes padding, with token 0.
+        """
         arguments = Arguments()
         tokens = arguments.indices("tokens", tokens, "B T")
         parents = arguments.indices("parents", parents, "B T")
@@ -105,7 +109,7 @@ class Target(Protocol):
     """
 
     def init_cache(self, batch: int, slots: int) -> Any:
-        """A cache of any form. `start + T <= slots` holds in every call."""
+        """A pytree of any form, for `batch` requests. `start + T <= slots` holds in every call."""
 
     def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
         """Runs the block. Where `start` is 0, whatever the row held is to be ignored.
@@ -114,7 +118,14 @@ class Target(Protocol):
         """
 
     def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
-        """Leaves in slot `start + j` what node `path[j]` wrote, for j below `count` (maybe 0)."""
+        """The cache with what node `path[j]` wrote in slot `start + j`, for j below `count`.
+
+        It follows every `forward`, with that call's block and the cache that it returned.
+
+        Args:
+            path: int32 [B, A], the accepted nodes from node 0 on.
+            count: int32 [B], which may be 0.
+        """
 
 
 @record

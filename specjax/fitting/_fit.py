@@ -72,7 +72,9 @@ def fit_head(
         taps: three hidden states for `Eagle3`, any number for `DFlash`; each after a layer.
         draft_vocab_size: `Eagle3` keeps this many tokens, the commonest. By default 8192.
         batch: texts in each update.
+        learning_rate: Adam's, at its peak. It falls to 0 as the steps or the time run out.
         sampling: for the texts. By default temperature 0.7 and top-k 50.
+        seed: for the texts, the first weights and the order of training.
     """
     began = time.monotonic()
     config = _config_of(kind, target)

@@ -16,7 +16,7 @@ Tokens = Sequence[Sequence[int]]
 def assert_valid_tree(tree: Proposal | Block, *, vocab_size: int | None = None) -> None:
     """Raises `AssertionError` if a round would drop a draft that `tree` marks as valid.
 
-    Node 0 is not looked at, since the round fills it in.
+    Node 0 is not looked at, since the round fills it in. With `vocab_size`, ids must be below it.
     """
     if not isinstance(tree, Proposal | Block):
         raise TypeError(f"tree must be a Proposal or a Block, got {type(tree).__name__}")

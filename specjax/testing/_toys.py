@@ -37,7 +37,7 @@ class ToyTarget:
     def make(
         cls, vocab_size: int = 23, *, states: int = 101, seed: int = 0, **limits: Any
     ) -> "ToyTarget":
-        """With random logits for each of `states` hashes.
+        """With `vocab_size` random logits, drawn under `seed`, for each of `states` hashes.
 
         Args:
             limits: any of `max_context`, `max_block`, `chains_only` and `skips_padding`, which it
