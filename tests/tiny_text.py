@@ -63,7 +63,7 @@ def _write_tokenizer(folder, pieces, config, byte_fallback=False, **stages):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_model(folder, width=32):
+def write_model(folder, width=32, vocabulary=VOCABULARY, context=CONTEXT):
     """A one-layer Llama with random weights, which writes random bytes."""
     config = dict(
         architectures=["LlamaForCausalLM"],
@@ -72,8 +72,8 @@ def write_model(folder, width=32):
         intermediate_size=width,
         num_hidden_layers=1,
         num_attention_heads=2,
-        vocab_size=VOCABULARY,
-        max_position_embeddings=CONTEXT,
+        vocab_size=vocabulary,
+        max_position_embeddings=context,
         eos_token_id=EOS,
         tie_word_embeddings=False,
         torch_dtype="float32",
@@ -83,8 +83,8 @@ def write_model(folder, width=32):
     projections = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
     norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
     weights = {
-        "model.embed_tokens": random.normal(size=(VOCABULARY, width)),
-        "lm_head": random.normal(size=(VOCABULARY, width)),
+        "model.embed_tokens": random.normal(size=(vocabulary, width)),
+        "lm_head": random.normal(size=(vocabulary, width)),
         **{f"model.layers.0.{p}_proj": random.normal(0, 0.2, (width, width)) for p in projections},
         **{f"model.{norm}": np.ones(width) for norm in norms},
     }
