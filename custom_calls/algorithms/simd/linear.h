@@ -13,9 +13,16 @@ namespace {
 constexpr int64_t kBlockSteps = 128;
 // Rows are taken this many at a time, so that they stay in the L2 cache while the panels pass.
 constexpr int64_t kBandRows = 168;
-constexpr int kTileRows = kLanes == 16 ? 14 : 4;
+constexpr int kTileRows = kLanes == 16 ? 14 : kLanes == 8 ? 6 : 4;
 
-// Normalises and rounds the rows into [block][row][kBlockSteps] words.
+// Only AVX-512 multiplies bfloat16. Elsewhere the rows are widened once, not for every panel.
+template <typename Element>
+constexpr bool kWidened = kLanes != 16 && kPerWord<Element> == 2;
+// What one row takes in a block of the packed rows.
+template <typename Element>
+constexpr int64_t kRowWords = kBlockSteps * (kWidened<Element> ? 2 : 1);
+
+// Normalises and rounds the rows into [block][row][kRowWords] words.
 template <typename Element>
 void pack_rows(const Linear& a, Word* packed) {
   constexpr int64_t kBlockInputs = kBlockSteps * kPerWord<Element>;
@@ -25,10 +32,46 @@ void pack_rows(const Linear& a, Word* packed) {
     for (int64_t i = 0; i < a.inputs; i += kLanes) {
       Vec v = load(x + i, a.inputs - i);
       if (a.norm) v = v * scale * load(a.norm + i, a.inputs - i);
-      Word* block = packed + (i / kBlockInputs * a.row_count + row) * kBlockSteps;
-      store(reinterpret_cast<Element*>(block) + i % kBlockInputs, v);
+      Word* block = packed + (i / kBlockInputs * a.row_count + row) * kRowWords<Element>;
+      if constexpr (kWidened<Element>) {
+        store(reinterpret_cast<float*>(block) + i % kBlockInputs, Vec(rounded(v) & 0xffff0000));
+      } else {
+        store(reinterpret_cast<Element*>(block) + i % kBlockInputs, v);
+      }
     }
   }
+}
+
+// `multiply_tile` for widened rows, with the same sums in the same order.
+template <int Rows, int Vectors>
+SPECJAX_INLINE void multiply_widened(const float* x, const Word* columns, int64_t steps, float* sums,
+                                     bool resume, Prefetch ahead) {
+  Vec held[Rows * Vectors];
+  const auto sum = [&](int i) { return sums + i / Vectors * kPanel + i % Vectors * kLanes; };
+  SPECJAX_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) held[i] = resume ? load(sum(i)) : Vec{};
+  for (const float* end = x + 2 * steps; x != end; x += 2, columns += kPanel) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + ahead.stride));
+    ahead.address += 2 * ahead.stride;
+    SPECJAX_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      asm volatile("" ::: "memory");  // Keeping the words for the second half would spill a sum.
+      Vec weights[Vectors];
+      SPECJAX_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const Bits words = read<Bits>(columns + v * kLanes, kLanes);
+        weights[v] = Vec(half ? words & 0xffff0000 : words << 16);
+      }
+      SPECJAX_UNROLL
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const Vec input = splat(x[i / Vectors * kRowWords<Bf16> + half]);
+        held[i] = multiply_add(weights[i % Vectors], input, held[i]);
+      }
+    }
+  }
+  SPECJAX_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) store(sum(i), held[i]);
 }
 
 template <typename Element, int Rows>
@@ -39,8 +82,13 @@ __attribute__((noinline)) void multiply_block(const Word* x, const Word* weights
   constexpr int kColumns = kVectors * kLanes;
   ahead.stride = ceil_div(ahead.stride * kColumns, kPanel);
   for (int column = 0; column < kPanel; column += kColumns) {
-    multiply_tile<Element, Rows, kVectors, kPanel>(x, kBlockSteps, weights + column, steps,
-                                                   sums + column, resume, ahead);
+    if constexpr (kWidened<Element>) {
+      multiply_widened<Rows, kVectors>(reinterpret_cast<const float*>(x), weights + column, steps,
+                                       sums + column, resume, ahead);
+    } else {
+      multiply_tile<Element, Rows, kVectors, kPanel>(x, kBlockSteps, weights + column, steps,
+                                                     sums + column, resume, ahead);
+    }
     ahead.address += 2 * ahead.stride * steps;
   }
 }
@@ -88,7 +136,7 @@ inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
 // Calls multiply(Constant<rows>, x, block, steps, sums, resume, ahead) for each block of a panel and
 // each tile of at most Most rows. The tiles share the fetching of what comes next, so that the bus
 // is never idle; `lone_stride` is the prefetch stride of a tile that has nobody to share with.
-template <int Most, typename Multiply>
+template <typename Element, int Most, typename Multiply>
 SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* stored, int step_bytes,
                           int lone_stride, float* sums, const Multiply& multiply) {
   const int tiles = ceil_div(a.row_count, Most);
@@ -103,8 +151,8 @@ SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* store
       const int rows = short_tile + (tile < long_tiles);
       const Prefetch ahead{reinterpret_cast<uintptr_t>(block) + lead + tile * share, stride};
       with_constant<Most>(rows, [&](auto constant) {
-        multiply(constant, packed + step * a.row_count + row * kBlockSteps, block, steps,
-                 sums + row * kPanel, step > 0, ahead);
+        multiply(constant, packed + (step / kBlockSteps * a.row_count + row) * kRowWords<Element>,
+                 block, steps, sums + row * kPanel, step > 0, ahead);
       });
       row += rows;
     }
@@ -114,7 +162,7 @@ SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* store
 template <typename Element>
 void multiply_panel(const void* context, int64_t panel, bool first) {
   const Linear& a = *static_cast<const Linear*>(context);
-  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kBlockSteps;
+  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kRowWords<Element>;
   Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
   const int step_bytes = a.squeezed ? sizeof(Group) / kGroupSteps : kPanel * sizeof(Word);
   const char* stored = static_cast<const char*>(a.weights) + panel * a.steps * step_bytes;
@@ -130,8 +178,8 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   alignas(64) float sums[kBandRows * kPanel];
 #if defined(SPECJAX_AVX512)
   if (a.squeezed && a.row_count <= 3 * kSqueezedTileRows) {
-    sweep<kSqueezedTileRows>(a, packed, stored, step_bytes, 64, sums,
-                             [](auto rows, const Word* x, const char* block, auto... rest) {
+    sweep<Element, kSqueezedTileRows>(a, packed, stored, step_bytes, 64, sums,
+                                      [](auto rows, const Word* x, const char* block, auto... rest) {
       multiply_squeezed<rows.value, kBlockSteps>(x, reinterpret_cast<const Group*>(block), rest...);
     });
     return finish_panel(a, panel, sums);
@@ -140,8 +188,9 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   // Many tiles share one restored copy of a squeezed block.
   alignas(64) Word restored[kBlockSteps * kPanel];
   const char* last_restored = nullptr;
-  sweep<kTileRows>(a, packed, stored, step_bytes, step_bytes / 2, sums,
-                   [&](auto rows, const Word* x, const char* block, int64_t steps, auto... rest) {
+  sweep<Element, kTileRows>(a, packed, stored, step_bytes, step_bytes / 2, sums,
+                            [&](auto rows, const Word* x, const char* block, int64_t steps,
+                                auto... rest) {
     if (a.squeezed && block != last_restored) restore_block(last_restored = block, steps, restored);
     const Word* weights = a.squeezed ? restored : reinterpret_cast<const Word*>(block);
     multiply_block<Element, rows.value>(x, weights, steps, rest...);

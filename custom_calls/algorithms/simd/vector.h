@@ -109,14 +109,17 @@ SPECJAX_INLINE Vec load(const Bf16* from, int64_t count = kLanes) {
 #endif
 }
 
-// Rounds to nearest, ties to even.
+// The nearest bfloat16, ties to even, in the high half of each lane.
+SPECJAX_INLINE Bits rounded(Vec v) {
+  const Bits nearest = Bits(v) + 0x7fff + (Bits(v) >> 16 & 1);
+  return Bits(select(v == v, Vec(nearest), splat(__builtin_nanf(""))));
+}
+
 SPECJAX_INLINE void store(Bf16* to, Vec v, int64_t count = kLanes) {
 #if defined(SPECJAX_AVX512)
   write(to, Halves(_mm512_cvtneps_pbh(v)), count);
 #else
-  const Bits nearest = Bits(v) + 0x7fff + (Bits(v) >> 16 & 1);
-  const Bits bits = Bits(select(v == v, Vec(nearest), splat(__builtin_nanf(""))));
-  write(to, __builtin_convertvector(bits >> 16, Halves), count);
+  write(to, __builtin_convertvector(rounded(v) >> 16, Halves), count);
 #endif
 }
 
