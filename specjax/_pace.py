@@ -16,6 +16,7 @@ _MEMORY = 0.9  # the weight that the record so far keeps after each round
 _BENEFIT_OF_DOUBT = 0.25  # hits that a drafter is credited with at the start
 _IDLE_TRUST = 0.05  # below this the drafter is not even asked, but for probes
 _PROBE_EVERY = 8
+_CROWD = 8  # requests
 
 
 @record
@@ -65,11 +66,18 @@ def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
     return (table / seconds[0]).astype(np.float32)
 
 
-def tree_sizes(target: Target, nodes: int) -> tuple[int, ...]:
+def is_crowded(target: Target, batch: int) -> bool:
+    """Whether so many requests pay for a pass by the node that their trees will stay small."""
+    return getattr(target, "skips_padding", False) and batch >= _CROWD
+
+
+def tree_sizes(target: Target, batch: int, nodes: int) -> tuple[int, ...]:
     """The shapes of pass that a round compiles."""
+    smaller: tuple[int, ...] = (1, 4, 16, 64, 256)
     if getattr(target, "skips_padding", False):
-        return (nodes,)
-    return (*(size for size in (1, 4, 16, 64, 256) if size < nodes), nodes)
+        # Padding costs no arithmetic, but it has logits, and a crowd's are most of a pass's memory.
+        smaller = (4,) if is_crowded(target, batch) else ()
+    return (*(size for size in smaller if size < nodes), nodes)
 
 
 @record
@@ -85,12 +93,15 @@ class Pace:
     clock: jax.Array  # int32 []: rounds so far
     guesses: jax.Array  # int32 [B, N]: the root's children in the last proposal, else -1
     confidence: jax.Array  # float32 [B]: the chance that one of them is right
+    declined: jax.Array | None  # bool [], for a crowd: no draft of the last proposal was run
 
     @classmethod
-    def start(cls, costs: jax.Array, batch: int, nodes: int) -> "Pace":
+    def start(cls, target: Target, costs: jax.Array, batch: int, nodes: int) -> "Pace":
         credit = jnp.float32(_BENEFIT_OF_DOUBT)
         guesses = jnp.full((batch, nodes), -1, jnp.int32)
-        return cls(costs, credit, credit, jnp.int32(0), guesses, jnp.zeros(batch, jnp.float32))
+        confidence = jnp.zeros(batch, jnp.float32)
+        declined = jnp.bool(False) if is_crowded(target, batch) else None
+        return cls(costs, credit, credit, jnp.int32(0), guesses, confidence, declined)
 
     @property
     def trust(self) -> jax.Array:
@@ -98,15 +109,22 @@ class Pace:
 
     @property
     def drafting(self) -> jax.Array:
-        """False while the drafter has been wrong for long, except in a probing round."""
-        return (self.trust >= _IDLE_TRUST) | (self.clock % _PROBE_EVERY == 0)
+        """False while the drafter has long been wrong, or is `declined`, except in a probe."""
+        wanted = self.trust >= _IDLE_TRUST
+        if self.declined is not None:
+            wanted &= ~self.declined
+        return wanted | self._probes
+
+    @property
+    def _probes(self) -> jax.Array:
+        return self.clock % _PROBE_EVERY == 0
 
     def cost(self, rows: jax.Array) -> jax.Array:
         return self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
 
     def or_probe(self, best: jax.Array, choices: int) -> jax.Array:
         """The `best` of so many sizes, but in a probing round at least the second smallest."""
-        probing = (self.trust < _IDLE_TRUST) & self.drafting
+        probing = (self.trust < _IDLE_TRUST) & self._probes
         return jnp.where(probing, best.clip(1), best).clip(max=choices - 1)
 
     def choose(
@@ -123,7 +141,7 @@ class Pace:
             sizes = np.arange(1, nodes + 1, dtype=np.int32)
             rows = block.valid.sum(0, dtype=jnp.int32).cumsum(dtype=jnp.int32)
         else:
-            sizes = np.array(tree_sizes(target, nodes), np.int32)
+            sizes = np.array(tree_sizes(target, batch, nodes), np.int32)
             rows = jnp.asarray(batch * sizes)
         best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self.cost(rows))
         size = jnp.asarray(sizes)[self.or_probe(best, len(sizes))]
@@ -134,6 +152,15 @@ class Pace:
             guesses=jnp.where(first, block.tokens, -1),
             confidence=jnp.where(first, chances, 0).sum(1).clip(max=1),
         ), size
+
+    def running(self, block: Block) -> "Pace":
+        """Notes whether `block` kept any of the drafts that `choose` was offered."""
+        if self.declined is None:
+            return self
+        offered, kept = (self.guesses >= 0).any(), block.valid[:, 1:].any()
+        return dataclasses.replace(
+            self, declined=jnp.where(self.drafting, offered & ~kept, self.declined)
+        )
 
     def after(self, emitted: jax.Array) -> "Pace":
         """Learns from the first token [B] that each request emitted, or -1."""

@@ -33,6 +33,14 @@ def _unread(state: State) -> jax.Array:
     return jnp.where(state.running, state.requests.prompt_lengths - state.committed, 0).clip(0)
 
 
+def _shows_logits(drafter: Drafter | None, state: State) -> bool:
+    """A crowd's small trees would not repay them, so a drafter that can do without must."""
+    if drafter is None or not getattr(drafter, "reads_prompt_logits", True):
+        return False
+    crowded = state.pace is not None and state.pace.declined is not None
+    return not (crowded and getattr(drafter, "_can_spare_prompt_logits", False))
+
+
 def _run_chunk(
     target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
 ) -> State:
@@ -42,7 +50,7 @@ def _run_chunk(
     start, count = state.committed, unread.clip(max=width)
     block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1
-    if drafter is not None and getattr(drafter, "reads_prompt_logits", True):
+    if _shows_logits(drafter, state):
         output, cache = forward(target, state.cache, block)
         logits = logits_at(output.logits, last)
     else:

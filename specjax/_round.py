@@ -88,11 +88,11 @@ def _run_tree(
         probs, mask = jax.tree.map(lambda field: field[:, :nodes], (proposal.probs, bitmask))
         return _run(target, drafter, state, tree, nodes, probs, mask)
 
-    nodes = tree.valid.shape[1]
+    batch, nodes = tree.valid.shape
     if size is None:
         state, info = run(nodes, state)
     else:
-        branches = [functools.partial(run, held) for held in tree_sizes(target, nodes)]
+        branches = [functools.partial(run, held) for held in tree_sizes(target, batch, nodes)]
         with jax.named_scope("switch"):
             state, info = stages(state).switch(size, branches, state)
     state = _pages.give_back(target, state)

@@ -71,13 +71,13 @@ def paced(
     if state.pace is not None:
         pace, nodes = state.pace.choose(target, block, proposal.chances)
         block = pruned(block, jnp.arange(block.valid.shape[1])[None] < nodes)
-        state = dataclasses.replace(state, pace=pace)
+        state = dataclasses.replace(state, pace=pace.running(block))
     return state, block, smallest_size(target, state, block)
 
 
 def smallest_size(target: Target, state: State, block: Block) -> jax.Array | None:
     """int32 []: the first of `tree_sizes` to hold every valid node. None if there is no choice."""
-    sizes = tree_sizes(target, block.valid.shape[1])
+    sizes = tree_sizes(target, *block.valid.shape)
     if state.pace is None or len(sizes) == 1:
         return None
     return jnp.stack([block.valid[:, size:].any() for size in sizes[:-1]]).sum(dtype=jnp.int32)

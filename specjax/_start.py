@@ -158,7 +158,7 @@ def _allocate(
         logprobs=None
         if k is None
         else Logprobs.empty(batch, capacity, k, choices.processed_logprobs),
-        pace=None if costs is None else Pace.start(costs, batch, nodes),
+        pace=None if costs is None else Pace.start(target, costs, batch, nodes),
         rounds=zeros,
         proposed=zeros,
         accepted_by_depth=jnp.zeros((batch, depth), jnp.int32),

@@ -41,7 +41,7 @@ def paced(
     """`_screen.paced`."""
     sound, noted = _screen(state, proposal)
     block, size = _lay_out(target, state, sound, proposal.tokens.shape[1])
-    pace = state.pace and dataclasses.replace(state.pace, **noted)
+    pace = state.pace and dataclasses.replace(state.pace, **noted).running(block)
     return dataclasses.replace(state, pace=pace), block, size
 
 
@@ -111,7 +111,8 @@ def _lay_out(
 ) -> tuple[Block, jax.Array | None]:
     """Every program works out the batch's tree size for itself, and then writes a few nodes."""
     batch, parts, pace = len(state.status), -(-nodes // _NODES_OF_A_PROGRAM), state.pace
-    sizes = (nodes,) if pace is None or target is None else tree_sizes(target, nodes)
+    sizes = (nodes,) if pace is None or target is None else tree_sizes(target, batch, nodes)
+    skips_padding = getattr(target, "skips_padding", False)
 
     def lay_out(program: jax.Array, given: Ref, sound: _Sound, block: Block, size: Ref) -> None:
         b, part = lanes.divide(program, parts)
@@ -119,7 +120,7 @@ def _lay_out(
         limit = jnp.int32(nodes)
         if pace is not None:
             known = dataclasses.replace(with_scalars(pace, given), costs=given["costs"])
-            limit, last = _choose(known, sound.gains, sizes, nodes)
+            limit, last = _choose(known, sound.gains, None if skips_padding else sizes, nodes)
         if size is not None:
             index = sum(lanes.where(last >= held, jnp.int32(1), 0) for held in sizes[:-1])
             lanes.when(program == 0, lambda: lanes.write(size, 0, index))
@@ -141,15 +142,17 @@ def _lay_out(
 
 
 def _choose(
-    pace: Pace, gains: Ref, sizes: tuple[int, ...], nodes: int
+    pace: Pace, gains: Ref, sizes: tuple[int, ...] | None, nodes: int
 ) -> tuple[jax.Array, jax.Array]:
-    """How many leading nodes to run, as in `Pace.choose`, and the last of them that is valid."""
+    """How many leading nodes to run, as in `Pace.choose`, and the last of them that is valid.
+
+    Without `sizes`, every size can be run, at the cost of its valid nodes.
+    """
     batch, node = gains.shape[0], lanes.iota(nodes)
-    skips_padding = len(sizes) == 1  # then every size can be run, at the cost of its valid nodes
-    choices = nodes if skips_padding else len(sizes)
+    choices = nodes if sizes is None else len(sizes)
 
     def size_of(choice: jax.Array) -> jax.Array:
-        if skips_padding:
+        if sizes is None:
             return choice + 1
         return jnp.int32(sum(lanes.where(choice == i, size, 0) for i, size in enumerate(sizes)))
 
@@ -162,7 +165,7 @@ def _choose(
 
     def compare(choice: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         size = size_of(choice)
-        rows = lanes.where(node < size, valid, 0).sum() if skips_padding else batch * size
+        rows = lanes.where(node < size, valid, 0).sum() if sizes is None else batch * size
         rate = lanes.where(node < size, gain, 0).sum() / pace.cost(rows)
         return lanes.where(rate > best[1], choice, best[0]), jnp.maximum(rate, best[1])
 

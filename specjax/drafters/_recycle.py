@@ -57,6 +57,8 @@ class Recycle:
 
     nodes: int = static(28)
 
+    _can_spare_prompt_logits = True
+
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)
 
@@ -171,15 +173,24 @@ def windows_of(block: Block, text: jax.Array) -> jax.Array:
     return jnp.stack(columns, -1)
 
 
-def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Tokens and probabilities [B, T, S, K]: from each node for each source; and its priority."""
-    logits, valid = seen.output.logits, seen.block.valid
+def _predictions(
+    logits: jax.Array | None, valid: jax.Array, implementation: Implementation
+) -> tuple[jax.Array, jax.Array]:
+    """The target's best tokens [B, T, K] after each node, and their shares of the probability."""
+    if logits is None:
+        nothing = jnp.zeros((*valid.shape, SUCCESSORS), jnp.int32)
+        return nothing, nothing.astype(jnp.float32)
     known = min(SUCCESSORS, logits.shape[-1])
     best, predicted = top_k(logits, known, valid, implementation=implementation)
     probs = jax.nn.softmax(best)
     spare = (0, 0), (0, 0), (0, SUCCESSORS - known)
-    predicted, probs = jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
+    return jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
 
+
+def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Tokens and probabilities [B, T, S, K]: from each node for each source; and its priority."""
+    valid = seen.block.valid
+    predicted, probs = _predictions(seen.output.logits, valid, implementation)
     node = jnp.arange(valid.shape[1], dtype=jnp.int32)[None]
     on_path = seen.path[:, None] == node[..., None]
     followed = jnp.where(on_path, seen.tokens[:, None], -1).max(-1, keepdims=True)
