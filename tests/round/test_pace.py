@@ -8,10 +8,13 @@ import pytest
 from toys import Scripted, Toy, decode, outputs
 
 import specjax
+from specjax import drafters
+from specjax.testing import BigramTarget
 
 TOY = Toy.make(vocab_size=500)
 TEXT = [7, *decode(TOY, [7], 400)]
 CHAIN = {"parents": tuple(range(-1, 7)), "vocab_size": 500, "capacity": 420}
+SLOW_PALLAS = pytest.mark.pallas(slow=True)
 step = jax.jit(specjax.step)
 
 
@@ -47,3 +50,29 @@ def test_tune_gives_a_cost_that_generate_takes():
     assert cost.nodes.tolist() == [1, 2, 4, 6, 8, 10, 12]
     assert (cost.seconds > 0).all()
     assert sizes(TOY, [Scripted.knowing([TEXT], **CHAIN)], cost=cost)[0] > 1
+
+
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
+def test_a_crowd_only_probes_until_it_has_thinned(implementation):
+    """Eight requests use up the cheap nodes. Seven end in round 9, but the next probe is in 16."""
+    drafter, knee = Scripted.knowing([TEXT] * 8, **CHAIN), specjax.Cost([1, 8, 16], [1, 1, 3])
+    options = {"cost": knee, "implementation": implementation}
+    state = specjax.init(TOY, drafter, [[7]] * 8, max_new_tokens=[99] + [11] * 7, **options)
+    asked, run = [], []
+    for _ in range(18):
+        asked.append(bool(state.pace.drafting))
+        state, info = step(TOY, drafter, state)
+        run.append(int(info.tree.valid.sum()))
+    assert np.flatnonzero(asked).tolist() == [0, 8, 16, 17]
+    assert run == [8] * 10 + [1] * 6 + [8] * 2
+    assert outputs(state.result()) == [TEXT[1:34]] + [TEXT[1:12]] * 7
+
+
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_recycle_does_without_the_prompts_logits_only_in_an_adaptive_crowd(adaptive):
+    """After 3 comes 4, which the prompt's logits tell and its text does not."""
+    target, drafter = BigramTarget.counting(), drafters.Recycle(2)
+    options = {"adaptive": adaptive} | ({"cost": specjax.Cost([1, 2], [1, 1])} if adaptive else {})
+    state = specjax.init(target, drafter, [[3, 9, 2]] * 8, max_new_tokens=3, **options)
+    _, proposal = specjax.propose(target, drafter, state)
+    assert proposal.tokens.tolist() == [[3, 9 if adaptive else 4]] * 8
