@@ -21,7 +21,9 @@ import jax
 import llama_cpp_setup
 from llama_cpp_peer import Peer, Setting
 from llama_cpp_sweep import sweep
+from recycle_variants import Corrupted
 
+from specjax import drafters
 from specjax._cli import _arguments, _costs, _inputs, _loading, _prompts
 from specjax._cli._decoder import Decoder
 from specjax._cli._run import Run, ratio, speed
@@ -34,10 +36,11 @@ LLAMA_MODES = {
 }
 # The drafter, and whether it keeps its tables from prompt to prompt.
 SPECJAX_MODES = {
-    "plain": ("none", False),
-    "recycle": ("recycle", True),
-    "recycle-fresh": ("recycle", False),
-    "lookup": ("lookup", False),
+    "plain": (None, False),
+    "recycle": (drafters.Recycle(), True),
+    "recycle-fresh": (drafters.Recycle(), False),
+    "lookup": (drafters.Lookup(), False),
+    "corrupted": (Corrupted(), True),
 }
 BUDGET = 128
 SWEEP_PROMPTS = 6
@@ -106,8 +109,7 @@ def main() -> None:
             if mode in LLAMA_MODES:
                 measures[mode] = functools.partial(measure_llama, peer, settings, mode)
             else:
-                name, carry = SPECJAX_MODES[mode]
-                drafter = _loading.load_drafter(name, target, model)
+                drafter, carry = SPECJAX_MODES[mode]
                 measures[mode] = Decoder(target, drafter, BUDGET, cost, carry=carry).measure
         for done, (runs, idle) in enumerate(interleave(measures, encoded, peer), start=1):
             record |= {

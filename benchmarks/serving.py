@@ -4,14 +4,13 @@
     python benchmarks/serving.py continuous    # against fixed batches of the same width
     python benchmarks/serving.py speculation   # against plain decoding, at batch 16
 
-Times include the prompts and leave out compilation. The two sides of a ratio take turns, and must
-give the same tokens.
+The first needs Linux. Times include the prompts and leave out compilation. The two sides of a ratio
+take turns, and must give the same tokens.
 """
 
 import argparse
 import itertools
-import resource
-import sys
+import mmap
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +26,7 @@ from specjax._cli._decoder import compilations
 
 TOY = Path(__file__).parents[1] / "tests/models/golden/llama"
 WARM_UP = 1000
+MOST_GROWTH = 5  # MB
 
 Outputs = list[list[int]]
 
@@ -54,21 +54,23 @@ def endurance(arguments: argparse.Namespace) -> None:
         target, drafters.Lookup(4), requests(), rows=arguments.rows or 8, capacity=64
     )
     done = sum(1 for _ in itertools.islice(completions, WARM_UP))
-    print(f"after {done:,} requests: peak memory {peak_megabytes():.1f} MB")
+    print(f"after {done:,} requests: {(warm := megabytes()):.1f} MB in memory")
     began = time.perf_counter()
     with compilations() as compiled:
         for completion in completions:
             assert completion.error is None, completion.error
             if (done := done + 1) % 3000 == WARM_UP:
-                print(f"after {done:,} requests: peak memory {peak_megabytes():.1f} MB")
+                print(f"after {done:,} requests: {megabytes():.1f} MB in memory")
     rate = (done - WARM_UP) / (time.perf_counter() - began)
     print(f"{rate:.0f} requests/s; traces and compilations after the warm-up: {len(compiled)}")
+    assert not compiled, "something was compiled after the warm-up"
+    assert megabytes() < warm + MOST_GROWTH, "memory grew"
 
 
 def continuous(arguments: argparse.Namespace) -> None:
     """Budgets from 16 to 160 in random order: even on a log scale, or a quarter at 160."""
     rows = arguments.rows or 4
-    count, target = arguments.requests or 4 * rows, models.from_pretrained(arguments.model)
+    count, target = arguments.requests or 8 * rows, models.from_pretrained(arguments.model)
     budgets = np.geomspace(16, 160, count).round().astype(int)
     if arguments.long_tail:
         budgets = np.where(np.arange(count) < count // 4, 160, 16)
@@ -150,9 +152,9 @@ def tokens_of(result: specjax.Result) -> Outputs:
     return [row[row >= 0].tolist() for row in np.asarray(result.tokens)]
 
 
-def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+def megabytes() -> float:
+    """What is resident now. The peak is the compiler's, and would hide a leak."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 def main() -> None:
