@@ -30,6 +30,13 @@ MOST_GROWTH = 5  # MB
 
 Outputs = list[list[int]]
 
+# For so many requests. `compare` shuffles them.
+BUDGETS = {
+    "tenfold": lambda count: np.geomspace(16, 160, count).round().astype(int),
+    "long-tail": lambda count: np.where(np.arange(count) < count // 4, 160, 16),
+    "equal": lambda count: np.full(count, 64),
+}
+
 
 def endurance(arguments: argparse.Namespace) -> None:
     """A tiny random Llama, with a pool that is often short, and requests with mixed options."""
@@ -68,13 +75,8 @@ def endurance(arguments: argparse.Namespace) -> None:
 
 
 def continuous(arguments: argparse.Namespace) -> None:
-    """Budgets from 16 to 160 in random order: even on a log scale, or a quarter at 160."""
     rows = arguments.rows or 4
     count, target = arguments.requests or 8 * rows, models.from_pretrained(arguments.model)
-    budgets = np.geomspace(16, 160, count).round().astype(int)
-    if arguments.long_tail:
-        budgets = np.where(np.arange(count) < count // 4, 160, 16)
-    budgets = np.random.default_rng(0).permutation(budgets)
     drafter = drafters.Recycle() if arguments.speculate else None
     prompts = read_prompts(arguments.model, count)
 
@@ -93,7 +95,8 @@ def continuous(arguments: argparse.Namespace) -> None:
         return [completion.tokens for completion in sorted(completions, key=lambda c: c.id)]
 
     print(f"{count} requests in {rows} rows, {'Recycle' if drafter else 'no drafter'}")
-    compare({"fixed": fixed, "continuous": refilled}, budgets, np.full(rows, 2), arguments.turns)
+    ways = {"fixed": fixed, "continuous": refilled}
+    compare(ways, BUDGETS[arguments.budgets](count), np.full(rows, 2), arguments.turns)
 
 
 def speculation(arguments: argparse.Namespace) -> None:
@@ -112,7 +115,7 @@ def speculation(arguments: argparse.Namespace) -> None:
 
     print(f"{count} requests in {rows} rows")
     ways = {"plain": with_drafter(None), "Recycle": with_drafter(drafters.Recycle())}
-    compare(ways, np.full(count, 64), np.full(1, 2), arguments.turns)
+    compare(ways, BUDGETS[arguments.budgets](count), np.full(1, 2), arguments.turns)
 
 
 def compare(
@@ -121,6 +124,7 @@ def compare(
     warm_up: np.ndarray,
     turns: int,
 ) -> None:
+    budgets = np.random.default_rng(0).permutation(budgets)
     for way in ways.values():
         way(warm_up)
     seconds, outputs = dict.fromkeys(ways, 0.0), []
@@ -166,7 +170,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int)
     parser.add_argument("--turns", type=int, default=2, help="0 only compiles")
     parser.add_argument("--speculate", action="store_true", help="continuous: with Recycle")
-    parser.add_argument("--long-tail", action="store_true", help="continuous: few long budgets")
+    parser.add_argument("--budgets", choices=BUDGETS, default="tenfold")
     arguments = parser.parse_args()
     benchmarks[arguments.benchmark](arguments)
 
