@@ -4,6 +4,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Block",
     "Completion",
@@ -63,15 +65,11 @@ _SUBMODULES = (
 if TYPE_CHECKING:
     from specjax import constraints, debug, drafters, ops, pictures, rules, testing
     from specjax._api import *
-
-    __version__: str
 else:
     # JAX takes a second to import, which the command's help and its errors should not wait for.
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f"specjax.{name}")
-        if name == "__version__":
-            return importlib.import_module("importlib.metadata").version("specjax")
         if name in __all__:
             return getattr(importlib.import_module("specjax._api"), name)
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")

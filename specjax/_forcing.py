@@ -85,7 +85,8 @@ class TeacherForcing(_Wrapper):
     """Keeps the output equal to `reference`: a token that differs is replaced and ends its round.
 
     `reference` is a list of new tokens for each request, or [B, L] padded with -1. Past its end a
-    request runs free. `result.own_tokens` holds what it would have emitted at each place.
+    request runs free. `result.own_tokens` holds what it would have emitted at each place, under
+    `rule`.
     """
 
     reference: Any

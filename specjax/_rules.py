@@ -134,7 +134,8 @@ class BlockVerification(_OnChains):
 class TargetOnly(_ByProbability):
     """SGLang's tree sampling, as in `ops.verify_tree_sampling`.
 
-    Each threshold is a scalar or [B]. Below 1 they accept more, and *change the distribution*.
+    `threshold_single` and `threshold_acc` are each a scalar or [B]. Below 1 they accept more, and
+    *change the distribution*.
     """
 
     _: dataclasses.KW_ONLY

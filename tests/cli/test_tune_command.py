@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,14 @@ def test_costs_belong_to_one_setup(saved):
     assert _costs.load(KEY, None).seconds.tolist() == [0.25, 0.5]
     assert _costs.load(KEY | {"cores": 4}, None) is None
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_version_1_is_still_found_and_read(monkeypatch):
+    # Never regenerate this folder: it stands for the caches that people have.
+    cache = Path(__file__).resolve().with_name("cache_version_1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    cost = _costs.load(KEY, None)
+    assert (cost.nodes.tolist(), cost.seconds.tolist()) == ([1, 8], [0.25, 0.5])
 
 
 @pytest.mark.parametrize(
