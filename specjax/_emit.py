@@ -17,6 +17,7 @@ from specjax._stops import first_stop
 from specjax._targets import logits_at
 from specjax.ops._indexing import first_true, take
 from specjax.ops._looping import looping_on_cpu
+from specjax.ops._verify import first_entries
 
 
 class Verdict(NamedTuple):
@@ -51,7 +52,10 @@ def room(state: State) -> jax.Array:
 def emit(
     ballot: Ballot, accepted: ops.Accepted, own_tokens: jax.Array
 ) -> tuple[State, ops.Accepted]:
-    """Appends `accepted` up to the first token that ends each request, and returns that much."""
+    """Appends `accepted` up to the first token that ends each request, and returns that much.
+
+    `own_tokens` [B, A] are the accepted tokens as they were before any teacher forcing.
+    """
     state = ballot.state
     kept, reasons = _cut(state, accepted)
     append = functools.partial(
@@ -106,6 +110,7 @@ def end(state: State, reasons: dict[Status, jax.Array]) -> State:
 
 
 def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Status, jax.Array]]:
+    """What comes up to each request's end, and the reasons for `end`."""
     requests, most = state.requests, room(state)
     stop = jnp.full_like(most, -1)
     if requests.stop_sequences is not None:
@@ -119,10 +124,11 @@ def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Statu
         is_eos = (accepted.tokens[..., None] == eos[:, None]).any(-1) & (accepted.tokens >= 0)
         first, count = first_true(is_eos), jnp.minimum(accepted.count, most).clip(0)
         hit_eos = (first >= 0) & (first < count)
-        kept = _first(accepted, jnp.where(hit_eos, first + 1, count))
+        kept = first_entries(accepted.tokens, jnp.where(hit_eos, first + 1, count), accepted.path)
     last = jnp.where(kept.count > 0, take(kept.tokens, kept.count[:, None] - 1)[:, 0], 0)
     reasons = endings(last, hit_eos, (stop >= 0) & (kept.count == stop + 1))
-    return _first(kept, kept.count - (last < 0)), reasons
+    # What stands in place of a token gives the reason, and is not emitted.
+    return first_entries(kept.tokens, kept.count - (last < 0), kept.path), reasons
 
 
 def _with_logprobs(ballot: Ballot, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
@@ -151,10 +157,3 @@ def _with_logprobs(ballot: Ballot, logprobs: Logprobs, kept: ops.Accepted) -> Lo
 
 def _budget_left(state: State) -> jax.Array:
     return state.requests.budgets - (state.lengths - state.requests.prompt_lengths)
-
-
-def _first(accepted: ops.Accepted, count: jax.Array) -> ops.Accepted:
-    kept = jnp.arange(accepted.tokens.shape[1])[None] < count[:, None]
-    return ops.Accepted(
-        jnp.where(kept, accepted.tokens, -1), count, jnp.where(kept, accepted.path, -1)
-    )

@@ -7,7 +7,13 @@ from specjax.ops._checks import Arguments, static_int
 from specjax.ops._dispatch import Implementation, check_implementation
 from specjax.ops._indexing import Indices, first_true, take
 from specjax.ops._tree import build_tree
-from specjax.ops._verify import Accepted, checked_tree, verify_greedy
+from specjax.ops._verify import (
+    Accepted,
+    checked_accepted,
+    checked_tree,
+    first_entries,
+    verify_greedy,
+)
 
 
 def force_length(
@@ -35,7 +41,7 @@ def force_length(
     end = first_true(tree.valid & (tree.depths == length - 1))
     ok = end >= 0
     on_path = tree.visible[jnp.arange(len(end), dtype=jnp.int32), end.clip(0)] & ok[:, None]
-    return verify_greedy(
+    accepted = verify_greedy(
         tokens,
         parents,
         target_tokens,
@@ -43,7 +49,8 @@ def force_length(
         forced=on_path,
         max_depth=width - 1,
         implementation=implementation,
-    ), ok
+    )
+    return accepted, ok
 
 
 def force_reference(
@@ -63,18 +70,13 @@ def force_reference(
         count is 0.
     """
     check_implementation(implementation)
-    if not isinstance(accepted, Accepted):
-        raise TypeError(f"accepted must be an Accepted, got {type(accepted).__name__}")
     arguments = Arguments()
-    tokens = arguments.indices("accepted.tokens", accepted.tokens, "B A")
-    count = arguments.indices("accepted.count", accepted.count, "B").clip(0, tokens.shape[1])
-    path = arguments.indices("accepted.path", accepted.path, "B A")
+    tokens, count, path = checked_accepted(arguments, accepted)
     reference = arguments.indices("reference", reference, "B A")
 
+    count = count.clip(0, tokens.shape[1])
     column = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     differs = (column < count[:, None]) & (tokens >= 0) & (reference >= 0) & (tokens != reference)
     count = jnp.where(differs.any(1), first_true(differs) + 1, count)
-    kept = column < count[:, None]
-    forced = jnp.where(kept, jnp.where(differs, reference, tokens), -1)
     own = take(tokens, count[:, None] - 1)[:, 0]
-    return Accepted(forced, count, jnp.where(kept, path, -1)), own
+    return first_entries(jnp.where(differs, reference, tokens), count, path), own

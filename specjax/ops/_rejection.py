@@ -22,7 +22,7 @@ from specjax.ops._probs import (
     weights,
 )
 from specjax.ops._values import check_values
-from specjax.ops._verify import Accepted
+from specjax.ops._verify import Accepted, first_entries
 
 
 def verify_rejection(
@@ -165,9 +165,7 @@ def _verify(
     token = jnp.where(last.p_mass[:, None] > 0, token, -1)
 
     count = jnp.minimum(accepted + 1, budget.clip(0))
-    kept = column < count[:, None]
-    tokens = jnp.where(column < accepted[:, None], drafts, token)
-    return Accepted(jnp.where(kept, tokens, -1), count, jnp.where(kept, column, -1))
+    return first_entries(jnp.where(column < accepted[:, None], drafts, token), count, column)
 
 
 def _with_spare_row(array: jax.Array) -> jax.Array:

@@ -133,20 +133,32 @@ def truncate(
     Returns:
         What is left, and bool [B]: whether its last token is an EOS.
     """
-    if not isinstance(accepted, Accepted):
-        raise TypeError(f"accepted must be an Accepted, got {type(accepted).__name__}")
     arguments = Arguments()
     return dispatch(
         implementation,
-        arguments.indices("accepted.tokens", accepted.tokens, "B A"),
-        arguments.indices("accepted.count", accepted.count, "B"),
-        arguments.indices("accepted.path", accepted.path, "B A"),
+        *checked_accepted(arguments, accepted),
         arguments.indices("budget", budget, "B"),
         arguments.indices("eos_token_ids", eos_token_ids, "E"),
         xla=_truncate_xla,
         ffi=_truncate_ffi,
         pallas=_truncate_pallas,
     )
+
+
+def checked_accepted(arguments: Arguments, accepted: Any) -> Accepted:
+    if not isinstance(accepted, Accepted):
+        raise TypeError(f"accepted must be an Accepted, got {type(accepted).__name__}")
+    return Accepted(
+        arguments.indices("accepted.tokens", accepted.tokens, "B A"),
+        arguments.indices("accepted.count", accepted.count, "B"),
+        arguments.indices("accepted.path", accepted.path, "B A"),
+    )
+
+
+def first_entries(tokens: jax.Array, count: jax.Array, path: jax.Array) -> Accepted:
+    """With -1 in `tokens` and `path` [B, A] from `count` [B] on."""
+    kept = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] < count[:, None]
+    return Accepted(jnp.where(kept, tokens, -1), count, jnp.where(kept, path, -1))
 
 
 @jax.jit
@@ -158,8 +170,7 @@ def _truncate_xla(
     is_eos = (tokens[..., None] == eos[None, None]).any(axis=-1) & (tokens >= 0)
     first_eos = first_true(is_eos & (column < count[:, None]))
     count = jnp.where(first_eos >= 0, first_eos + 1, count)
-    kept = column < count[:, None]
-    return Accepted(jnp.where(kept, tokens, -1), count, jnp.where(kept, path, -1)), first_eos >= 0
+    return first_entries(tokens, count, path), first_eos >= 0
 
 
 def _truncate_ffi(tokens: jax.Array, *rest: jax.Array) -> tuple[Accepted, jax.Array]:
