@@ -9,7 +9,8 @@ import numpy as np
 
 from specjax.ops import _native, _pages
 from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._linear import or_empty, rms_norm
+from specjax.ops._linear import rms_norm
+from specjax.ops._native import or_empty
 
 
 class Placement(NamedTuple):
@@ -138,6 +139,7 @@ def _sees(visible: jax.Array, node: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, placement: Placement) -> jax.Array:
+    """Turns `x` [B, T, heads, D] by each node's angles. Channel i pairs with i + D / 2."""
     low, high = jnp.split(x, 2, -1)
     cos, sin = placement.cos[:, :, None], placement.sin[:, :, None]
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +39,16 @@ class Weights:
         return self.matrix.ndim > 2
 
     @property
+    def squeezed(self) -> bool:
+        return self.matrix.ndim == 3
+
+    @property
     def dtype(self) -> np.dtype:
-        return np.dtype(jnp.bfloat16) if self.matrix.ndim == 3 else self.matrix.dtype
+        return np.dtype(jnp.bfloat16) if self.squeezed else self.matrix.dtype
 
     def columns(self, index: jax.Array) -> jax.Array:
         """[C, inputs], for an `index` [C] of columns that exist."""
-        if self.matrix.ndim == 3:
+        if self.squeezed:
             return columns_of(self.matrix, index)
         rows = self.matrix[index // PANEL, :, index % PANEL] if self.packed else self.matrix[index]
         return rows.reshape(len(index), -1)[:, : self.inputs]
@@ -100,11 +103,8 @@ def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
 def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
     if scale is None:
         return x
-    return (
-        x
-        * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
-        * jnp.broadcast_to(scale, x.shape)
-    )
+    inverse_rms = jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+    return x * inverse_rms * jnp.broadcast_to(scale, x.shape)
 
 
 def add_normed(
@@ -123,11 +123,6 @@ def add_normed(
         xla=lambda residual, x, scale: residual + rms_norm(x, scale, epsilon),
         ffi=functools.partial(_native.call, "add_normed", result, epsilon=np.float32(epsilon)),
     )
-
-
-def or_empty(array: jax.Array | None, dtype: type = np.float32) -> Any:
-    """How a handler is told to leave a step out."""
-    return np.zeros(0, dtype) if array is None else array
 
 
 def _xla(
@@ -185,7 +180,7 @@ def _ffi(
         x,
         weights.matrix,
         live,
-        *map(or_empty, (norm, weights.bias, residual)),
+        *map(_native.or_empty, (norm, weights.bias, residual)),
         epsilon=np.float32(epsilon),
         gated=weights.gated,
         gelu=gelu,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def use_instruction_set(loaded: ctypes.CDLL, name: str) -> None:
@@ -77,3 +78,8 @@ def call(
         vmap_method="sequential",
         input_output_aliases=dict(in_place or {}),
     )(*arguments, **attributes)
+
+
+def or_empty(array: jax.Array | None, dtype: type = np.float32) -> Any:
+    """How a handler is told to leave a step out."""
+    return np.zeros(0, dtype) if array is None else array

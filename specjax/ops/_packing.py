@@ -15,7 +15,7 @@ import numpy as np
 
 from specjax.ops import _squeeze
 from specjax.ops._cpu import instruction_set
-from specjax.ops._linear import PANEL, Weights
+from specjax.ops._linear import PANEL
 from specjax.ops._squeeze import GROUP_BYTES, GROUP_INPUTS, HEADER, ROOM_BYTES
 
 _HUGE_PAGE = 2 << 20
@@ -25,7 +25,7 @@ _REGION = 256 << 20
 
 
 class Packer:
-    """Makes `Weights`, packed for the CPU kernel or plain for XLA.
+    """Makes the arrays of `Weights`, packed for the CPU kernel or plain for XLA.
 
     Packed matrices lie one after another on huge pages, and JAX uses them where they lie. With
     small pages the prefetcher stalls on address translation.
@@ -44,15 +44,6 @@ class Packer:
             return jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         return None
 
-    def __call__(
-        self, matrix: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False
-    ) -> Weights:
-        """From `[columns, inputs]`. If `gated`, the first half are gates for the second."""
-        columns, inputs = matrix.shape
-        arrays = self.matrix([matrix], gated), None if bias is None else self.bias(bias, gated)
-        laid_out, offsets = jax.device_put(arrays, self.sharding)
-        return Weights(laid_out, offsets, inputs, columns // 2 if gated else columns, gated)
-
     def bias(self, values: np.ndarray, gated: bool) -> np.ndarray:
         values = values.astype(np.float32)
         return _panels(values, gated).ravel() if self.packed else values
@@ -60,8 +51,8 @@ class Packer:
     def matrix(self, parts: Sequence[Any], gated: bool) -> np.ndarray:
         """A new array, from the `[columns, inputs]` that `parts` make one below another.
 
-        Parts are only ever sliced by rows, so they may still be in a file. The result's shape never
-        depends on their values.
+        If `gated`, the first half are gates for the second. Parts are only ever sliced by rows, so
+        they may still be in a file. The result's shape never depends on their values.
         """
         columns, inputs = sum(map(len, parts)), parts[0].shape[1]
         if not self.packed:

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from packing import weights_of
 
 from specjax import models
 from specjax._checkpoint import Checkpoint
 from specjax._targets import chain
 from specjax.ops._linear import linear
-from specjax.ops._packing import Packer
 
 FOLDER = Path(__file__).parent / "golden" / "qwen3_bias_bf16"
 
@@ -71,7 +71,7 @@ def test_float16_is_the_last_resort_and_is_near_transformers(monkeypatch):
 def test_float16_takes_inputs_past_its_range():
     rng = np.random.default_rng(0)
     matrix, x = rng.normal(size=(5, 8)), rng.normal(size=(2, 8)) * [[1], [1e7]]
-    weights = Packer(jnp.float16, packed=False)(matrix)
+    weights = weights_of(matrix, jnp.float16, packed=False)
     product = jax.jit(linear)(x.astype(np.float32), weights, np.ones(2, bool))
     assert (abs(product - x @ matrix.T).max(1) < np.array([0.01, 1e5])).all()
 

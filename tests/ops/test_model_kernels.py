@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from packing import weights_of
 
 from specjax import ops
 from specjax.ops import _cpu
@@ -55,7 +56,7 @@ def test_linear(kernels, dtype, inputs, outputs, gated):
     normal = functools.partial(rng.standard_normal, dtype=np.float32)
     matrix, bias = normal((outputs * (1 + gated), inputs)) / 8, normal(outputs * (1 + gated))
     x, norm, residual = normal((200, inputs)), normal(inputs), normal((200, outputs))
-    weights = Packer(dtype, packed=True)(matrix, bias, gated=gated)
+    weights = weights_of(matrix, dtype, bias, gated=gated)
     product = rounded(normed(x, norm), dtype) @ rounded(matrix, dtype).T + bias
     if gated:
         product = product[:, :outputs] / (1 + np.exp(-product[:, :outputs])) * product[:, outputs:]
@@ -79,7 +80,7 @@ def test_gelu_gate_and_added_norm(kernels):
     rng = np.random.default_rng(4)
     x, residual, scale = 4 * rng.standard_normal((3, 3, 21), np.float32)
     x[0, :2] = 1e4, -1e4
-    weights = Packer(jnp.float32, packed=True)(np.tile(np.eye(21), (2, 1)), gated=True)
+    weights = weights_of(np.tile(np.eye(21), (2, 1)), jnp.float32, gated=True)
     out = jit_linear(x, weights, np.ones(3, bool), gelu=True, implementation=kernels)
     gelu = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x.astype(float) ** 3)))
     np.testing.assert_allclose(out, gelu * x, rtol=1e-5, atol=1e-5)
@@ -127,7 +128,7 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
 @pytest.mark.parametrize("packed", [False, True])
 def test_embedding_reads_the_matrix_back(dtype, packed):
     matrix = np.random.default_rng(0).normal(size=(45, 7))
-    rows = embed(Packer(dtype, packed=packed)(matrix), jnp.array([[44, 0, 33]]))
+    rows = embed(weights_of(matrix, dtype, packed=packed), jnp.array([[44, 0, 33]]))
     np.testing.assert_array_equal(rows[0], matrix[[44, 0, 33]].astype(dtype).astype(np.float32))
 
 

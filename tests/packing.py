@@ -1,0 +1,13 @@
+"""`Weights` straight from arrays, for tests of the kernels."""
+
+import jax
+
+from specjax.ops._linear import Weights
+from specjax.ops._packing import Packer
+
+
+def weights_of(matrix, dtype, bias=None, *, packed=True, gated=False):
+    packer, (columns, inputs) = Packer(dtype, packed=packed), matrix.shape
+    arrays = packer.matrix([matrix], gated), None if bias is None else packer.bias(bias, gated)
+    outputs = columns // 2 if gated else columns
+    return Weights(*jax.device_put(arrays, packer.sharding), inputs, outputs, gated)
