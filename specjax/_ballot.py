@@ -1,7 +1,6 @@
 """A target pass that awaits judgement, and what an acceptance rule may ask of it."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +43,10 @@ class Ballot:
         return self.state.noise is None and self.state.constraint is None and self.bitmask is None
 
     def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The logits at `nodes` [B, R] after bias, penalties and masks; and the dead ends."""
+        """float32 [B, R, V]: the logits at `nodes` [B, R] after bias, penalties and masks.
+
+        And bool [B, R], the dead ends: where the masks took every token that was left.
+        """
         state, block, nodes = self.state, self.block, nodes.clip(0)
         logits = logits_at(self.logits, nodes).astype(jnp.float32)
         if state.noise is not None:
@@ -76,7 +78,7 @@ class Ballot:
         )
 
     def tokens_after(self, nodes: jax.Array) -> jax.Array:
-        """The token that plain decoding would choose after each of `nodes` [B, R] but -1."""
+        """int32 [B, R]: plain decoding's choice after each of `nodes`. A node of -1 is skipped."""
         implementation = self.state.implementation
         logits, dead_end = self.processed(nodes)
         if self.state.noise is None:
@@ -86,17 +88,20 @@ class Ballot:
             token = draw(logits, self.state.noise, positions, nodes >= 0, implementation)
         return jnp.where(dead_end, DEAD_END, token)
 
-    def follow(self, tokens: jax.Array, **overrides: Any) -> ops.Accepted:
-        """Greedy verification against the target's `tokens` [B, T]."""
+    def follow(self, tokens: jax.Array, forced: jax.Array | None = None) -> ops.Accepted:
+        """Greedy verification against the target's `tokens` [B, T].
+
+        Or, if `forced` [B, T] marks the nodes of a path, that path, whatever the target chose.
+        """
         block, state = self.block, self.state
-        options = {"valid": block.valid} | overrides
         return ops.verify_greedy(
             block.tokens,
             block.parents,
             tokens,
+            valid=block.valid if forced is None else forced,
+            forced=forced,
             max_depth=state.max_depth,
             implementation=state.implementation,
-            **options,
         )
 
     def same_tokens(self) -> ops.Accepted:
@@ -104,7 +109,7 @@ class Ballot:
         return self.follow(self.choices())
 
     def choices(self) -> jax.Array:
-        """int32 [B, T]: that choice after each node on the accepted path, and maybe others."""
+        """int32 [B, T]: `tokens_after` each node on the accepted path, and maybe others."""
         if self.raw:
             return argmax(self.logits, self.block.valid, implementation=self.state.implementation)
         return looping_on_cpu(

@@ -76,7 +76,7 @@ class ForcedLength(_Wrapper):
         token = jnp.where(end >= 0, ballot.tokens_after(read[:, None])[:, 0], NO_PATH)
         on_path = block.valid & block.visible[jnp.arange(len(end)), end.clip(0)]
         tokens = jnp.broadcast_to(token[:, None], on_path.shape)
-        accepted = ballot.follow(tokens, valid=on_path, forced=on_path)
+        accepted = ballot.follow(tokens, forced=on_path)
         return accepted, accepted.tokens
 
 

@@ -21,7 +21,10 @@ def draw(
     live: jax.Array,
     implementation: Implementation,
 ) -> jax.Array:
-    """A token [B, R] from each `live` row of `logits` [B, R, V], or -1 if the row is unsound."""
+    """A token [B, R] from each `live` row of `logits` [B, R, V], or -1 if the row is unsound.
+
+    `positions` [B, R] are those that the drawn tokens will have.
+    """
     greedy = argmax(logits, live, implementation=implementation)
     sampled = (greedy >= 0) & (noise.sampling.temperature > 0)[:, None]
 
@@ -40,7 +43,10 @@ def contenders(
     live: jax.Array,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    """The scores and ids [B, R, count] of the best tokens under the noise: first, the draw."""
+    """The scores and ids [B, R, count] of the best tokens under the noise: first, the draw.
+
+    It looks at the `_HEAD` likeliest tokens, and at all only in a row where truncation keeps more.
+    """
     best_of = functools.partial(top_k, implementation=implementation)
     sampling, vocab_size = noise.sampling, logits.shape[-1]
     head, ids = best_of(logits, min(max(_HEAD, count), vocab_size), live)
@@ -53,10 +59,8 @@ def contenders(
 
     def from_all() -> tuple[jax.Array, jax.Array]:
         every = jnp.arange(vocab_size, dtype=jnp.int32)[None, None]
-        noisy = _truncate(_scaled(logits, peak, sampling), sampling) + noise.gumbel(
-            positions, every
-        )
-        best = best_of(noisy, count, open_rows)
+        truncated = _truncate(_scaled(logits, peak, sampling), sampling)
+        best = best_of(truncated + noise.gumbel(positions, every), count, open_rows)
         return jax.tree.map(functools.partial(jnp.where, open_rows[..., None]), best, from_head)
 
     return jax.lax.cond(open_rows.any(), from_all, lambda: from_head)
@@ -118,7 +122,7 @@ def _keep_best(scaled: jax.Array, weights: jax.Array, goal: jax.Array, on: jax.A
             return jnp.where(distance < edge, weights, 0).sum(-1, keepdims=True)
 
         def refine(step: jax.Array, edge: jax.Array) -> jax.Array:
-            trial = edge | jnp.int32(1 << 30) >> step
+            trial = edge | (jnp.int32(1 << 30) >> step)
             return jnp.where(nearer_than(trial) < goal, trial, edge)
 
         edge = jax.lax.fori_loop(

@@ -8,9 +8,7 @@ import numpy as np
 
 from specjax._record import record
 from specjax._sampling.options import Sampling, read_sampling
-from specjax.ops._draws import seeds_of
-
-_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
+from specjax.ops._draws import BELOW_ONE, seeds_of
 
 
 @record
@@ -37,7 +35,7 @@ def uniform(noise: Noise, positions: jax.Array, tokens: jax.Array) -> jax.Array:
     """In (0, 1). A hash rather than a stream, so that any one token's value costs a few cycles."""
     first, second = _keyed(noise, positions)
     bits = _mix(_mix(tokens.astype(jnp.uint32) ^ first[..., None]) + second[..., None])
-    return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
+    return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, BELOW_ONE)
 
 
 def fork(noise: Noise, stream: jax.Array) -> Noise:

@@ -26,6 +26,7 @@ def process(
         logits = logits + sampling.logit_bias[:, None]
     in_output = jnp.arange(text.shape[1])[None] >= prompt_lengths[:, None]
     output = jnp.where(in_output, text, -1)
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
     def penalised() -> jax.Array:
         vocab_size = logits.shape[-1]
@@ -35,7 +36,6 @@ def process(
         discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
         return jnp.where(seen, discouraged, logits) - frequency * times - presence * (times > 0)
 
-    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
     any_penalty = (penalties[0] != 1) | (penalties[1] != 0) | (penalties[2] != 0)
     logits = jax.lax.cond(any_penalty.any(), penalised, lambda: logits)
 

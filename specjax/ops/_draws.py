@@ -10,6 +10,8 @@ import numpy as np
 from specjax.ops._checks import Arguments, is_traced
 from specjax.ops._indexing import first_true
 
+BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
+
 
 def checked_uniforms(arguments: Arguments, name: str, value: Any, shape: str) -> jax.Array:
     uniforms = arguments.floats(name, value, shape).astype(jnp.float32)
@@ -18,7 +20,7 @@ def checked_uniforms(arguments: Arguments, name: str, value: Any, shape: str) ->
         if (outside := given[~((given >= 0) & (given < 1))]).size:
             raise ValueError(f"{name} must be at least 0 and below 1, got {outside[0]}")
     # Rounding to float32 can reach 1.
-    return uniforms.clip(0, np.nextafter(np.float32(1), np.float32(0)))
+    return uniforms.clip(0, BELOW_ONE)
 
 
 def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Array:
