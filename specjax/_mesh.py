@@ -180,27 +180,31 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     ]
     batch, shards = _batch(leaves, places), mesh.shape.get(DATA, 1)
     # JAX cannot shard rows unevenly. Those of such a batch are padded here, and whole outside.
-    rows_in = PartitionSpec(DATA) if shards > 1 and batch % shards == 0 else PartitionSpec()
-    rows_out = PartitionSpec() if call.gather else rows_in
+    uneven = batch % shards != 0
+    gathers = uneven or (call.gather and shards > 1)
+    rows_in = PartitionSpec() if uneven or shards == 1 else PartitionSpec(DATA)
+    rows_out = PartitionSpec() if gathers else rows_in
     in_specs = [rows_in if isinstance(place, _Rows) else place for place in places]
     out_specs = [PartitionSpec(), rows_out, _every_device(mesh)]
-    result: dict[str, Any] = {}
+    out_structure: Any = None
 
     def on_device(*leaves: jax.Array) -> list[dict[int, jax.Array]]:
-        if shards > 1 and not rows_in:
+        nonlocal out_structure
+        if uneven:
             leaves = tuple(_own_rows(*pair, mesh) for pair in zip(leaves, places, strict=True))
         local = jax.tree.map(_local, jax.tree.unflatten(structure, leaves), is_leaf=_is_on_mesh)
         output = _marked(call.function(**local, **dict(call.fixed)), mesh)
         # The specs must be given before the result's form is known, so it leaves sorted by spec.
-        outputs, result["structure"] = jax.tree.flatten(output)
+        outputs, out_structure = jax.tree.flatten(output)
         groups: list[dict[int, jax.Array]] = [{} for _ in out_specs]
+        _, with_rows, _ = groups
         for i, place in enumerate(_places(output, {"shared": "return" in call.shared})):
             if not isinstance(place, _Rows):
                 groups[out_specs.index(place)][i] = outputs[i]
-            elif shards > 1 and not rows_out:
-                groups[1][i] = jax.lax.all_gather(outputs[i], DATA, tiled=True)[:batch]
+            elif gathers:
+                with_rows[i] = jax.lax.all_gather(outputs[i], DATA, tiled=True)[:batch]
             else:
-                groups[1][i] = outputs[i]
+                with_rows[i] = outputs[i]
         return groups
 
     if all(kind == AxisType.Explicit for kind in mesh.axis_types):
@@ -209,11 +213,11 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
         on_device, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False
     )(*leaves)
     by_index = {i: leaf for group in groups for i, leaf in group.items()}
-    return result["structure"].unflatten([by_index[i] for i in range(len(by_index))])
+    return out_structure.unflatten([by_index[i] for i in range(len(by_index))])
 
 
 def _places(node: Any, marks: Any) -> Iterator[PartitionSpec | _Rows]:
-    """One for each leaf."""
+    """Where each leaf lies. `marks` are those of the fields above it, as `on_mesh` gives them."""
     if _is_on_mesh(node):
         yield from node.specs
     elif not jax.tree_util.all_leaves([node]):
