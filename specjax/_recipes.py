@@ -130,14 +130,13 @@ class Sources:
     Attributes:
         recipes: one for each of `parts(model)`; None for one that no tensor gives.
         ignored: the checkpoint's other tensors.
-
-    `jit` compares it at every call, so only `names` is compared.
+        digest: a hash of the tensors' names, which tells apart checkpoints that differ in nothing
+            else. `jit` compares `Sources` at every call, so nothing more is compared.
     """
 
     recipes: tuple[Recipe | None, ...] = dataclasses.field(compare=False, repr=False)
     ignored: frozenset[str] = dataclasses.field(compare=False, repr=False)
-    names: int
-    """A hash of the tensors' names, which tells apart checkpoints that differ in nothing else."""
+    digest: int
 
 
 def parts(model: Any) -> tuple[list[Any], Any]:

@@ -56,9 +56,8 @@ def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, 
         for piece in pieces
     ]
     used, classes = np.unique(found, return_inverse=True)
-    return classes.astype(np.int32), np.stack(
-        [np.frombuffer(effects[n], np.int16) for n in used], 1
-    )
+    after = np.stack([np.frombuffer(effects[number], np.int16) for number in used], 1)
+    return classes.astype(np.int32), after
 
 
 def _can_finish(table: np.ndarray, accepting: np.ndarray) -> np.ndarray:

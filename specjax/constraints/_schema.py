@@ -175,11 +175,11 @@ def _string(rules: dict[str, Any], at: str) -> str:
         if rules["format"] not in FORMATS:
             _refuse(at, f"'format' must be one of {_names(FORMATS)}, got {rules['format']!r}")
         return json_string(f"^(?:{FORMATS[rules['format']]})$")
-    try:
-        if "pattern" in rules:
+    if "pattern" in rules:
+        try:
             return json_string(rules["pattern"])
-    except ValueError as error:
-        _refuse(at, str(error))
+        except ValueError as error:
+            _refuse(at, str(error))
     return f'"{repeated(JSON_CHARACTER, *_limits(rules, "minLength", "maxLength", at))}"'
 
 

@@ -123,24 +123,26 @@ class _Pair:
     norm_tolerance: float
 
     def earliest(self) -> Divergence | None:
+        found = next(filter(None, self._stretches()), [])
+        return min(found, key=lambda divergence: divergence.position, default=None)
+
+    def _stretches(self) -> Iterator[list[Divergence]]:
+        """What differs up to each pair of rounds that end alike, and then after the last pair.
+
+        Each list is in the order of cause and effect, which `min` keeps at one position.
+        """
         a, b = self.a, self.b
-        for length in [*sorted(a.round_ending_at.keys() & b.round_ending_at.keys()), None]:
-            if length is None:  # whatever follows the last pair of rounds
-                end = min(len(a.text), len(b.text))
-                found = [*self._tokens(end), *self._cache(len(a.rounds), len(b.rounds))]
-                found += self._ending(end)
-            else:
-                i, j = a.round_ending_at[length], b.round_ending_at[length]
-                found = [*self._tokens(length + 1), *self._cache(i, j), *self._last(i, j, length)]
-            if found:
-                # At one position `min` keeps this order, which is that of cause and effect.
-                return min(found, key=lambda divergence: divergence.position)
-        return None
+        for length in sorted(a.round_ending_at.keys() & b.round_ending_at.keys()):
+            i, j = a.round_ending_at[length], b.round_ending_at[length]
+            yield [*self._tokens(length + 1), *self._cache(i, j), *self._last(i, j, length)]
+        end = min(len(a.text), len(b.text))
+        yield [*self._tokens(end), *self._cache(len(a.rounds), len(b.rounds)), *self._ending(end)]
 
     def _tokens(self, end: int) -> Iterator[Divergence]:
         a, b = self.a, self.b
         for what, x, y in ("token", a.text, b.text), ("own_token", a.own_text, b.own_text):
-            for at in np.flatnonzero(x[:end] != y[:end])[:1].tolist():
+            if (differs := x[:end] != y[:end]).any():
+                at = int(differs.argmax())
                 rounds = a.round_emitting(at), b.round_emitting(at)
                 yield Divergence(what, a.request, rounds, at, values=(int(x[at]), int(y[at])))
 
@@ -180,7 +182,9 @@ class _Pair:
             norm_x, norm_y = np.linalg.norm(x, axis=1), np.linalg.norm(y, axis=1)
             cosine, ratio = (x * y).sum(1) / (norm_x * norm_y), norm_y / norm_x
             close = np.maximum(ratio, 1 / ratio) <= 1 + self.norm_tolerance
-        for i in np.flatnonzero(~(same.all(1) | (close & (cosine >= self.min_cosine))))[:1]:
-            layer = None if what == "logits" else int(i)
+        agrees = same.all(1) | (close & (cosine >= self.min_cosine))
+        if not agrees.all():
+            i = int(agrees.argmin())
+            layer = None if what == "logits" else i
             measures = float(cosine[i]), float(ratio[i])
             yield Divergence(what, self.a.request, rounds, position, layer, *measures)
