@@ -10,12 +10,6 @@
 namespace specjax {
 namespace {
 
-template <typename Buffer>
-bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  const auto actual = buffer.dimensions();
-  return std::equal(actual.begin(), actual.end(), shape.begin(), shape.end());
-}
-
 // The operands that both handlers begin with.
 struct Operands {
   Floats old_window, old_memory, x, convolution, log_rate, step_bias;
@@ -34,10 +28,10 @@ struct Operands {
     SPECJAX_REQUIRE(d.key_dim > 0);
     d.key_heads = (d.channels - d.heads * d.value_dim) / (2 * d.key_dim);
     SPECJAX_REQUIRE(d.key_heads > 0 && d.heads % d.key_heads == 0);
-    SPECJAX_REQUIRE(window.dimensions()[0] == d.batch && has_shape(start, {d.batch}));
-    SPECJAX_REQUIRE(has_shape(x, {d.batch, d.nodes, d.row_size}));
-    SPECJAX_REQUIRE(has_shape(convolution, {d.channels, 1, d.width}));
-    SPECJAX_REQUIRE(has_shape(log_rate, {d.heads}) && has_shape(step_bias, {d.heads}));
+    SPECJAX_REQUIRE(window.dimensions()[0] == d.batch && have_shape({d.batch}, start));
+    SPECJAX_REQUIRE(have_shape({d.batch, d.nodes, d.row_size}, x));
+    SPECJAX_REQUIRE(have_shape({d.channels, 1, d.width}, convolution));
+    SPECJAX_REQUIRE(have_shape({d.heads}, log_rate, step_bias));
     d.x = x.typed_data(), d.convolution = convolution.typed_data(), d.start = start.typed_data();
     d.log_rate = log_rate.typed_data(), d.step_bias = step_bias.typed_data();
     d.window = window.typed_data(), d.memory = memory.typed_data();
@@ -55,11 +49,9 @@ ffi::Error scan_tree(ffi::ThreadPool pool, Floats old_window, Floats old_memory,
                           step_bias,  start,      *window, *memory};
   DeltaNet d{};
   if (ffi::Error error = operands.describe(d); error.failure()) return error;
-  for (const Ints& walk : {nodes, sources, targets}) {
-    SPECJAX_REQUIRE(has_shape(walk, {d.batch, d.nodes}));
-  }
-  SPECJAX_REQUIRE(has_shape(*out, {d.batch, d.nodes, d.heads * d.value_dim}));
-  SPECJAX_REQUIRE(has_shape(norm, {d.value_dim}) && places > 0);
+  SPECJAX_REQUIRE(have_shape({d.batch, d.nodes}, nodes, sources, targets));
+  SPECJAX_REQUIRE(have_shape({d.batch, d.nodes, d.heads * d.value_dim}, *out));
+  SPECJAX_REQUIRE(have_shape({d.value_dim}, norm) && places > 0);
 
   std::vector<Visit> visits(d.batch * d.nodes);
   std::vector<int32_t> counts(d.batch), holders;
@@ -87,9 +79,8 @@ ffi::Error scan_path(ffi::ThreadPool pool, Floats old_window, Floats old_memory,
                           step_bias,  start,      *window, *memory};
   DeltaNet d{};
   if (ffi::Error error = operands.describe(d); error.failure()) return error;
-  SPECJAX_REQUIRE(path.dimensions().size() == 2 && path.dimensions()[0] == d.batch);
-  SPECJAX_REQUIRE(has_shape(count, {d.batch}));
-  d.most_visits = path.dimensions()[1];
+  d.most_visits = extent(path, 1);
+  SPECJAX_REQUIRE(have_shape({d.batch, d.most_visits}, path) && have_shape({d.batch}, count));
 
   std::vector<Visit> visits(d.batch * d.most_visits);
   std::vector<int32_t> counts(d.batch);
@@ -109,8 +100,7 @@ ffi::Error scan_path(ffi::ThreadPool pool, Floats old_window, Floats old_memory,
 }
 
 auto with_operands() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-      .Arg<Floats>().Arg<Floats>().Arg<Floats>()
+  return threaded().Arg<Floats>().Arg<Floats>().Arg<Floats>()
       .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>();
 }
 

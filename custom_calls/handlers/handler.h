@@ -1,7 +1,9 @@
 // What every FFI handler shares. A handler checks its buffers and calls an algorithm.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 
 #include "algorithms/parallel.h"
 #include "xla/ffi/api/ffi.h"
@@ -15,6 +17,28 @@ using Bools = ffi::Buffer<ffi::PRED>;
 using Floats = ffi::Buffer<ffi::F32>;
 template <typename Buffer>
 using Out = ffi::Result<Buffer>;
+
+// The size of an axis, or -1 if there is no such axis, which no shape then matches.
+template <typename Buffer>
+int64_t extent(const Buffer& buffer, size_t axis) {
+  return axis < buffer.dimensions().size() ? buffer.dimensions()[axis] : -1;
+}
+
+template <typename... Buffers>
+bool have_shape(std::initializer_list<int64_t> shape, const Buffers&... buffers) {
+  const auto matches = [&](auto actual) {
+    return std::equal(shape.begin(), shape.end(), actual.begin(), actual.end());
+  };
+  return (matches(buffers.dimensions()) && ...);
+}
+
+template <typename Buffer>
+bool updated_in_place(const Buffer& argument, const Buffer& result) {
+  return argument.untyped_data() == result.untyped_data() || result.element_count() == 0;
+}
+
+// The start of the binding of a handler whose first parameter is the thread pool.
+inline auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 // XLA's intra-op pool, in the form that the algorithms take.
 inline Workers workers_of(ffi::ThreadPool& pool) {

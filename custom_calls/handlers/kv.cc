@@ -1,6 +1,6 @@
 #include "algorithms/kv.h"
 
-#include "handlers/requests.h"
+#include "handlers/handler.h"
 
 namespace specjax {
 namespace {
@@ -56,18 +56,15 @@ ffi::Error MoveKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints sources, Int
 }  // namespace
 
 SPECJAX_HANDLER(write_kv, WriteKv,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
+                threaded().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
                     .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
 
 SPECJAX_HANDLER(commit_kv, CommitKv,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                threaded().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                     .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
 
 SPECJAX_HANDLER(move_kv, MoveKv,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>()
+                threaded().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>()
                     .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
 
 }  // namespace specjax

@@ -138,19 +138,17 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
 }  // namespace
 
 SPECJAX_HANDLER(linear, linear,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Bools>()
+                threaded().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Bools>()
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
                     .Attr<float>("epsilon").Attr<bool>("gated").Attr<bool>("gelu")
                     .Attr<bool>("zero_rest"));
 
 SPECJAX_HANDLER(add_normed, add_normed,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+                threaded()
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("epsilon"));
 
 SPECJAX_HANDLER(attention, attention,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                threaded().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                     .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bools>().Arg<Bools>().Arg<Ints>()
                     .Arg<Ints>().Arg<Ints>().Ret<ffi::AnyBuffer>().Ret<Floats>()
                     .Attr<int64_t>("page_size").Attr<float>("epsilon").Attr<float>("scale"));

@@ -14,10 +14,8 @@ int64_t work_of(const Bools& live, int64_t size) {
 }
 
 ffi::Error argmax(ffi::ThreadPool pool, Floats logits, Bools live, Out<Ints> best) {
-  const int64_t rows = live.element_count();
-  SPECJAX_REQUIRE(logits.dimensions().size() == 2 && logits.dimensions()[0] == rows);
-  const int64_t size = logits.dimensions()[1];
-  SPECJAX_REQUIRE(size > 0 && best->element_count() == live.element_count());
+  const int64_t rows = extent(logits, 0), size = extent(logits, 1);
+  SPECJAX_REQUIRE(size > 0 && have_shape({rows, size}, logits) && have_shape({rows}, live, *best));
   parallel_for(workers_of(pool), rows, work_of(live, size), [&](int64_t row) {
     best->typed_data()[row] =
         live.typed_data()[row] ? kernels().argmax(logits.typed_data() + row * size, size) : -1;
@@ -27,11 +25,9 @@ ffi::Error argmax(ffi::ThreadPool pool, Floats logits, Bools live, Out<Ints> bes
 
 ffi::Error top_k(ffi::ThreadPool pool, Floats logits, Bools live, Out<Floats> values,
                  Out<Ints> indices) {
-  const int64_t rows = live.element_count();
-  SPECJAX_REQUIRE(logits.dimensions().size() == 2 && logits.dimensions()[0] == rows);
-  SPECJAX_REQUIRE(values->dimensions().size() == 2 && values->dimensions()[0] == rows);
-  const int64_t size = logits.dimensions()[1], k = values->dimensions()[1];
-  SPECJAX_REQUIRE(k > 0 && k <= size && indices->element_count() == values->element_count());
+  const int64_t rows = extent(logits, 0), size = extent(logits, 1), k = extent(*values, 1);
+  SPECJAX_REQUIRE(have_shape({rows, size}, logits) && have_shape({rows}, live));
+  SPECJAX_REQUIRE(k > 0 && k <= size && have_shape({rows, k}, *values, *indices));
   parallel_for(workers_of(pool), rows, work_of(live, size), [&](int64_t row) {
     float* row_values = values->typed_data() + row * k;
     int32_t* row_indices = indices->typed_data() + row * k;
@@ -63,14 +59,12 @@ ffi::Error tally_rows(ffi::ThreadPool pool, Ints tokens, Floats votes, Out<Ints>
 }  // namespace
 
 SPECJAX_HANDLER(tally, tally_rows,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Floats>().Ret<Ints>().Ret<Floats>());
+                threaded().Arg<Ints>().Arg<Floats>().Ret<Ints>().Ret<Floats>());
 
 SPECJAX_HANDLER(argmax, argmax,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Bools>().Ret<Ints>());
+                threaded().Arg<Floats>().Arg<Bools>().Ret<Ints>());
 
 SPECJAX_HANDLER(top_k, top_k,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Floats>().Arg<Bools>().Ret<Floats>().Ret<Ints>());
+                threaded().Arg<Floats>().Arg<Bools>().Ret<Floats>().Ret<Ints>());
 
 }  // namespace specjax

@@ -2,30 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
 
 #include "handlers/handler.h"
 
 namespace specjax {
-
-// The size of an axis, or -1 if there is no such axis, which no shape then matches.
-template <typename Buffer>
-int64_t extent(const Buffer& buffer, size_t axis) {
-  return axis < buffer.dimensions().size() ? buffer.dimensions()[axis] : -1;
-}
-
-template <typename... Buffers>
-bool have_shape(std::initializer_list<int64_t> shape, const Buffers&... buffers) {
-  const auto matches = [&](auto actual) {
-    return std::equal(shape.begin(), shape.end(), actual.begin(), actual.end());
-  };
-  return (matches(buffers.dimensions()) && ...);
-}
-
-template <typename Buffer>
-bool updated_in_place(const Buffer& argument, const Buffer& result) {
-  return argument.untyped_data() == result.untyped_data() || result.element_count() == 0;
-}
 
 // Runs `body` for each request, where one takes about `work` simple operations. Threads claim
 // runs of requests, since a claim costs as much as a small request.

@@ -125,8 +125,6 @@ ffi::Error Verify(ffi::ThreadPool pool, Ints candidates, Ints flat_index, Ints f
   return ffi::Error::Success();
 }
 
-auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-
 }  // namespace
 
 SPECJAX_HANDLER(sglang_best, Best, threaded().Arg<Floats>().Ret<Ints>());

@@ -107,7 +107,7 @@ ffi::Error PackAccepted(Ints index, Ints slots, Out<Ints> accepted) {
 }
 
 auto takes_ranges() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>();
+  return threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>();
 }
 
 }  // namespace
@@ -115,13 +115,12 @@ auto takes_ranges() {
 SPECJAX_HANDLER(write_slots, WriteSlots, takes_ranges().Arg<Ints>().Ret<Ints>());
 SPECJAX_HANDLER(read_slots, ReadSlots, takes_ranges().Ret<Ints>());
 SPECJAX_HANDLER(accepted_slots, AcceptedSlots,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().Arg<Ints>().Ret<Ints>());
+                threaded().Arg<Ints>().Arg<Ints>().Ret<Ints>());
 
 SPECJAX_HANDLER(sglang_write_slots, WritePacked, takes_ranges().Arg<Ints>().Ret<Ints>());
 SPECJAX_HANDLER(sglang_read_slots, ReadPacked, takes_ranges().Ret<Ints>());
 SPECJAX_HANDLER(sglang_branch_rows, BranchRows,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                     .Ret<Ints>().Attr<int32_t>("steps"));
 SPECJAX_HANDLER(sglang_accepted_slots, PackAccepted,
                 ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().Ret<Ints>());

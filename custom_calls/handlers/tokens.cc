@@ -49,11 +49,10 @@ ffi::Error Rotate(Ints tokens, Ints start, Ints count, Ints new_tokens, Ints at,
 }  // namespace
 
 SPECJAX_HANDLER(pending_tokens, PendingTokens,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Ints>().Arg<Ints>().Ret<Ints>());
+                threaded().Arg<Ints>().Arg<Ints>().Ret<Ints>());
 
 SPECJAX_HANDLER(shift_tokens, ShiftTokens,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Ints>().Arg<Ints>().Ret<Ints>());
+                threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>().Ret<Ints>());
 
 SPECJAX_HANDLER(sglang_rotate, Rotate,
                 ffi::Ffi::Bind()

@@ -78,21 +78,18 @@ ffi::Error Truncate(ffi::ThreadPool pool, Ints tokens, Ints count, Ints path, In
 }  // namespace
 
 SPECJAX_HANDLER(build_tree, BuildTree,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Bools>()
+                threaded().Arg<Ints>().Arg<Bools>()
                     .Ret<Ints>().Ret<Bools>().Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Bools>());
 
 SPECJAX_HANDLER(parents_from_mask, ParentsFromMask,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Bools>().Ret<Ints>());
+                threaded().Arg<Bools>().Ret<Ints>());
 
 SPECJAX_HANDLER(verify_greedy, VerifyGreedy,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>().Arg<Bools>()
+                threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Bools>().Arg<Bools>()
                     .Ret<Ints>().Ret<Ints>().Ret<Ints>());
 
 SPECJAX_HANDLER(truncate, Truncate,
-                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-                    .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                     .Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Bools>());
 
 }  // namespace specjax
