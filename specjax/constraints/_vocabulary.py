@@ -3,20 +3,18 @@
 import functools
 import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from specjax._checkpoint import Checkpoint
-from specjax.text._tokenizer import Tokenizer
+from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
 # Byte-level BPE writes a printable byte as itself, and the others as characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
-_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
@@ -43,16 +41,14 @@ class Vocabulary:
         return next((self._tokens[prefix] for prefix in prefixes if prefix in self._tokens), -1)
 
 
-def read_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
-    checkpoint = Checkpoint(model)
-    file = checkpoint.file("tokenizer.json")
-    if file is None:
-        raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")
+def read_vocabulary(name: str | os.PathLike[str]) -> Vocabulary:
+    file = Checkpoint(name).required_file("tokenizer.json")
     return _read(file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=4)
-def _read(file: Path, version: int) -> Vocabulary:
+def _read(file: Path, modified: int) -> Vocabulary:
+    """`modified` is there for the cache, so that a file that has changed is read again."""
     tokenizer, layout = Tokenizer(Checkpoint(file.parent)), json.loads(file.read_bytes())
     to_bytes = _decoder(layout.get("decoder") or {}, file)
     known = layout["model"]["vocab"]
@@ -81,6 +77,6 @@ def _byte_level(spelling: str) -> bytes:
 
 
 def _sentence_piece(spelling: str, falls_back: bool) -> bytes:
-    if falls_back and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
+    if falls_back and (byte := FALLBACK_BYTE.fullmatch(spelling)):
         return bytes.fromhex(byte[1])
     return spelling.replace("▁", " ").encode()

@@ -1,10 +1,6 @@
 """Decodes tokens as they arrive."""
 
-import re
-
-from specjax.text._tokenizer import Tokenizer
-
-_FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
 
 class TextStream:
@@ -27,7 +23,7 @@ class TextStream:
             return ""
         self._held.append(token)
         # One bad byte turns a whole run of fallback bytes into U+FFFD, so wait for the run's end.
-        if _FALLBACK_BYTE.fullmatch(spelling):
+        if FALLBACK_BYTE.fullmatch(spelling):
             return ""
         text = self.unsettled()
         if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ import tokenizers
 from specjax._checkpoint import Checkpoint
 from specjax.text._chat_template import ChatTemplate, Message
 
+# How a SentencePiece vocabulary spells a byte that is in none of its pieces.
+FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
 
 class Tokenizer:
     """The tokenizer and chat template of a model. `name` is its hub id or its folder."""
 
     def __init__(self, name: str | os.PathLike[str] | Checkpoint) -> None:
         self._checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
-        file = checkpoint.file("tokenizer.json")
-        if file is None:
-            raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json")
+        file = checkpoint.required_file("tokenizer.json")
         try:
             self._backend, added = _load(file)
         except Exception as error:  # tokenizers raises the base class.
