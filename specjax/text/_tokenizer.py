@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import ArrayLike
 
 from specjax._checkpoint import Checkpoint
-from specjax.text._chat_template import ChatTemplate, Message
+from specjax.text._chat_template import ChatTemplate, Message, is_chat
 
 # How a SentencePiece vocabulary spells a byte that is in none of its pieces.
 FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -34,18 +36,30 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of bare text, with the BOS token if the model expects one."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, got {type(text).__name__}")
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of `{"role": ..., "content": ...}` messages, ready for the answer."""
+        if not is_chat(messages):
+            raise TypeError(
+                f'messages must be a list of {{"role": ..., "content": ...}}, got {messages!r:.80}'
+            )
         if self.chat_template is None:
             raise ValueError(f"{self._checkpoint.name} has no chat template")
         # The template writes its own BOS, and a second one degrades the answer.
         return self._encode(self.chat_template.render(messages), add_special_tokens=False)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of the tokens that have any."""
-        return self._backend.decode([token for token in tokens if self._spelling(token)])
+    def decode(self, tokens: ArrayLike) -> str:
+        """The text of one request's ids, a list or an array. Special tokens and -1 have none."""
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise TypeError(
+                "tokens must be one request's ids, such as result.tokens[0],"
+                f" got {ids.dtype} of shape {list(ids.shape)}"
+            )
+        return self._backend.decode([token for token in ids.tolist() if self._spelling(token)])
 
     def _spelling(self, token: int) -> str | None:
         """How the vocabulary writes a token; None for a special token or an id that it lacks."""

@@ -1,3 +1,5 @@
+import jax
+import numpy as np
 import pytest
 from tiny_text import BOS, EOS, VOCABULARY, byte_ids, write_byte_level_tokenizer
 
@@ -26,6 +28,27 @@ def test_a_chat_has_only_the_templates_bos(make):
 
 def test_special_unknown_and_padding_ids_have_no_text(make):
     assert make().decode([BOS, *byte_ids(b"ok"), VOCABULARY - 1, EOS, -1]) == "ok"
+
+
+def test_a_row_of_a_result_decodes_as_it_is(make):
+    assert make().decode(jax.device_put(np.int32([*byte_ids(b"ok"), EOS, -1]))) == "ok"
+    assert make().decode([]) == ""
+
+
+@pytest.mark.parametrize(
+    ("method", "argument", "message"),
+    [
+        ("decode", [byte_ids(b"ok")], r"one request's ids.* shape \[1, 2\]"),
+        ("decode", [2.0], "one request's ids.* float64"),
+        ("encode", ["hi", "there"], "text must be a string, got list"),
+        # The template would render these, with the user's words left out.
+        ("encode_chat", "hi", "messages must be a list"),
+        ("encode_chat", [{"role": "user", "text": "hi"}], "messages must be a list"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_refused(make, method, argument, message):
+    with pytest.raises(TypeError, match=message):
+        getattr(make(), method)(argument)
 
 
 def test_text_that_is_not_unicode_is_refused(make):
