@@ -9,6 +9,7 @@ from typing import NoReturn
 from specjax._cli import _terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTERS = "recycle", "lookup", "mtp", "none"
 _MAX_NODES = 1024
 _MAX_ROWS = 4096
 _MAX_INT32 = 2**31 - 1
@@ -99,7 +100,7 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
     sub.add_argument(
         "--drafter",
         default="recycle",
-        help="recycle, lookup, mtp, none, or the hub id or folder of a draft head or a draft model "
+        help=f"{', '.join(DRAFTERS)}, or the hub id or folder of a draft head or a draft model "
         "(default: %(default)s)",
     )
     sub.add_argument(

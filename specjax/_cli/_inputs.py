@@ -6,10 +6,9 @@ from pathlib import Path
 
 from specjax._checkpoint import Checkpoint
 from specjax._cli import _terminal
+from specjax._cli._arguments import DRAFTERS
 from specjax.text._chat_template import Message
 from specjax.text._tokenizer import Tokenizer
-
-_BUILT_IN_DRAFTERS = ("recycle", "lookup", "none")
 
 
 class PromptEncoder:
@@ -45,12 +44,12 @@ def model_name(model: str) -> str:
 
 
 def check_drafter(name: str) -> None:
-    if name in _BUILT_IN_DRAFTERS:
+    if name in DRAFTERS:
         return
     # A misspelt built-in name is far likelier than a hub id with no owner.
     if "/" not in name and not os.path.isdir(name):
         raise ValueError(
-            f"--drafter must be {', '.join(_BUILT_IN_DRAFTERS)}, a hub id or a folder, got {name!r}"
+            f"--drafter must be {', '.join(DRAFTERS)}, a hub id or a folder, got {name!r}"
         )
     Checkpoint(name).config()
 

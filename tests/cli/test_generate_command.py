@@ -32,6 +32,11 @@ def test_every_drafter_prints_the_plain_answer(command, model, drafter):
     assert re.fullmatch(r"\w+: 24 tokens, .* tokens/s, .*--max-new-tokens\n", outcome.err)
 
 
+def test_mtp_names_the_models_own_head(command):
+    outcome = command("generate", "hi", "--drafter", "mtp")  # which this Llama lacks
+    assert re.fullmatch("specjax: error: cannot load the head .* Qwen3.5 MTP head.*\n", outcome.err)
+
+
 def test_raw_text_from_standard_input(command, model):
     outcome = command("generate", "-", "--raw", *BUDGET, stdin=b"\xef\xbb\xbfonce upon a\r\n")
     assert outcome.out == plain_text(model, b"once upon a")
@@ -131,7 +136,7 @@ def test_a_full_context_ends_the_answer(command):
         (["-"], "the prompt is empty"),
         (["caf\udce9"], "not valid UTF-8"),
         (["x" * CONTEXT], f"the model's context holds {CONTEXT}"),
-        (["hi", "--drafter", "recylce"], "--drafter must be recycle, lookup, none"),
+        (["hi", "--drafter", "recylce"], "--drafter must be recycle, lookup, mtp, none"),
         (["hi", "--drafter", "./no/such"], "there is no folder"),
         (["hi", "--model", "./no/such"], "there is no folder"),
         (["hi", "--max-new-tokens", "-1"], "--max-new-tokens: expected 0 to"),
