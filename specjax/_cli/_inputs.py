@@ -16,7 +16,10 @@ class PromptEncoder:
 
     def __init__(self, model: str, raw: bool = False) -> None:
         checkpoint = Checkpoint(model)
-        self._context = checkpoint.config().get("max_position_embeddings")
+        config = checkpoint.config()
+        if isinstance(config.get("text_config"), dict):  # a model with a vision tower
+            config = config["text_config"]
+        self._context = config.get("max_position_embeddings")
         self.tokenizer = Tokenizer(checkpoint)
         self._raw = raw or self.tokenizer.chat_template is None
         if self._raw and not raw:

@@ -161,6 +161,13 @@ def test_bad_input_is_one_line_before_any_weights_load(command, monkeypatch, wor
     assert re.fullmatch(f"specjax: error: .*{message}.*\n", outcome.err)
 
 
+def test_a_prompt_too_long_for_a_model_with_a_vision_tower_is_refused(command, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = {"model_type": "gemma3", "text_config": {"max_position_embeddings": 8}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "the model's context holds 8" in command("generate", "hi", "--model", folder).err
+
+
 @pytest.mark.parametrize(
     "name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
 )
