@@ -9,6 +9,7 @@ from typing import NoReturn
 from specjax._cli import _terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_ROWS = 8
 DRAFTERS = "recycle", "lookup", "mtp", "none"
 _MAX_NODES = 1024
 _MAX_ROWS = 4096
@@ -45,7 +46,10 @@ def parser() -> argparse.ArgumentParser:
         "--output", metavar="FILE", type=Path, help="where their answers go; run again to resume"
     )
     generate.add_argument(
-        "--rows", metavar="N", type=_integer(1, _MAX_ROWS), help="prompts at once (default: 8)"
+        "--rows",
+        metavar="N",
+        type=_integer(1, _MAX_ROWS),
+        help=f"prompts at once (default: {DEFAULT_ROWS})",
     )
     generate.add_argument(
         "--pages",

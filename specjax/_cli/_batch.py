@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from specjax._cli import _answers, _constraint, _inputs, _prompts, _terminal
+from specjax._cli._arguments import DEFAULT_ROWS
 from specjax._cli._jobs import Job, digest, read_job
 from specjax.text._answer import Answer, read_stop_strings
 from specjax.text._tokenizer import Tokenizer
 
-_ROWS = 8
 _POLL_EVERY = 8  # rounds that a request may run on after a stop string
 
 
@@ -87,15 +87,16 @@ def _answer(
     target = _loading.load_model(arguments.model)
 
     def request(job: Job) -> specjax.Request:
-        settings, options = job.settings, dict[str, Any]()
+        settings = job.settings
+        options: dict[str, Any] = {"id": job, "constraint": constraint}
         if "temperature" in settings:
             values = (settings[name] for name in ("temperature", "top_k", "top_p"))
-            options |= {"sampling": specjax.Sampling(*values)}
-            options |= {"key": jax.random.key(settings["seed"])}
+            options["sampling"] = specjax.Sampling(*values)
+            options["key"] = jax.random.key(settings["seed"])
         if "stop" in settings:
-            options |= {"until": Answer(tokenizer, settings["stop"]).stops_at}
+            options["until"] = Answer(tokenizer, settings["stop"]).stops_at
         budget = min(settings["max_new_tokens"], target.max_context)
-        return specjax.Request(tokens[job.place], budget, id=job, constraint=constraint, **options)
+        return specjax.Request(tokens[job.place], budget, **options)
 
     longest = max(len(tokens[job.place]) + job.settings["max_new_tokens"] for job in jobs)
     completions = specjax.generate_many(
@@ -103,7 +104,7 @@ def _answer(
         _loading.load_drafter(arguments.drafter, target, arguments.model),
         map(request, jobs),
         capacity=min(bucket(longest, 128), target.max_context),
-        rows=min(arguments.rows or _ROWS, len(jobs)),
+        rows=min(arguments.rows or DEFAULT_ROWS, len(jobs)),
         poll_every=_POLL_EVERY,
         cost=_costs.load(_costs.setup(arguments.model, target), target),
     )
