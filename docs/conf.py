@@ -48,7 +48,8 @@ def _front_page(app: Sphinx, page_name: str, source: list[str]) -> None:
 def _skip(app: Sphinx, kind: str, name: str, value: Any, skip: bool, _: Any) -> bool | None:
     """A drafter's methods are described once, in the protocol."""
     owner, _, method = getattr(value, "__qualname__", "").rpartition(".")
-    return (owner not in ("", "Drafter") and method in ("init", "observe", "propose")) or None
+    shared = method in ("init", "observe", "propose", "reset") and owner not in ("", "Drafter")
+    return shared or None
 
 
 def _signature(app: Sphinx, kind: str, name: str, value: Any, _: Any, shown: Any, __: Any) -> Any:

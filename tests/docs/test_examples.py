@@ -77,7 +77,8 @@ class Spelling:
 
 def test_examples_of_constraints_and_their_loop_for_grammars(offline, monkeypatch):
     page = run(ROOT / GRAMMARS, monkeypatch)
-    target, texts = testing.ToyTarget.make(23), np.arange(140).reshape(2, 70) % [[5], [7]]
+    target = testing.ToyTarget.make(23, skips_padding=True)
+    texts = np.arange(140).reshape(2, 70) % [[5], [7]]
     matchers = [Spelling(text.tolist()) for text in texts]
     result = page.generate_with_grammar(target, drafters.Lookup(4), [[1], [2]], matchers, 23)
     np.testing.assert_array_equal(result.tokens, texts[:, :64])
