@@ -31,6 +31,8 @@ python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+html_static_path = ["static"]
+html_css_files = ["tables.css"]
 html_copy_source = html_show_copyright = html_use_index = html_domain_indices = False
 
 _NOT_NAMES = {"specjax.trace"}  # a file's format
