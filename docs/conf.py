@@ -54,6 +54,13 @@ def _skip(app: Sphinx, kind: str, name: str, value: Any, skip: bool, _: Any) -> 
     return shared or None
 
 
+def _inherit(app: Sphinx, kind: str, name: str, value: Any, _: Any, lines: list[str]) -> None:
+    """Adds the attributes that a private base class lists."""
+    for base in value.__mro__[1:] if kind == "class" else ():
+        if found := re.search(r"^Attributes:\n(?: .*\n?)+", inspect.getdoc(base) or "", re.M):
+            lines += ["", *found[0].splitlines(), ""]
+
+
 def _signature(app: Sphinx, kind: str, name: str, value: Any, _: Any, shown: Any, __: Any) -> Any:
     """Hides a private constructor, and adds a result's type. Docstrings say more of arguments."""
     if kind == "class" and ("Get one from" in " ".join(value.__doc__.split()) or _abstract(value)):
@@ -104,5 +111,6 @@ def _inside(node: nodes.Node, kinds: Any) -> bool:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", _front_page)
     app.connect("autodoc-skip-member", _skip)
+    app.connect("autodoc-process-docstring", _inherit, priority=400)  # before napoleon
     app.connect("autodoc-process-signature", _signature)
     app.connect("doctree-resolved", _link_code)
