@@ -48,10 +48,10 @@ def _front_page(app: Sphinx, page_name: str, source: list[str]) -> None:
 
 
 def _skip(app: Sphinx, kind: str, name: str, value: Any, skip: bool, _: Any) -> bool | None:
-    """A drafter's methods are described once, in the protocol."""
+    """Leaves out a drafter's methods, which its protocol describes, and a named tuple's aliases."""
     owner, _, method = getattr(value, "__qualname__", "").rpartition(".")
     shared = method in ("init", "observe", "propose", "reset") and owner not in ("", "Drafter")
-    return shared or None
+    return shared or str(value.__doc__).startswith("Alias for field") or None
 
 
 def _inherit(app: Sphinx, kind: str, name: str, value: Any, _: Any, lines: list[str]) -> None:
