@@ -20,7 +20,7 @@ from specjax._emit import end
 from specjax._protocols import Block, Target, text_at
 from specjax._state import State
 from specjax._status import Status
-from specjax._targets import chain, chunk_width, commit_chain, forward_at, is_paged, reserve
+from specjax._targets import after, chain, chunk_width, forward_at, is_paged, reserve, whole_path
 
 Carry = TypeVar("Carry")
 
@@ -156,7 +156,7 @@ def _read_again(target: Target, state: State, returning: jax.Array) -> State:
         count = (state.committed - start).clip(max=width)
         block = chain(text_at(state.text, start, width), start, count)
         logits, _, cache = forward_at(target, cache, block, count[:, None] - 1)
-        return commit_chain(target, cache, block, count, logits), start + count
+        return target.commit(cache, block, after(logits, whole_path(block)), count), start + count
 
     first = state.cache, jnp.where(returning, 0, state.committed)
     cache, _ = jax.lax.while_loop(lambda carry: (carry[1] < state.committed).any(), read, first)

@@ -13,7 +13,7 @@ from specjax._mesh import per_shard
 from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._state import State
-from specjax._targets import chain, chunk_width, commit_chain, forward, forward_at, logits_at
+from specjax._targets import after, chain, chunk_width, forward, forward_at, logits_at, whole_path
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -63,8 +63,8 @@ def _run_chunk(
     ballot = Ballot(state, root, logits, bitmask=bitmask, after_prompt=True)
     state, _ = emit(ballot, *state.rule._accept(ballot))
 
-    cache = commit_chain(target, cache, block, count, logits)
-    path = jnp.where(block.valid, block.depths, -1)
+    path = whole_path(block)
+    cache = target.commit(cache, block, after(logits, path), count)
     tokens = jnp.where(block.valid, text_at(state.text, start + 1, width), -1)
     seen = Pass(block, output, path, count, tokens, state.text, prompt=True)
     draft = None if drafter is None else drafter.observe(state.draft, seen)

@@ -152,14 +152,18 @@ def forward_at(
     return logits_at(output.logits, nodes) if whole else output.logits, output, cache
 
 
-def commit_chain(
-    target: Target, cache: Any, block: Block, count: jax.Array, logits: jax.Array
-) -> Any:
-    """Commits the whole of a `chain`, given any `logits` [B, R, V] of its pass."""
-    # XLA copies a cache that it may still have to read, so the commit must wait for the logits.
-    # A barrier does not last long enough. The entries of a path past `count` mean nothing.
-    filler = jnp.where(jnp.isnan(logits[:, :1, 0]), jnp.int32(-2), -1)
-    return target.commit(cache, block, jnp.where(block.valid, block.depths, filler), count)
+def whole_path(chain: Block) -> jax.Array:
+    return jnp.where(chain.valid, chain.depths, -1)
+
+
+def after(logits: jax.Array, path: jax.Array) -> jax.Array:
+    """A `path` that was known beforehand, made to wait for its pass's `logits` [B, R, V].
+
+    XLA orders by data alone, and copies a cache whose commit could run before attention has read
+    it. jax 0.10 drops an `optimization_barrier` too early to prevent that. So the path's padding,
+    which means nothing, is computed from the logits.
+    """
+    return jnp.where(path >= 0, path, -1 - jnp.isnan(logits[:, :1, 0]).astype(jnp.int32))
 
 
 def logits_at(logits: jax.Array, nodes: jax.Array) -> jax.Array:

@@ -98,7 +98,7 @@ class DraftModel:
             logits, _, cache = _targets.forward_at(
                 self.model, state.cache, block, count[:, None] - 1
             )
-            path = jnp.where(block.valid, block.depths, -1)
+            path = _targets.after(logits, _targets.whole_path(block))
             cache = self.model.commit(cache, block, path, jnp.minimum(count, end - start))
             logits = logits[:, 0, : state.logits.shape[1]].astype(jnp.float32)
             logits = jnp.where(count[:, None] > 0, logits, state.logits)
@@ -113,7 +113,8 @@ class DraftModel:
         def deepen(cache: Any, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
             block = _frontier_block(state, beam, start)
             logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
-            cache = self.model.commit(cache, block, block.parents[:, :1], jnp.zeros_like(start))
+            nothing = _targets.after(logits, block.parents[:, :1])
+            cache = self.model.commit(cache, block, nothing, jnp.zeros_like(start))
             return cache, logits[..., : state.logits.shape[1]]
 
         cache, proposal = grow_tree(
