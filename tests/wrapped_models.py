@@ -3,6 +3,9 @@
 import jax
 import numpy as np
 
+import specjax
+from specjax._generate import jitted_step
+from specjax._prefill import prefill
 from specjax._targets import chain
 
 TEXT = np.random.default_rng(0).integers(17, size=(2, 12), dtype=np.int32)  # never 17 or 18
@@ -29,3 +32,17 @@ def read(target, text=TEXT, cache=None):
 
 def assert_computes(target, expected):
     np.testing.assert_allclose(read(target)[0], expected, atol=1e-4)
+
+
+def temporaries(target, drafter):
+    """Of a round and of reading prompts, the larger, as a share of the target's long cache."""
+    options = {"max_new_tokens": 1, "capacity": 4096, "adaptive": False}
+    state = jax.eval_shape(lambda: specjax.init(target, drafter, [[1]] * 32, **options))
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.cache))
+    programs = (
+        jitted_step.lower(target, drafter, state),
+        prefill.lower(target, drafter, state, None),
+    )
+    memories = [program.compile().memory_analysis() for program in programs]
+    assert all(memory.alias_size_in_bytes >= size for memory in memories)
+    return max(memory.temp_size_in_bytes for memory in memories) / size

@@ -1,6 +1,7 @@
 """Makes targets of other people's models."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from specjax import ops
 from specjax._pace import Cost
 from specjax._protocols import Block, Output, Target
 from specjax._record import record
-from specjax.models._cached import CachedModel, cache_nnx_attention
+from specjax.models._cached import CachedModel
+from specjax.models._flax_layers import cache_nnx_attention
 from specjax.models._wrapped import Wrapped
 
 Method = str | Callable[..., jax.Array] | None
@@ -40,15 +42,20 @@ def from_function(
     """
     if not callable(apply):
         raise TypeError(f"apply must be a function, got {type(apply).__name__}")
-    if not isinstance(cache, bool):
-        raise TypeError(f"cache must be True or False, got {type(cache).__name__}")
-    return (CachedModel if cache else UncachedModel).of(apply, params, max_context, eos_token_ids)
+    kind = _kind(cache, functools.partial(apply, params))
+    return kind.of(apply, params, max_context, eos_token_ids)
 
 
 def from_linen(
-    module: linen.Module, variables: Mapping[str, Any], *, method: Method = None, **options: Any
+    module: linen.Module,
+    variables: Mapping[str, Any],
+    *,
+    method: Method = None,
+    cache: bool = False,
+    max_context: int | None = None,
+    eos_token_ids: int | Iterable[int] = (),
 ) -> Target:
-    """A target from a Linen module that maps tokens to logits. `options` are `from_function`'s.
+    """A target from a Linen module that maps tokens to logits. See `from_function` for the rest.
 
     Args:
         variables: what `module.init` returns: `{"params": ...}` and any other collections.
@@ -60,12 +67,20 @@ def from_linen(
     if not isinstance(variables, Mapping) or (variables and "params" not in variables):
         got = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
         raise ValueError(f'variables must be a mapping like {{"params": params}}, got {got}')
-    _check_method(module, method)
-    return from_function(functools.partial(module.apply, method=method), variables, **options)
+    kind = _kind(cache, _bound(module, method))
+    apply = functools.partial(module.apply, method=method)
+    return kind.of(apply, variables, max_context, eos_token_ids)
 
 
-def from_nnx(module: nnx.Module, *, method: Method = None, **options: Any) -> Target:
-    """A target from an NNX module that maps tokens to logits. `options` are `from_function`'s.
+def from_nnx(
+    module: nnx.Module,
+    *,
+    method: Method = None,
+    cache: bool = False,
+    max_context: int | None = None,
+    eos_token_ids: int | Iterable[int] = (),
+) -> Target:
+    """A target from an NNX module that maps tokens to logits. See `from_function` for the rest.
 
     The target holds the module itself, and so follows an update in place. It runs a copy, in
     evaluation mode. With `cache=True`, each `nnx.MultiHeadAttention` of the copy gains a cache.
@@ -75,23 +90,43 @@ def from_nnx(module: nnx.Module, *, method: Method = None, **options: Any) -> Ta
     """
     if not isinstance(module, nnx.Module):
         raise TypeError(f"module must be an instance of flax.nnx.Module, got {module!r:.80}")
-    _check_method(module, method)
-    return from_function(functools.partial(_call_nnx, method or "__call__"), module, **options)
+    kind = _kind(cache, _bound(module, method))
+    return kind.of(functools.partial(_call_nnx, method), module, max_context, eos_token_ids)
 
 
-def _call_nnx(method: Any, module: nnx.Module, *inputs: jax.Array) -> jax.Array:
+def _call_nnx(method: Method, module: nnx.Module, *inputs: jax.Array) -> jax.Array:
     module = nnx.clone(module)
     module.eval()
     cache_nnx_attention(module)
-    return getattr(module, method)(*inputs) if isinstance(method, str) else method(module, *inputs)
+    return _bound(module, method)(*inputs)
 
 
-def _check_method(module: Any, method: Method) -> None:
+def _bound(module: Any, method: Method) -> Callable[..., jax.Array]:
+    if callable(method):
+        return functools.partial(method, module)
     name = "__call__" if method is None else method
-    if not callable(getattr(module, name, None) if isinstance(name, str) else name):
+    if not (isinstance(name, str) and callable(getattr(module, name, None))):
         raise ValueError(
             f"method must be a function or a method of {type(module).__name__}, got {name!r}"
         )
+    return getattr(module, name)
+
+
+def _kind(cache: bool, call: Callable[..., Any]) -> "type[CachedModel | UncachedModel]":
+    """The class of target for a `call` whose first argument is the tokens."""
+    if not isinstance(cache, bool):
+        raise TypeError(f"cache must be True or False, got {type(cache).__name__}")
+    if not cache:
+        return UncachedModel
+    # Positions that land in an `attention_mask=None` would raise nothing, and be lost.
+    for second in list(inspect.signature(call).parameters.values())[1:2]:
+        if second.default is not second.empty and "pos" not in second.name:
+            raise TypeError(
+                f"with cache=True the argument after the tokens is their positions, but the model "
+                f"takes {second.name} there. Give it positions, or a function that passes them by "
+                "name, such as method=lambda model, tokens, at: model(tokens, positions=at)"
+            )
+    return CachedModel
 
 
 @record

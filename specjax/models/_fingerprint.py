@@ -1,12 +1,19 @@
 """Tells whether two functions compute the same thing, so that wrapping again reuses a program."""
 
+import collections
 import dataclasses
+import dis
 import functools
+import itertools
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+
+_LOADS_A_NAME = re.compile("LOAD_.*(GLOBALS?|NAME|DEREF)")
+_LOAD_A_PART = "LOAD_ATTR", "LOAD_METHOD"
 
 
 class Function:
@@ -68,9 +75,7 @@ def _parts(value: Any) -> list[Any] | None:
         # A library's function stays as it is; a notebook's may name one that has been redefined.
         if "<" not in value.__qualname__ and value.__module__ != "__main__":
             return None
-        names = sorted(value.__globals__.keys() & set(_names(value.__code__)))
-        used = [*_closure(value), *(value.__globals__[name] for name in names)]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *names, *used]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, _named_by(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if isinstance(value, dict):  # whose keys a pytree would have to sort
@@ -79,16 +84,34 @@ def _parts(value: Any) -> list[Any] | None:
     return None if len(leaves) == 1 and leaves[0] is value else [structure, *leaves]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _named_by(function: types.FunctionType) -> dict[str, Any]:
+    """What `function` reads from outside itself.
+
+    Of `state.apply_fn` that is the attribute alone, since a training state holds the weights too.
+    """
+    scope = collections.ChainMap(dict(_closure(function)), function.__globals__)
+    steps, named = list(_instructions(function.__code__)), {}
+    for i, step in enumerate(steps):
+        if _LOADS_A_NAME.fullmatch(step.opname) and step.argval in scope:
+            name, value = step.argval, scope[step.argval]
+            for then in itertools.takewhile(lambda x: x.opname in _LOAD_A_PART, steps[i + 1 :]):
+                if then.argval not in getattr(value, "__dict__", ()):
+                    break
+                name, value = f"{name}.{then.argval}", vars(value)[then.argval]
+            named[name] = value
+    return named
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
-def _closure(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
+def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
-            yield cell.cell_contents
+            yield name, cell.cell_contents
         except ValueError:  # a variable that is assigned later
-            yield _Identity(cell)
+            yield name, _Identity(cell)

@@ -44,8 +44,9 @@ def _call(module: Any, *inputs: Any) -> tuple[jax.Array, Cache]:
 class TunixModel(Wrapped):
     """tunix writes every request's block at one offset, row 0's.
 
-    So each block goes to the last T slots, which no request has reached, and `commit` copies the
-    accepted nodes from there to where they belong.
+    So each block goes to the last T slots, which no request has reached. Only those rows are kept
+    of the cache that tunix returns, or XLA would copy it twice more, and `commit` writes the
+    accepted ones where they belong.
     """
 
     @property
@@ -61,7 +62,7 @@ class TunixModel(Wrapped):
             for i in range(config.num_layers)
         }
 
-    def forward(self, cache: Cache, block: Block) -> tuple[Output, Cache]:
+    def forward(self, cache: Cache, block: Block) -> tuple[Output, tuple[Cache, Cache]]:
         batch, nodes = block.tokens.shape
         offset = cache["layer_0"]["k"].shape[1] - nodes
         committed = jnp.arange(offset)[None, None] < block.start[:, None, None]
@@ -69,17 +70,17 @@ class TunixModel(Wrapped):
             [jnp.broadcast_to(committed, (batch, nodes, offset)), block.visible], -1
         )
         cursor = {"end_index": jnp.full(batch, offset)}
-        cache = {name: layer | cursor for name, layer in cache.items()}
-        logits, cache = self.apply(self.weights, block.tokens, block.positions, cache, mask)
-        return Output(logits), {name: {x: layer[x] for x in "kv"} for name, layer in cache.items()}
+        lent = {name: layer | cursor for name, layer in cache.items()}
+        logits, written = self.apply(self.weights, block.tokens, block.positions, lent, mask)
+        rows = {name: {x: layer[x][:, offset:] for x in "kv"} for name, layer in written.items()}
+        return Output(logits), (cache, rows)
 
-    def commit(self, cache: Cache, block: Block, path: jax.Array, count: jax.Array) -> Cache:
-        nodes = block.tokens.shape[1]
-
-        def keep(array: jax.Array) -> jax.Array:
+    def commit(
+        self, cache: tuple[Cache, Cache], block: Block, path: jax.Array, count: jax.Array
+    ) -> Cache:
+        def accepted(rows: jax.Array) -> jax.Array:
+            rows = jnp.take_along_axis(rows, path[..., None, None], 1, mode="clip")
             # A NaN has already ended its request, and must not outlive it behind a mask.
-            written = jnp.nan_to_num(array[:, -nodes:], posinf=0, neginf=0)
-            accepted = jnp.take_along_axis(written, path[..., None, None], 1, mode="clip")
-            return ops.write_kv(array.at[:, -nodes:].set(written), accepted, block.start)
+            return jnp.nan_to_num(rows, posinf=0, neginf=0)
 
-        return jax.tree.map(keep, cache)
+        return ops.write_kv(cache[0], jax.tree.map(accepted, cache[1]), block.start)

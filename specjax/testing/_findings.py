@@ -13,7 +13,8 @@ _RULES = {
     ),
     "causal": (
         "a node does not see the nodes after it",
-        "the mask is ignored. Attend under block.mask(slots); a model with no cache must be causal",
+        "the mask is ignored. Attend under block.mask(slots), which is boolean, as is the mask that"
+        " with_cache passes. A model with no cache must be causal",
     ),
     "rows": (
         "requests do not affect each other",
@@ -27,7 +28,8 @@ _RULES = {
     ),
     "positions": (
         "a node stands at block.positions, which siblings share",
-        "positions are ignored. Use block.positions in place of arange(T) or the slot's index",
+        "positions are ignored. Use block.positions, which an adapter passes after the tokens, in"
+        " place of every arange(T) or slot's index, rotary embeddings included",
     ),
     "chain": (
         "several tokens in one pass get the logits that they get one at a time",
@@ -78,8 +80,9 @@ _RULES = {
     ),
     "window": (
         "the cache's causal mask stands for the model's own",
-        "for a sliding window, use models.with_cache(attention_fn, window=...). Any other mask"
-        " needs cache=False or a target of your own",
+        "the model must pass a causal mask, or is_causal=True. For a sliding window, use"
+        " models.with_cache(attention_fn, window=...). Any other causal mask needs cache=False"
+        " or a target of your own",
     ),
 }
 

@@ -1,6 +1,7 @@
 """Targets from functions, Linen modules and NNX modules."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from wrapped_models import POSITIONS, TEXT, assert_computes, read
+from flax.training.train_state import TrainState
+from wrapped_models import POSITIONS, TEXT, assert_computes, read, temporaries
 
 import specjax
 from specjax import drafters, models, testing
@@ -96,6 +98,22 @@ def test_an_nnx_module_is_left_as_it_was_and_followed_through_updates():
     assert_computes(target, jax.jit(NnxModel.__call__)(reference, TEXT, POSITIONS))
 
 
+@pytest.mark.skipif(not hasattr(nnx, "RoPE"), reason="this Flax has no rotary embedding")
+def test_nnxs_rotary_embedding():
+    def build():
+        model = NnxModel(nnx.Rngs(0))
+        rotating = functools.partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE(100.0))
+        model.attention.attention_fn = rotating
+        model.dropout.deterministic = True
+        return model
+
+    model = nnx.eval_shape(build)
+    nnx.update(model, random_like(nnx.state(model, nnx.Param)))
+    model.dropout.rngs = None
+    target = models.from_nnx(model, cache=True, max_context=CONTEXT)
+    assert_computes(target, jax.jit(NnxModel.__call__)(model, TEXT, POSITIONS))
+
+
 def test_a_function_with_its_own_attention_and_a_window():
     def apply(params, tokens, positions):
         x = (params[tokens] * jnp.cos(positions)[..., None])[:, :, None]
@@ -122,6 +140,41 @@ def test_a_nan_does_not_outlive_its_request(variables, expected, cache):
 def test_check_target_finds_what_the_replacement_loses(variables):
     with pytest.raises(AssertionError, match=r'(?s)"window".*masks 2 of 32 tokens'):
         testing.check_target(cached(LinenModel(window=30), variables))
+
+
+@pytest.mark.parametrize(
+    ("masking", "window", "seen"),
+    [
+        ({}, None, "first position, call 0 of attention masks 7 of 8"),
+        ({"mask": np.tri(8, dtype=bool) | (np.arange(8) < 3)}, None, "first .* masks 2 of 8"),
+        ({"is_causal": True}, 3, "last .* masks 5 of 8"),
+        ({"is_causal": True, "mask": np.ones((1, 1, 1, 8), bool)}, None, "^None$"),
+    ],
+    ids=["none", "prefix", "no such window", "padding"],
+)
+def test_a_mask_that_is_not_the_caches_is_seen(masking, window, seen):
+    def attention(query, key, value, mask=None, **options):
+        return jax.nn.dot_product_attention(query, key, value, mask=mask, **options)
+
+    def apply(params, tokens, positions):
+        x = params[tokens][:, :, None]
+        return models.with_cache(attention, window=window)(x, x, x, **masking)[:, :, 0]
+
+    target = models.from_function(apply, np.eye(6, dtype=np.float32), cache=True, max_context=8)
+    assert re.search(seen, str(target._lost_mask()))
+
+
+def test_the_cache_is_neither_copied_nor_transposed():
+    def apply(params, tokens, positions):
+        x = params[tokens].reshape(*tokens.shape, 2, -1)
+        return models.with_cache(nn.dot_product_attention)(x, x, 2 * x)[:, :, 0, :5]
+
+    target = models.from_function(apply, np.ones((5, 512), np.float32), cache=True)
+    assert temporaries(target, drafters.DraftModel(target, depth=2)) < 0.2
+
+
+def test_numpy_weights_go_to_the_device_once(variables):
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(cached(LinenModel(), variables)))
 
 
 def test_generation_without_a_cache_and_with_new_weights_traces_once(variables):
@@ -177,6 +230,23 @@ def test_only_a_wrapper_that_computes_the_same_shares_a_program(variables, monke
     assert wrappers(3)[2] != first[2]
 
 
+def test_a_training_loops_other_variables_do_not_recompile(variables, monkeypatch):
+    def wrapper(step, model):
+        state = TrainState(step, model.apply, random_like(variables, step), None, None)
+        monkeypatch.setitem(globals(), "logits", np.zeros(step))
+        target = models.from_function(lambda p, t: state.apply_fn(p, t).logits, state.params)
+        return jax.tree.structure(target)
+
+    assert wrapper(0, LinenModel()) == wrapper(1, LinenModel()) != wrapper(1, LinenModel(window=3))
+
+
+def test_a_new_nnx_module_does_not_recompile():
+    shapes = (nnx.eval_shape(lambda: NnxModel(nnx.Rngs(0))) for _ in range(2))
+    one, other = (jax.tree.map(lambda x: np.zeros(x.shape), model) for model in shapes)
+    structure = jax.tree.structure
+    assert structure(models.from_nnx(one)) == structure(models.from_nnx(other))
+
+
 def own_attention(query, key, value, mask=None):
     return nn.dot_product_attention(query, key, value, mask=mask)
 
@@ -215,6 +285,9 @@ def test_bad_arguments_are_named(variables):
         (lambda: run(lambda p, t: (p[t], None)), "logits alone, got tuple"),
         (lambda: run(lambda p, t: p[t[:, -1]]), r"logits \[B, T, V\]"),
         (lambda: run(lambda p, t, _: p[t], cache=True), "the model ran none"),
+        (lambda: run(lambda p, t, attention_mask=None: p[t], cache=True), "takes attention_mask"),
+        (lambda: run(lambda p, t: p[t], cache=True), r"tokens \[1, 1\] and their positions"),
+        (lambda: run(lambda p, t, train: p[t]), "such as train=False"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()

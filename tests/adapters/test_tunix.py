@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from flax import nnx
 from toys import BUSHY, Scripted
-from wrapped_models import TEXT, assert_computes, read
+from wrapped_models import TEXT, assert_computes, read, temporaries
 
 import specjax
-from specjax import models, testing
+from specjax import drafters, models, testing
 
 if (SPEC := importlib.util.find_spec("tunix")) is None:
     pytest.skip("needs google-tunix", allow_module_level=True)
@@ -45,7 +45,7 @@ def randomize(model, seed=0, dtype=np.float32):
 
 def build(name, weights=np.float32, **options):
     module = importlib.import_module(f"tunix.models.{name.lower()}.model")
-    config = module.ModelConfig(**SIZES, **options)
+    config = module.ModelConfig(**SIZES | options)
     return randomize(
         nnx.eval_shape(lambda: getattr(module, name)(config, rngs=nnx.Rngs(0))), 0, weights
     )
@@ -94,6 +94,11 @@ def test_a_nan_does_not_outlive_its_request(model):
     logits, used = read(models.from_tunix(model), np.full_like(TEXT, 17))
     assert np.isnan(logits).all()
     np.testing.assert_allclose(read(models.from_tunix(model), TEXT, used)[0], expected, atol=1e-4)
+
+
+def test_only_one_layer_of_the_cache_is_ever_copied():
+    model = build("Llama3", num_layers=4, num_heads=2, head_dim=256)
+    assert temporaries(models.from_tunix(model), drafters.Lookup(2)) < 1.5 / 4
 
 
 def test_bfloat16():
