@@ -1,13 +1,16 @@
 """Speculative decoding for a GPT-2 written in Flax Linen, with the hub's weights.
 
-Only `wrap` and `main` know of specjax. It needs the [hub] extra, and downloads 550 MB once.
+The model and its loader know nothing of specjax: `wrap` is all that it takes. This needs the [hub]
+extra, and downloads 550 MB once.
 
     python examples/gpt2_linen.py ["A prompt" ...]
 """
 
-import argparse
+import itertools
 import json
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,9 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import specjax
-from specjax import drafters, models, pictures, testing
-from specjax.text import Tokenizer
+from specjax import drafters, models, pictures, testing, text
 
+NEW_TOKENS = 96
 PROMPTS = (
     "The history of the printing press begins",
     "def fibonacci(n):\n",
@@ -49,7 +52,9 @@ class GPT2(nn.Module):
     n_head: int
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        if positions is None:  # specjax passes them, since a tree's are not 0, 1, 2...
+            positions = jnp.arange(tokens.shape[1])[None]
         wte = nn.Embed(self.vocab_size, self.n_embd, name="wte")
         x = wte(tokens) + nn.Embed(self.n_positions, self.n_embd, name="wpe")(positions)
         for i in range(self.n_layer):
@@ -84,7 +89,7 @@ def load(folder: Path) -> tuple[GPT2, dict[str, Any]]:
     params = {name: {"embedding": stored[f"{name}.weight"]} for name in ("wte", "wpe")}
     params |= {f"h{i}": layer(f"h.{i}") for i in range(model.n_layer)}
     params["ln_f"] = part("ln_f", "scale")
-    return model, {"params": jax.tree.map(jnp.asarray, params)}
+    return model, {"params": params}
 
 
 def wrap(model: GPT2, variables: dict[str, Any]) -> specjax.Target:
@@ -94,48 +99,44 @@ def wrap(model: GPT2, variables: dict[str, Any]) -> specjax.Target:
     )
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="GPT-2 with and without speculation.")
-    parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument("--model", default="openai-community/gpt2", help="a hub id or a folder")
-    parser.add_argument("--max-new-tokens", type=int, default=96)
-    parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--nodes", type=int, default=16)
-    parser.add_argument("--no-check", action="store_true", help="skip check_target")
-    options = parser.parse_args(arguments)
+def main(folder: Path, prompts: Sequence[str]) -> None:
+    target, tokenizer = wrap(*load(folder)), text.Tokenizer(folder)
+    testing.check_target(target)
+    print("check_target passed")
 
-    folder = Path(options.model)
-    if not folder.is_dir():
-        files = ["config.json", "model.safetensors", "tokenizer.json"]
-        folder = Path(snapshot_download(options.model, allow_patterns=files))
-    target, tokenizer = wrap(*load(folder)), Tokenizer(folder)
-    if not options.no_check:
-        testing.check_target(target)
-        print("check_target passed")
+    # Calls with one drafter and one capacity share a program, whatever their other values.
+    drafter = drafters.Recycle(16)
+    capacity = max(len(tokenizer.encode(prompt)) for prompt in prompts) + NEW_TOKENS
 
-    prompts = [tokenizer.encode(prompt) for prompt in options.prompts]
-    settings = {"capacity": max(map(len, prompts)) + options.max_new_tokens}
-    if options.temperature:
-        settings |= {"sampling": specjax.Sampling(options.temperature), "key": jax.random.key(0)}
-
-    def timed(drafter: Any, prompt: list[int], budget: int) -> tuple[specjax.Result, float]:
+    def generate(drafter: Any, prompt: str, temperature: float, budget: int = NEW_TOKENS) -> Any:
         began = time.perf_counter()
-        result = specjax.generate(target, drafter, [prompt], max_new_tokens=budget, **settings)
+        result = specjax.generate(
+            target,
+            drafter,
+            [tokenizer.encode(prompt)],
+            max_new_tokens=budget,
+            capacity=capacity,
+            sampling=specjax.Sampling(temperature),
+            key=jax.random.key(0),
+        )
         result.raise_for_status()
         return result, time.perf_counter() - began
 
-    both = None, drafters.Recycle(options.nodes)
-    for drafter in both:
-        timed(drafter, prompts[0], 0)  # compiles
-    for words, prompt in zip(options.prompts, prompts, strict=True):
-        (plain, slow), (result, fast) = (timed(d, prompt, options.max_new_tokens) for d in both)
+    for each in None, drafter:
+        generate(each, prompts[0], 0.0, budget=0)  # compiles, so that the timings do not
+    for temperature, prompt in itertools.product((0.0, 0.8), prompts):
+        plain, slow = generate(None, prompt, temperature)
+        result, fast = generate(drafter, prompt, temperature)
         testing.assert_same_output(result, plain)
-        print(f"\n{words}{pictures.text(result, tokenizer)}\n")
+        print(f"\n{prompt}{pictures.text(result, tokenizer)}\n")
         print(
-            f"The same {result.lengths[0]} tokens in {result.rounds[0]} passes and {fast:.2f} s;"
-            f" plain decoding took {plain.rounds[0]} and {slow:.2f} s ({slow / fast:.2f}x)."
+            f"Temperature {temperature}: the same {result.lengths[0]} tokens in {result.rounds[0]}"
+            f" passes and {fast:.2f} s; plain decoding took {plain.rounds[0]} and {slow:.2f} s"
+            f" ({slow / fast:.2f}x)."
         )
 
 
 if __name__ == "__main__":
-    main()
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    downloaded = snapshot_download("openai-community/gpt2", allow_patterns=files)
+    main(Path(downloaded), sys.argv[1:] or PROMPTS)

@@ -27,7 +27,7 @@ def example():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("gpt2"), np.random.default_rng(0)
-    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (64, WIDTH)}
+    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (128, WIDTH)}
     matrices = {
         "attn.c_attn": (1, 3),
         "attn.c_proj": (1, 1),
@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
         shapes[f"{name}.weight"] = shapes[f"{name}.bias"] = WIDTH
     tensors = {name: rng.normal(0, 0.6, shape).astype(np.float32) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    sizes = {"n_positions": 64, "n_embd": WIDTH, "n_layer": 1, "n_head": HEADS}
+    sizes = {"n_positions": 128, "n_embd": WIDTH, "n_layer": 1, "n_head": HEADS}
     (folder / "config.json").write_text(json.dumps({"vocab_size": VOCABULARY, **sizes}))
     write_byte_level_tokenizer(folder)
     return folder
@@ -73,8 +73,8 @@ def test_it_reads_the_checkpoint_as_gpt2(example, folder):
 
 
 def test_it_gives_plain_decodings_text_in_fewer_passes(example, folder, capsys):
-    example.main(["Hello", "--model", str(folder), "--max-new-tokens", "40", "--nodes", "4"])
+    example.main(folder, ["Hello"])
     out = capsys.readouterr().out
     assert out.startswith("check_target passed")
-    passes = re.search(r"The same 40 tokens in (\d+) passes .* took (\d+)", out)
-    assert int(passes[1]) < int(passes[2])
+    greedy = re.search(r"Temperature 0.0: the same 96 tokens in (\d+) passes .* took (\d+)", out)
+    assert int(greedy[1]) < int(greedy[2]) == 95
