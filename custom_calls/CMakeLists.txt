@@ -25,9 +25,12 @@ if(SPECJAX_SANITIZE)
   add_link_options(${SANITIZERS})
 endif()
 
-file(GLOB SOURCES CONFIGURE_DEPENDS handlers/*.cc algorithms/*.cc)
-add_library(specjax MODULE ${SOURCES})
-set_target_properties(specjax PROPERTIES SUFFIX ".so")
+file(GLOB HANDLERS CONFIGURE_DEPENDS handlers/*.cc)
+file(GLOB ALGORITHMS CONFIGURE_DEPENDS algorithms/*.cc)
+add_library(specjax MODULE ${HANDLERS} ${ALGORITHMS})
+set_target_properties(specjax PROPERTIES SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# XLA's header is most of a handler's compilation, so all handlers are compiled as one file.
+set_source_files_properties(${HANDLERS} PROPERTIES UNITY_GROUP handlers)
 
 function(add_kernel_set name)
   add_library(${name} OBJECT algorithms/simd/kernel_set.cc)

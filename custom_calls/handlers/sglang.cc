@@ -40,7 +40,7 @@ ffi::Error Best(ffi::ThreadPool pool, Floats scores, Out<Ints> columns) {
   return ffi::Error::Success();
 }
 
-ffi::Error BuildTree(ffi::ThreadPool pool, Ints parent_list, Ints selected, Ints lengths,
+ffi::Error LinkNodes(ffi::ThreadPool pool, Ints parent_list, Ints selected, Ints lengths,
                      Out<Bools> mask, Out<Ints> positions, Out<Ints> flat_index,
                      Out<Ints> first_child, Out<Ints> next_sibling, int32_t topk, int32_t depth) {
   const int64_t batch = extent(*mask, 0), nodes = extent(*mask, 1), width = extent(parent_list, 1);
@@ -128,7 +128,7 @@ ffi::Error Verify(ffi::ThreadPool pool, Ints candidates, Ints flat_index, Ints f
 }  // namespace
 
 SPECJAX_HANDLER(sglang_best, Best, threaded().Arg<Floats>().Ret<Ints>());
-SPECJAX_HANDLER(sglang_build_tree, BuildTree,
+SPECJAX_HANDLER(sglang_build_tree, LinkNodes,
                 threaded().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                     .Ret<Bools>().Ret<Ints>().Ret<Ints>().Ret<Ints>().Ret<Ints>()
                     .Attr<int32_t>("topk").Attr<int32_t>("depth"));
