@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.thorough
+
 WITH_CACHE = (
     "import jax; from specjax._cli import _cache; _cache.keep_compiled_programs();"
     " jax.jit(lambda x: x + 1)(1)"
@@ -16,7 +18,7 @@ WITH_CACHE = (
 @pytest.fixture
 def start(tmp_path):
     def start(*words, stdout=subprocess.PIPE, **variables):
-        environment = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k}
+        environment = {k: v for k, v in os.environ.items() if "_CACHE_" not in k}
         return subprocess.Popen(
             [sys.executable, *map(str, words)],
             env=environment | {"XDG_CACHE_HOME": str(tmp_path)} | variables,

@@ -117,6 +117,7 @@ def tokens_a_round(result):
 
 
 # One test, since fitting is most of the cost and two workers would each pay it.
+@pytest.mark.long
 def test_fitted_heads_draft_well_but_not_from_shifted_states(target, tmp_path):
     def fit(kind):
         folder = tmp_path / kind.__name__

@@ -47,11 +47,14 @@ def expected(tmp_path_factory):
     return path
 
 
+@pytest.mark.long
 def test_on_four_devices(expected, monkeypatch):
     monkeypatch.setenv("OUTPUTS_ALONE", str(expected))
     wait_for(start("-m", "pytest", "-qx", HERE / "four_devices.py", devices=4))
 
 
+@pytest.mark.long
+@pytest.mark.thorough
 def test_across_two_processes(expected):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

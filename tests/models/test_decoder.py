@@ -118,7 +118,7 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
         ("ffi", "recycle", "llama_tied_bf16", False),
         ("xla", "lookup", "llama_tied_bf16", False),
         ("ffi", "lookup", "gemma3_vision_bf16", True),
-        ("xla", "lookup", "gemma3_vision_bf16", True),
+        pytest.param("xla", "lookup", "gemma3_vision_bf16", True, marks=pytest.mark.long),
     ],
 )
 def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):

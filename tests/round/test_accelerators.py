@@ -127,6 +127,7 @@ def at_once(monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_drawing_and_scoring_at_every_node_changes_no_result(at_once):
     def generate(drafter):
         options = SAMPLED | {"key": jax.random.key(5), "logprobs": 2, "adaptive": False}

@@ -70,6 +70,7 @@ def test_ties_favour_lower_ids():
     assert (result.tokens.max(1) >= 0.6 * kept).all()
 
 
+@pytest.mark.long
 def test_a_million_draws_from_bfloat16_logits():
     logits = jnp.array([3.1, 2.9, 0.3, -1.7, -6.2, 1.01], jnp.bfloat16)
     result = specjax.generate(

@@ -62,6 +62,7 @@ def test_the_first_tokens_follow_the_target(drafter, rule):
 @pytest.mark.parametrize(
     ("rule", "mean"), [(rules.Rejection(), 10 / 9), (rules.BlockVerification(), 11 / 9)], ids=str
 )
+@pytest.mark.long
 def test_how_many_of_two_drafts_are_accepted(rule, mean):
     target, draft = (
         Bigram(jnp.log(jnp.array([row] * 2))) for row in ([1 / 3, 2 / 3], [2 / 3, 1 / 3])

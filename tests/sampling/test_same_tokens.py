@@ -42,6 +42,7 @@ def test_a_tree_of_drafts(plain, implementation):
     assert (result.accepted > 10).all()
 
 
+@pytest.mark.thorough
 def test_recycle(plain):
     assert outputs(generate(drafters.Recycle(8))) == plain
 
@@ -63,6 +64,7 @@ def test_a_request_depends_on_its_own_key_alone(plain):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_x64_changes_no_token(plain):
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         drafter = drafters.DraftModel(TOY, width=2, depth=2)

@@ -25,6 +25,8 @@ from toys import decode
 import specjax
 from specjax import Request, Sampling, Status
 
+pytestmark = pytest.mark.thorough
+
 ROOMY = PagedToy.make(192, 4)
 
 

@@ -107,6 +107,7 @@ def test_a_dense_target_has_no_page_stage():
     assert "/pages/" not in program(TOY)
 
 
+@pytest.mark.long
 def test_a_built_in_model_under_pressure():
     dense = models.from_pretrained(Path(__file__).parents[1] / "models/golden/llama")
     options = {"max_new_tokens": BUDGETS, "eos_token_ids": (), "capacity": CAPACITY}

@@ -59,7 +59,10 @@ def test_no_file_is_missing():
 
 
 @pytest.mark.parametrize("name", [path.stem for path in FILES])
-@cases.on_all
+@pytest.mark.parametrize(
+    "implementation",
+    [pytest.param("xla", marks=[pytest.mark.xla, pytest.mark.long]), "ffi", cases.SLOW_PALLAS],
+)
 @pytest.mark.thorough
 def test_every_case(name, implementation):
     if (name, implementation) == ("eagle_expand", "pallas"):

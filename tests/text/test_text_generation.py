@@ -42,7 +42,11 @@ def test_one_prompt_streams_the_text_of_its_tokens(loaded, prompt):
     assert len(pieces) > 1 and all(pieces) and "".join(pieces) == whole.text
 
 
-@pytest.mark.parametrize("budget", [BUDGET, 5], ids=["running", "out of budget"])
+@pytest.mark.parametrize(
+    "budget",
+    [BUDGET, pytest.param(5, marks=pytest.mark.thorough)],
+    ids=["running", "out of budget"],
+)
 def test_what_a_round_emitted_past_a_stop_string_is_trimmed(stream, budget):
     generation = stream(text.generate, stop="aaa", max_new_tokens=[budget, BUDGET])
     result = generation.result()
