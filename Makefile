@@ -8,10 +8,22 @@ QUICK_COMPILE ?= 1
 CAPABILITIES ?= 8.0 8.9 9.0
 CUDA ?= cuda13
 OFFLINE ?=
+SOURCE ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := build/tools
+LIBRARY := specjax/ops/libspecjax.so
+UV := $(TOOLS)/bin/uv
+# Trust the certificates that pip does.
+export UV_SYSTEM_CERTS ?= true
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python
+# Workers, subprocesses and later runs share the programs that the tests compile.
+PYTEST := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/programs" \
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) $(BIN)/pytest
+# This keeps neighbouring tests, which share programs, on one worker.
+PARALLEL := -n $(WORKERS) --dist worksteal
 KERNEL_TESTS ?= tests/ops tests/sglang
 WITHOUT_KERNELS := ops/test_rejection ops/test_tree_sampling sglang/test_target_only_sampling
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
@@ -33,35 +45,61 @@ def stats(values):
     return {"min": ordered[0], "max": ordered[-1], "mean": mean, "median": median}
 endef
 
-.PHONY: setup library test test-sanitized test-xgrammar test-tunix test-gpu-compile lint format demo clean gpu-check gpu-rehearsal
+.PHONY: setup library test test-all test-sanitized test-xgrammar test-tunix test-gpu-compile \
+	test-docs test-release docs notebooks dist lint format demo clean gpu-check gpu-rehearsal
 
 setup: $(INSTALLED) library
 
 test: setup
-	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) $(BIN)/pytest -n $(WORKERS) $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "not long" $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # XGrammar needs PyTorch, and a transformers that holds tokenizers back, so it has a venv of its own.
 test-xgrammar:
-	$(MAKE) setup VENV=.venv-xgrammar PINS="torch==2.13.0 transformers==5.15.0 pydantic apache-tvm-ffi"
+	$(PYTHON) -m venv .venv-xgrammar
+	.venv-xgrammar/bin/pip install --quiet torch==2.13.0
+	$(MAKE) setup VENV=.venv-xgrammar PINS="transformers==5.15.0 pydantic apache-tvm-ffi"
 	.venv-xgrammar/bin/pip install --quiet --no-deps xgrammar
 	.venv-xgrammar/bin/python -c "import xgrammar"
 	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
 
 # tunix requires a training stack, of which its models need only jaxtyping.
 test-tunix: setup
-	test -d build/tunix || $(BIN)/pip install --quiet --no-deps --target build/tunix \
+	test -d build/tunix || $(INSTALL) --no-deps --target build/tunix \
 		google-tunix==0.1.7 jaxtyping wadler-lindig
-	PYTHONPATH=build/tunix $(BIN)/pytest $(ARGS) tests/adapters/test_tunix.py
+	PYTHONPATH=build/tunix $(PYTEST) $(ARGS) tests/adapters/test_tunix.py
 
 # Compiling for a GPU takes only JAX's plugin and ptxas. A process can compile for only one card.
+# These tests read what ptxas prints, so they keep no compiled programs.
 test-gpu-compile:
 	$(MAKE) .venv-compile/.installed VENV=.venv-compile PINS="'jax>=0.11.2'"
-	.venv-compile/bin/pip install --quiet nvidia-cuda-nvcc \
+	$(UV) pip install --quiet --python .venv-compile/bin/python nvidia-cuda-nvcc \
 		jax-cuda13-plugin==$$(.venv-compile/bin/python -c "import jaxlib; print(jaxlib.__version__)")
 	for capability in $(CAPABILITIES); do \
 		CAPABILITY=$$capability JAX_PLATFORMS=cpu \
 			.venv-compile/bin/pytest -n $(WORKERS) $(ARGS) tests/gpu || exit; \
 	done
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
+
+test-docs: setup docs
+	$(PYTEST) $(ARGS) tests/docs
+
+# The environment is made anew, since the notebooks must start from Colab's versions.
+notebooks: $(TOOLS)/.installed
+	$(PYTHON) -m venv --clear --without-pip .venv-colab
+	$(UV) pip install --quiet --python .venv-colab/bin/python pip --requirement .ci/colab.txt
+	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) .venv-colab/bin/python .ci/run_notebooks.py $(SOURCE)
+
+# The wheel is built from the sdist, so a file that the sdist lacks is missed.
+dist: $(TOOLS)/.installed
+	$(UV) build --quiet --clear --python $(PYTHON)
+
+test-release:
+	.ci/run release
 
 # The GPU needs no C++ library, and CUDA's packages are large, so they get a venv of their own.
 gpu-check:
@@ -98,9 +136,12 @@ endef
 
 # CMake runs here and not under pip, which would rebuild every file and hide a compile error.
 ifneq ($(shell command -v $(firstword $(CXX))),)
-library: $(TOOLS)/.installed
+library: $(LIBRARY)
+
+$(LIBRARY): $(shell find custom_calls) $(TOOLS)/.installed
 	$(call compile,build/release,-DCMAKE_BUILD_TYPE=Release)
 	@$(CMAKE) --install build/release --prefix "$(CURDIR)"
+	@touch $@
 else
 library:
 	@echo "There is no C++ compiler ($(CXX)), so the library is not built."
@@ -113,23 +154,28 @@ test-sanitized: $(INSTALLED) $(TOOLS)/.installed
 	$(call compile,build/sanitize,-DSPECJAX_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
-	UBSAN_OPTIONS=print_stacktrace=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
-	SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
-	$(BIN)/pytest -n $(WORKERS) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
+	UBSAN_OPTIONS=print_stacktrace=1 SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
+	$(PYTEST) $(PARALLEL) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
 		$(WITHOUT_KERNELS:%=--ignore tests/%.py) \
 		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
 
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS) \
+$(INSTALLED): pyproject.toml $(TOOLS)/.installed
+	test -x $(BIN)/python || $(PYTHON) -m venv --without-pip $(VENV)
+	$(INSTALL) --editable ".[dev]" $(PINS) \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	@touch $@
+
+$(VENV)/.docs: $(INSTALLED)
+	$(INSTALL) --requirement pyproject.toml --extra docs
 	@touch $@
 
 # The library is built on the headers that pyproject.toml pins, whichever jax the tests run on.
 $(TOOLS)/.installed: pyproject.toml
 	test -x $(TOOLS)/bin/pip || $(PYTHON) -m venv $(TOOLS)
-	$(TOOLS)/bin/pip install --quiet --no-deps cmake ninja $$(grep -o 'jaxlib==[0-9.]*' $<)
+	$(TOOLS)/bin/pip install --quiet "uv>=0.11"
+	$(UV) pip install --quiet --python $(TOOLS)/bin/python --no-deps cmake ninja \
+		$$(grep -o 'jaxlib==[0-9.]*' $<)
 	@touch $@
 
 clean:
-	rm -rf build $(VENV) specjax/ops/libspecjax.so
+	rm -rf build dist $(VENV) $(LIBRARY)
