@@ -9,7 +9,7 @@ import pytest
 from toys import Fixed, counting
 
 import specjax
-from specjax import Proposal, pictures
+from specjax import Proposal, ops, pictures
 
 # After the token 1 the target wants 2, 3, 4: nodes 2 and 4, then one of its own.
 DRAFTER = Fixed(np.array([[0, 7, 2, 8, 3, 9]] * 2), np.array([[-1, 0, 0, 1, 2, 4]] * 2))
@@ -55,6 +55,18 @@ def test_a_round_that_ends_on_a_draft_has_no_bonus(rounds):
     assert str(pictures.tree(rounds[0][-1], request=1)) == "request 1 has no tree"
 
 
+def test_what_the_operations_accept_is_drawn_like_a_round(rounds):
+    info = rounds[0][0]
+    tree = info.tree
+    accepted = ops.verify_greedy(tree.tokens, tree.parents, tree.tokens + 1, valid=tree.valid)
+    assert pictures.tree(tree, accepted=accepted) == pictures.tree(info)
+    for path in [0, 4], [0, 6], [2, 4]:
+        with pytest.raises(ValueError, match="accepted must come from this tree"):
+            pictures.tree(tree, accepted=accepted._replace(path=np.array([path] * 2)))
+    with pytest.raises(TypeError, match="accepted must be specjax's Accepted, got tuple"):
+        pictures.tree(tree, accepted=(accepted, False))
+
+
 def test_a_result_says_where_each_token_came_from(rounds):
     result = rounds[1]
     assert result.drafted.astype(int).tolist() == [[0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 0, 0]]
@@ -91,7 +103,7 @@ def test_token_text_stays_text(rounds, hostile):
     for draw, source in (pictures.tree, info), (pictures.mask, info), (pictures.text, result):
         picture = draw(source, decode)
         tags = {node.tag for node in ElementTree.fromstring(picture.html).iter()}
-        assert tags <= {"div", "span", "svg", "path", "rect", "text"}
+        assert tags <= {"div", "pre", "span", "svg", "path", "rect", "text"}
         assert (picture.html + picture.text.replace("\n", "")).isprintable()
 
 
@@ -105,7 +117,7 @@ def test_the_longest_chain_and_a_broken_tree_can_be_drawn():
 def test_bad_arguments_are_named(rounds):
     with pytest.raises(ValueError, match="request must be from 0 to 1, got 2"):
         pictures.text(rounds[1], request=2)
-    with pytest.raises(TypeError, match=r"must be a specjax.Info or .* got Result"):
+    with pytest.raises(TypeError, match=r"must be specjax's Info or .* got Result"):
         pictures.tree(rounds[1])
     with pytest.raises(TypeError, match="tokenizer must have a decode method"):
         pictures.text(rounds[1], "gpt2")

@@ -8,9 +8,8 @@ import html
 from collections.abc import Iterable
 
 BLUE, ORANGE, GREY = "#2f8fe0", "#e8890c", "#888888"
-CHARACTER = 7.3  # pixels, in the font below
-
-_FONT = "font:12px ui-monospace,Menlo,Consolas,monospace"
+CHARACTER = 7.3  # pixels, in an SVG's font
+MONOSPACE = "ui-monospace,Menlo,Consolas,monospace"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -43,27 +42,26 @@ def element(tag: str, *children: str, **attributes: object) -> str:
 
 def figure(body: str, caption: str, key: Iterable[tuple[str, str]] = ()) -> str:
     """`body` above a caption, and a key of colours with their meanings."""
-    swatches = (
-        element("span", html.escape(meaning), style=f"{highlight(colour)};margin-right:8px")
-        for colour, meaning in key
-    )
-    below = element("div", *swatches, html.escape(caption), style="margin-top:8px;line-height:1.8")
+    parts = [html.escape(caption)]
+    for colour, meaning in key:
+        swatch = "display:inline-block;width:16px;height:9px;margin:0 5px 0 16px"
+        parts += [element("span", style=f"{swatch};{highlight(colour)}"), html.escape(meaning)]
+    # In another typeface, so that it is not read as more of the model's text.
+    below = element("div", *parts, style="margin-top:8px;font:12px/1.6 sans-serif")
     # Without these classes, a notebook typesets whatever stands between two dollar signs.
     classes = "tex2jax_ignore mathjax_ignore"
-    return element("div", body, below, class_=classes, style=f"{_FONT};overflow-x:auto")
+    return element("div", body, below, class_=classes, style="padding:6px 0;overflow-x:auto")
 
 
 def highlight(colour: str) -> str:
     """The CSS of coloured text. Its underline tells the colours apart in greyscale too."""
     line = "dotted" if colour == ORANGE else "solid"
-    return (
-        f"background:{colour}{'44' if colour != GREY else '22'};border-bottom:2px {line} {colour}"
-    )
+    return f"background:{colour}44;border-bottom:2px {line} {colour}"
 
 
 def svg(width: float, height: float, description: str, shapes: Iterable[str]) -> str:
     size = {"width": round(width), "height": round(height)}
-    style = f"{_FONT};display:block;max-width:none"
+    style = f"font:12px {MONOSPACE};display:block;max-width:none"
     return element(
         "svg", *shapes, **size, role="img", aria_label=description, fill="currentColor", style=style
     )

@@ -5,17 +5,33 @@ import itertools
 from typing import Any
 
 from specjax._state import Result
-from specjax.pictures._picture import BLUE, ORANGE, Picture, counted, element, figure, highlight
-from specjax.pictures._tokens import Decode, escaped, on_host, read_decode, row_of
+from specjax.pictures._picture import (
+    BLUE,
+    MONOSPACE,
+    ORANGE,
+    Picture,
+    counted,
+    element,
+    figure,
+    highlight,
+)
+from specjax.pictures._tokens import Decode, concrete, escaped, read_decode, row_of
+
+_STYLE = (
+    f"font:13px/1.8 {MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;word-break:normal;"
+    "margin:0;padding:0;border:0;background:none;color:inherit"
+)
 
 
 def text(result: Result, tokenizer: Any = None, *, request: int = 0) -> Picture:
     """One request's output. As plain text, its accepted drafts stand in ⟦brackets⟧.
 
     Args:
+        result: from `generate`, or `state.result()`.
         tokenizer: anything with `decode(ids)`, or such a function. Without one, ids are shown.
+        request: its row in the batch.
     """
-    result, decode = on_host("result", result, Result), read_decode(tokenizer)
+    result, decode = concrete("result", result, Result), read_decode(tokenizer)
     length = row_of(result.lengths, request)
     tokens, drafted = (row_of(x, request)[:length] for x in (result.tokens, result.drafted))
     runs = [(draft, len(list(run))) for draft, run in itertools.groupby(drafted)]
@@ -30,9 +46,9 @@ def text(result: Result, tokenizer: Any = None, *, request: int = 0) -> Picture:
         f"{sum(drafted)} of {counted(length, 'token')} drafted, "
         f"in {counted(row_of(result.rounds, request), 'round')}"
     )
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;font-size:13px;line-height:1.8"
-    key = [(BLUE, "draft"), (ORANGE, "target")]
-    return Picture(figure(element("div", *spans, style=style), caption, key), "".join(plain))
+    key = [(BLUE, "accepted draft"), (ORANGE, "the target's own")]
+    # Outside a `pre`, nbconvert shrinks a span of nothing but spaces to one.
+    return Picture(figure(element("pre", *spans, style=_STYLE), caption, key), "".join(plain))
 
 
 def _pieces(decode: Decode, tokens: list[int], ends: list[int]) -> list[str]:

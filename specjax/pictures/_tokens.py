@@ -18,10 +18,10 @@ _LONGEST_LABEL = 20
 _JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
-def on_host(name: str, value: Any, *kinds: type) -> Any:
+def concrete(name: str, value: Any, *kinds: type) -> Any:
     if not isinstance(value, kinds):
-        wanted = " or ".join(f"specjax.{kind.__name__}" for kind in kinds)
-        raise TypeError(f"{name} must be a {wanted}, got {type(value).__name__}")
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{name} must be specjax's {wanted}, got {type(value).__name__}")
     if is_traced(value):
         raise TypeError("a picture reads values, so it cannot be made under jit")
     return value
@@ -33,7 +33,7 @@ def row_of(array: jax.Array, request: int) -> Any:
 
 def read_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int], dict[int, int]]:
     """The tokens, and the parent of each node that a round would run."""
-    source = on_host("source", source, Info, Proposal, Block)
+    source = concrete("source", source, Info, Proposal, Block)
     tree = source.tree if isinstance(source, Info) else source
     tokens, parents, valid = (row_of(x, request) for x in (tree.tokens, tree.parents, tree.valid))
     kept = {0: -1} if valid[0] else {}

@@ -5,61 +5,94 @@ from typing import Any
 
 from specjax._protocols import Block, Proposal
 from specjax._state import Info
+from specjax.ops import Accepted
 from specjax.pictures import _picture
 from specjax.pictures._picture import BLUE, CHARACTER, GREY, ORANGE, Picture, counted
-from specjax.pictures._tokens import columns, name_of, read_decode, read_tree, row_of
+from specjax.pictures._tokens import columns, concrete, name_of, read_decode, read_tree, row_of
 
-_COLOURS = {"accepted": BLUE, "bonus": ORANGE}
+# By role: the colour, and the opacity of the fill.
+_INKS = {
+    "root": ("currentColor", 0),
+    "accepted": (BLUE, 0.27),
+    "bonus": (ORANGE, 0.27),
+    "draft": (GREY, 0.1),
+}
 _ROW, _HEIGHT, _GAP, _PADDING = 26, 20, 26, 6  # pixels
 
 
 @dataclasses.dataclass(eq=False)
 class _Node:
-    name: str
-    role: str  # "root", "accepted", "bonus", or "" for any other draft
+    """Making one adds it to its parent's children."""
+
+    token: int
     parent: "_Node | None"
+    role: str  # a key of `_INKS`
     children: list["_Node"] = dataclasses.field(default_factory=list)
+    name: str = ""
     depth: int = 0
     row: int = 0
+
+    def __post_init__(self) -> None:
+        if self.parent is not None:
+            self.parent.children.append(self)
 
     @property
     def width(self) -> float:
         return columns(self.name) * CHARACTER + 2 * _PADDING
 
 
-def tree(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int = 0) -> Picture:
+def tree(
+    source: Info | Proposal | Block,
+    tokenizer: Any = None,
+    *,
+    request: int = 0,
+    accepted: Accepted | None = None,
+) -> Picture:
     """One request's tree. From a round's `Info` it also shows what was emitted.
 
     Args:
+        source: a round's `Info`, a `Proposal` or a `Block`.
         tokenizer: anything with `decode(ids)`, or such a function. Without one, ids are shown.
+        request: its row in the batch.
+        accepted: what `ops.verify_greedy` or the like emitted from this tree, to show that too.
     """
     decode = read_decode(tokenizer)
     tokens, parents = read_tree(source, request)
+    outcome = source if accepted is None else concrete("accepted", accepted, Accepted)
     if not parents:
         note = f"request {request} has no tree"
         return Picture(_picture.figure("", note), note)
-    roles, caption, key = {0: "root"}, counted(len(parents) - 1, "draft"), []
-    if isinstance(source, Info):
-        path = [node for node in row_of(source.path, request) if node >= 0]
-        roles |= dict.fromkeys(path[1:], "accepted")
-        if path:
-            # A budget or an EOS can end a round on a draft, and then there is no bonus.
-            last = row_of(source.tokens, request)[len(path) - 1]
-            same = (n for n, p in parents.items() if p == path[-1] and tokens[n] == last)
-            node = next(same, len(tokens))
-            roles[node] = "accepted" if node in parents else "bonus"
-            tokens, parents[node] = [*tokens, last], path[-1]
-        caption = f"{list(roles.values()).count('accepted')} of {caption} accepted"
-        key = [(BLUE, "accepted"), (ORANGE, "bonus"), (GREY, "rejected")]
-
     nodes: dict[int, _Node] = {}
     for index, parent in parents.items():
-        above = nodes.get(parent)
-        nodes[index] = _Node(name_of(tokens[index], decode), roles.get(index, ""), above)
-        if above is not None:
-            above.children.append(nodes[index])
+        nodes[index] = _Node(tokens[index], nodes.get(parent), "draft" if index else "root")
+    caption, key = counted(len(nodes) - 1, "draft"), []
+    if isinstance(outcome, Info | Accepted):
+        _mark(nodes, row_of(outcome.path, request), row_of(outcome.tokens, request))
+        caption = f"{sum(n.role == 'accepted' for n in nodes.values())} of {caption} accepted"
+        key = [(BLUE, "accepted"), (ORANGE, "bonus"), (GREY, "rejected")]
     ordered = _laid_out(nodes[0])
+    for node in ordered:
+        node.name = name_of(node.token, decode)
     return Picture(_picture.figure(_drawn(ordered, caption), caption, key), _printed(ordered))
+
+
+def _mark(nodes: dict[int, _Node], path: list[int], emitted: list[int]) -> None:
+    """Gives the path's drafts their role, and hangs the bonus token from its end."""
+    path = [index for index in path if index >= 0]
+    if not path:
+        return
+    end = None
+    for index in path:
+        if index not in nodes or nodes[index].parent is not end:
+            raise ValueError(f"accepted must come from this tree, which has no path {path}")
+        end = nodes[index]
+        end.role = "accepted" if index else "root"
+    # A budget or an EOS can end a round on a draft, and then there is no bonus.
+    last, end = emitted[len(path) - 1], nodes[path[-1]]
+    if draft := next((child for child in end.children if child.token == last), None):
+        draft.role = "accepted"
+    else:
+        _Node(last, end, "bonus")
 
 
 def _laid_out(root: _Node) -> list[_Node]:
@@ -82,7 +115,7 @@ def _printed(nodes: list[_Node]) -> str:
             indent, last = indents[node.parent], node is node.parent.children[-1]
             branch = indent + ("└─ " if last else "├─ ")
             indents[node] = indent + ("   " if last else "│  ")
-        lines.append(branch + node.name + (f"  ({node.role})" if node.role else ""))
+        lines.append(branch + node.name + ("" if node.role == "draft" else f"  ({node.role})"))
     return "\n".join(lines)
 
 
@@ -94,19 +127,19 @@ def _drawn(nodes: list[_Node], description: str) -> str:
     bold: list[str] = []  # drawn last, since branches share lines
     for node in nodes:
         x, y = lefts[node.depth], (node.row + 0.5) * _ROW
-        colour, shapes = _COLOURS.get(node.role, GREY), []
-        stroke = {"stroke": colour, "stroke_width": 2 if node.role else 1}
+        (colour, opacity), plain, shapes = _INKS[node.role], node.role == "draft", []
+        stroke = {"stroke": colour, "stroke_width": 1 if plain else 2}
         if node.role == "bonus":
             stroke["stroke_dasharray"] = "4 2"
         if (parent := node.parent) is not None:
             start = f"M{lefts[parent.depth] + parent.width:.1f} {(parent.row + 0.5) * _ROW}"
             line = f"{start}H{x - _GAP / 2:.1f}V{y}H{x:.1f}"
             shapes.append(_picture.element("path", d=line, fill="none", **stroke))
-        fill = {"fill": colour, "fill_opacity": 0.27 if node.role in _COLOURS else 0.1}
+        fill = {"fill": colour, "fill_opacity": opacity}
         shapes += [
             _picture.box(x, y - _HEIGHT / 2, node.width, _HEIGHT, rx=5, **fill, **stroke),
-            _picture.label(x + _PADDING, y, node.name, opacity=1 if node.role else 0.75),
+            _picture.label(x + _PADDING, y, node.name, opacity=0.75 if plain else 1),
         ]
-        (bold if node.role else faint).extend(shapes)
+        (faint if plain else bold).extend(shapes)
     height = (nodes[-1].row + 1) * _ROW
     return _picture.svg(lefts[-1] - _GAP + 2, height, description, faint + bold)

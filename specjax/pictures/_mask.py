@@ -1,61 +1,33 @@
-"""Plots of acceptance by depth, and of a tree's mask."""
+"""A tree's attention mask as a grid."""
 
 from typing import Any
 
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state import Info, Result
+from specjax._state import Info
 from specjax.pictures._picture import (
     BLUE,
     CHARACTER,
     GREY,
     Picture,
     box,
-    counted,
     figure,
     label,
     svg,
 )
-from specjax.pictures._tokens import columns, name_of, on_host, read_decode, read_tree, row_of
+from specjax.pictures._tokens import columns, name_of, read_decode, read_tree, row_of
 
-_BAR, _BAR_CHARACTERS, _ROW, _CELL = 320, 30, 20, 16  # pixels, but for the second
-
-
-def acceptance(*results: Result) -> Picture:
-    """The share of rounds that accepted a draft at each depth, over all requests of `results`."""
-    if not results:
-        raise TypeError("acceptance needs at least one result")
-    rounds = sum(int(np.sum(on_host("result", x, Result).rounds)) for x in results)
-    counts = np.zeros(max(1, *(x.accepted_by_depth.shape[1] for x in results)), int)
-    for result in results:
-        own = np.asarray(result.accepted_by_depth).sum(0)
-        counts[: len(own)] += own
-    # Up to the first depth that no round reached.
-    shares = counts[: np.count_nonzero(counts) + 1] / max(rounds, 1)
-    caption = f"share of {counted(rounds, 'round')} that accepted a draft at each depth"
-    names = [f"depth {depth}" for depth in range(1, len(shares) + 1)]
-    left = (len(names[-1]) + 1) * CHARACTER
-    shapes, lines = [], []
-    for i, (name, share) in enumerate(zip(names, shares, strict=True)):
-        top = i * _ROW
-        shapes += [
-            label(0, top + _ROW / 2, name),
-            box(left, top + 3, _BAR, _ROW - 6, fill=GREY, fill_opacity=0.15),
-            box(left, top + 3, _BAR * share, _ROW - 6, fill=BLUE),
-            label(left + _BAR + 5 * CHARACTER, top + _ROW / 2, f"{share:.0%}", "end"),
-        ]
-        bar = "█" * round(share * _BAR_CHARACTERS)
-        lines.append(f"{name:{len(names[-1])}} {share:4.0%} {bar}".rstrip())
-    plot = svg(left + _BAR + 6 * CHARACTER, len(shares) * _ROW, caption, shapes)
-    return Picture(figure(plot, caption), "\n".join(lines))
+_CELL = 16  # pixels
 
 
 def mask(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int = 0) -> Picture:
     """Which nodes of one request's tree each node sees. All see the committed text too.
 
     Args:
+        source: a round's `Info`, a `Proposal` or a `Block`.
         tokenizer: anything with `decode(ids)`, or such a function. Without one, ids are shown.
+        request: its row in the batch.
     """
     decode = read_decode(tokenizer)
     tokens, parents = read_tree(source, request)
