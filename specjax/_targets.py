@@ -16,7 +16,7 @@ _ISOLATED_CHUNK = 32
 
 
 def check_pytree(
-    name: str, value: Any, methods: tuple[str, ...], settings: tuple[str, ...]
+    name: str, value: Any, methods: tuple[str, ...], settings: tuple[str, ...], hint: str = ""
 ) -> None:
     """Raises unless `value` has the protocol's methods and can be an argument of `jit`."""
     kind = type(value).__name__
@@ -24,7 +24,7 @@ def check_pytree(
         raise TypeError(f"{name} must be an instance, got the class {value.__name__}")
     if missing := [method for method in methods if not callable(getattr(value, method, None))]:
         raise TypeError(
-            f"{name} must have the methods {', '.join(methods)}; {kind} lacks {missing[0]}"
+            f"{name} must have the methods {', '.join(methods)}; {kind} lacks {missing[0]}{hint}"
         )
     if jax.tree_util.all_leaves([value]):
         raise TypeError(
@@ -43,7 +43,8 @@ def check_pytree(
 
 def check_target(name: str, target: Any) -> None:
     settings = "vocab_size", "max_context", "max_block", "chains_only", "skips_padding"
-    check_pytree(name, target, ("init_cache", "forward", "commit"), settings)
+    hint = ". To wrap a model, use specjax.models.from_linen, from_nnx or from_function"
+    check_pytree(name, target, ("init_cache", "forward", "commit"), settings, hint)
 
 
 def limit(target: Target, name: str) -> int:

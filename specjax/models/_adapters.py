@@ -120,7 +120,10 @@ def _kind(cache: bool, call: Callable[..., Any]) -> "type[CachedModel | Uncached
         return UncachedModel
     # Positions that land in an `attention_mask=None` would raise nothing, and be lost.
     for second in list(inspect.signature(call).parameters.values())[1:2]:
-        if second.default is not second.empty and "pos" not in second.name:
+        optional = (
+            second.kind is second.POSITIONAL_OR_KEYWORD and second.default is not second.empty
+        )
+        if optional and "pos" not in second.name:
             raise TypeError(
                 f"with cache=True the argument after the tokens is their positions, but the model "
                 f"takes {second.name} there. Give it positions, or a function that passes them by "

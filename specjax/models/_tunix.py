@@ -23,7 +23,8 @@ def from_tunix(
 ) -> Target:
     """A target from tunix's `Qwen3` or `Llama3`, which takes ragged batches and trees.
 
-    The target holds the module itself, and so follows an update in place.
+    The target holds the module itself, and so follows an update in place. `max_context` and
+    `eos_token_ids` are as in `from_function`.
     """
     names = [f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__]
     if _KNOWN.isdisjoint(names):

@@ -19,6 +19,7 @@ class Wrapped:
     apply: Function = static()
     max_context: int | None = static()
     eos_token_ids: tuple[int, ...] = static()
+    _reported_as = "The model"  # by `check_target`, to a user who never wrote this class's name
 
     @classmethod
     def of(

@@ -3,8 +3,9 @@
 _RULES = {
     "interface": (
         "a target is a pytree of weights with init_cache, forward and commit",
-        "see the error above. forward returns (specjax.Output(logits), cache), and commit returns"
-        " a cache with the structure, shapes and dtypes of init_cache's",
+        "see the error above and any note under it. In a target of your own, forward returns"
+        " (specjax.Output(logits), cache), and commit a cache with the structure, shapes and dtypes"
+        " of init_cache's",
     ),
     "finite": (
         "plain decoding gives logits with no NaN",
@@ -89,7 +90,7 @@ _RULES = {
 
 def broken(target: object, rule: str, seen: str) -> AssertionError:
     statement, fix = _RULES[rule]
+    name = getattr(target, "_reported_as", type(target).__name__)
     return AssertionError(
-        f'{type(target).__name__} breaks the rule "{rule}": {statement}.\n'
-        f"Seen: {seen}.\nLikely fix: {fix}."
+        f'{name} breaks the rule "{rule}": {statement}.\nSeen: {seen}.\nLikely fix: {fix}.'
     )

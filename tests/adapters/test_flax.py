@@ -138,7 +138,7 @@ def test_a_nan_does_not_outlive_its_request(variables, expected, cache):
 
 
 def test_check_target_finds_what_the_replacement_loses(variables):
-    with pytest.raises(AssertionError, match=r'(?s)"window".*masks 2 of 32 tokens'):
+    with pytest.raises(AssertionError, match=r'(?s)^The model .*"window".*masks 2 of 32 tokens'):
         testing.check_target(cached(LinenModel(window=30), variables))
 
 
@@ -208,7 +208,7 @@ def test_only_a_wrapper_that_computes_the_same_shares_a_program(variables, monke
         model, settings = LinenModel(window=window), {"window": [window]}
         targets = [
             models.from_linen(model, variables),
-            models.from_function(model.apply, variables),
+            models.from_function(model.apply, variables, cache=True),
             models.from_function(lambda p, t: model.apply(p, t) * SCALE + table, variables),
             models.from_function(lambda p, t, k=window: k, variables),
             models.from_function(functools.partial(lambda p, t, s: s, s=settings), variables),
@@ -277,6 +277,7 @@ def test_bad_arguments_are_named(variables):
         (lambda: models.from_linen(LinenModel, variables), "an instance of flax.linen.Module"),
         (lambda: models.from_linen(LinenModel(), variables["params"]), '"params": params'),
         (lambda: models.from_linen(LinenModel(), variables, method="x"), "a method of LinenModel"),
+        (lambda: specjax.init(LinenModel(), None, [[1]], max_new_tokens=1), "use .*from_linen"),
         (lambda: models.from_nnx(LinenModel()), "an instance of flax.nnx.Module"),
         (lambda: models.from_tunix(nnx.Dropout(0.5)), "tunix's Qwen3 or Llama3, got flax"),
         (lambda: models.from_function(len, {"a": "b"}), r"hold str at \['a'\]"),
