@@ -49,7 +49,7 @@ class DFlash(Head):
         return head
 
     def init(self, setup: Setup) -> HeadState:
-        return HeadState(self._empty_caches(setup, self.block_size), None, setup.implementation)
+        return HeadState(self._empty_caches(setup, self.block_size), setup.implementation)
 
     def observe(self, state: HeadState, seen: Pass) -> HeadState:
         block, features = self._committed(seen)
@@ -109,7 +109,7 @@ def read_dflash(source: Source) -> DFlash:
     options = {"input_embedding_scale": 1, "output_multiplier": 1}
     options |= saved | section(saved, "dflash_config")
     hidden = config.hidden_size
-    layers = fields.size(saved, "num_target_layers")
+    layers = fields.size(saved, "num_target_layers", default=source.target.layers)
     source.check(hidden_size=hidden, vocab_size=config.vocab_size, layers=layers)
     stated = layer_numbers(options, "target_layer_ids", 1)
     taps = source.taps(stated or _default_taps(layers, config.layers))
@@ -127,17 +127,22 @@ def read_dflash(source: Source) -> DFlash:
         causal = (fields.flag(saved, "is_causal"),) * config.layers
     capped = options.get("final_logit_softcapping")
     stack = Stack(
-        source.embedding(config),
-        tuple(read_layer(reader, config, f"layers.{i}.") for i in range(config.layers)),
-        None,
-        reader.scale("norm", hidden),
-        source.output(config, config.vocab_size),
-        None,
-        config,
-        source.arithmetic(config),
+        embedding=source.embedding(config),
+        layers=tuple(read_layer(reader, config, f"layers.{i}.") for i in range(config.layers)),
+        state_norm=None,
+        output_norm=reader.scale("norm", hidden),
+        output=source.output(config, config.vocab_size),
+        token_ids=None,
+        config=config,
+        arithmetic=source.arithmetic(config),
     )
     return DFlash(
-        *(stack, taps, hidden, 1, block_size - 1, block_size),
+        stack=stack,
+        taps=taps,
+        tap_size=hidden,
+        width=1,
+        depth=block_size - 1,
+        nodes=block_size,
         fuse=reader.matrix("", ["fc"], len(taps) * hidden, hidden),
         hidden_norm=reader.scale("hidden_norm", hidden),
         block_size=block_size,

@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _targets, ops
-from specjax._protocols import (
-    Block,
-    Context,
-    Pass,
-    Proposal,
-    Setup,
-    Target,
-    text_at,
-)
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
 from specjax._record import record, static
 from specjax.drafters._growth import grow_tree, read_shape
 from specjax.ops._dispatch import Implementation
@@ -118,7 +110,11 @@ class DraftModel:
             return cache, logits[..., : state.logits.shape[1]]
 
         cache, proposal = grow_tree(
-            *(self, context, state.logits, deepen, state.cache),
+            self,
+            context,
+            state.logits,
+            deepen,
+            state.cache,
             vocab_size=state.target_vocab_size,
             max_context=positions,
             implementation=state.implementation,

@@ -64,37 +64,44 @@ def read_eagle3(source: Source) -> Eagle3:
     first = read_layer(reader, config, prefix, inputs=2 * hidden)
     others = (read_layer(reader, config, f"layers.{i}.") for i in range(1, config.layers))
 
-    # One key, two meanings: speculators feeds the normed state back if it is true, whereas
-    # SpecForge never does, and leaves the norm out if it is false.
-    norm_output = fields.flag({"norm_output": not nested} | saved, "norm_output")
-    norm = reader.scale("norm", hidden)
-    feeds_back = nested and norm_output
-    before_output = not norm_output if nested else norm_output
-
     columns = fields.size(saved, "draft_vocab_size", default=config.vocab_size)
+    state_norm, output_norm = _last_norm(reader.scale("norm", hidden), saved, nested)
     stack = Stack(
-        source.embedding(config),
-        (dataclasses.replace(first, attention_norm=None), *others),
-        norm if feeds_back else None,
-        norm if before_output else None,
-        source.output(config, columns),
-        _token_ids(source, columns, config.vocab_size),
-        config,
-        source.arithmetic(config),
+        embedding=source.embedding(config),
+        layers=(dataclasses.replace(first, attention_norm=None), *others),
+        state_norm=state_norm,
+        output_norm=output_norm,
+        output=source.output(config, columns),
+        token_ids=_token_ids(source, columns, config.vocab_size),
+        config=config,
+        arithmetic=source.arithmetic(config),
     )
     assert first.attention_norm is not None
-    joined, each_normed = len(taps) * tap_size, len(taps) * fields.flag(saved, "fc_norm")
+    normed_taps = range(len(taps) if fields.flag(saved, "fc_norm") else 0)
+    joined, norms_joined = len(taps) * tap_size, fields.flag(saved, "norm_before_fc")
     return Eagle3(
-        *(stack, taps, tap_size, 4, 5, 21),
-        tap_norms=tuple(reader.scale(f"fc_norm.{i}", tap_size) for i in range(each_normed)),
-        taps_norm=reader.scale("input_norm", joined)
-        if fields.flag(saved, "norm_before_fc")
-        else None,
+        stack=stack,
+        taps=taps,
+        tap_size=tap_size,
+        width=4,
+        depth=5,
+        nodes=21,
+        tap_norms=tuple(reader.scale(f"fc_norm.{i}", tap_size) for i in normed_taps),
+        taps_norm=reader.scale("input_norm", joined) if norms_joined else None,
         fuse=reader.matrix("", ["fc"], joined, hidden),
         token_norm=first.attention_norm,
         hidden_norm=reader.scale(f"{prefix}hidden_norm", hidden),
         norm_before_residual=fields.flag(saved, "norm_before_residual"),
     )
+
+
+def _last_norm(
+    norm: jax.Array, saved: dict[str, Any], speculators: bool
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """A `Stack`'s `state_norm` and `output_norm`. The two formats differ on what the key means."""
+    if speculators:
+        return (norm, None) if fields.flag(saved, "norm_output") else (None, norm)
+    return None, norm if fields.flag({"norm_output": True} | saved, "norm_output") else None
 
 
 def _stated_taps(saved: dict[str, Any]) -> tuple[int, ...] | None:

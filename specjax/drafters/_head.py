@@ -18,9 +18,8 @@ from specjax.drafters._growth import grow_tree, read_shape
 from specjax.ops._dispatch import Implementation
 from specjax.ops._linear import Weights, rms_norm
 
-Caches = tuple[
-    Any, ...
-]  # for each layer a `KvCache`, or something that places and attends like one
+# For each layer a `KvCache`, or something that places and attends like one.
+Caches = tuple[Any, ...]
 
 
 @record
@@ -87,7 +86,6 @@ class HeadState:
     """Its caches hold a slot for each of the target's, made from the target's own states."""
 
     caches: Caches
-    anchor: jax.Array | None  # float32 [B, H]: the head's state at the last committed slot
     implementation: Implementation = static()
 
 
@@ -127,7 +125,7 @@ class Head:
         return dataclasses.replace(self, width=width, depth=depth, nodes=nodes)
 
     def reset(self, state: HeadState, rows: jax.Array) -> HeadState:
-        """A new request's first pass starts at slot 0 and writes its anchor, so nothing is due."""
+        # A new request's first pass starts at slot 0 and writes its anchor, so nothing is due.
         return state
 
     def _empty_caches(self, setup: Setup, spare: int) -> Caches:
@@ -152,7 +150,11 @@ class Head:
         carry: Any,
     ) -> tuple[Any, Proposal]:
         return grow_tree(
-            *(self, context, logits, deepen, carry),
+            self,
+            context,
+            logits,
+            deepen,
+            carry,
             vocab_size=self.stack.config.vocab_size,
             token_ids=self.stack.token_ids,
             implementation=state.implementation,

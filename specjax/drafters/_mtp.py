@@ -1,6 +1,7 @@
 """The multi-token prediction head that Qwen3.5's checkpoints carry as `mtp.*`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -53,19 +54,25 @@ def read_mtp(source: Source) -> Mtp:
     if not source.has("mtp.fc.weight"):
         raise ValueError("it has no MTP head; transformers drops mtp.* when it saves a model")
     config = dataclasses.replace(target.config, layers=1, windows=(), norm_offset=1.0)
+    norm = functools.partial(reader.scale, size=hidden, offset=config.norm_offset)
     stack = Stack(
-        source.lent("embed_tokens", config, target.embedding),
-        (read_gated_layer(reader, config, "mtp.layers.0."),),
-        reader.scale("mtp.norm", hidden, 1.0),
-        None,
-        source.lent("lm_head", config, target.output),
-        None,
-        config,
-        source.arithmetic(config),
+        embedding=source.lent("embed_tokens", config, target.embedding),
+        layers=(read_gated_layer(reader, config, "mtp.layers.0."),),
+        state_norm=norm("mtp.norm"),
+        output_norm=None,
+        output=source.lent("lm_head", config, target.output),
+        token_ids=None,
+        config=config,
+        arithmetic=source.arithmetic(config),
     )
     return Mtp(
-        *(stack, source.taps((target.config.layers,)), hidden, 1, 3, 4),
-        token_norm=reader.scale("mtp.pre_fc_norm_embedding", hidden, 1.0),
-        hidden_norm=reader.scale("mtp.pre_fc_norm_hidden", hidden, 1.0),
+        stack=stack,
+        taps=source.taps((target.config.layers,)),
+        tap_size=hidden,
+        width=1,
+        depth=3,
+        nodes=4,
+        token_norm=norm("mtp.pre_fc_norm_embedding"),
+        hidden_norm=norm("mtp.pre_fc_norm_hidden"),
         fuse=reader.matrix("mtp.", ["fc"], 2 * hidden, hidden),
     )

@@ -4,14 +4,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from specjax._checkpoint import Checkpoint
 from specjax._config import fields
 from specjax._protocols import Target
 from specjax._reader import Reader
 from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
+from specjax.drafters._growth import read_shape
 from specjax.drafters._mtp import Mtp, read_mtp
-from specjax.drafters._source import Lender, Source
+from specjax.drafters._source import Lender, Source, read_taps
+from specjax.drafters._torch_file import HeadCheckpoint
 
 AnyHead = Eagle3 | Mtp | DFlash
 
@@ -31,15 +32,18 @@ def from_pretrained(
     """Loads an EAGLE-3, MTP or DFlash head, in the target's dtype and for its implementation.
 
     Args:
-        name: a Hugging Face hub id, or a folder with `config.json` and safetensors. For an MTP
-            head that is the target's own.
+        name: a Hugging Face hub id, or a folder with `config.json` and either safetensors or
+            `pytorch_model.bin`. For an MTP head that is the target's own.
         target: the model to draft for. A head that was made for other sizes is refused.
         width: how many nodes are expanded at each depth, and how many children each is offered.
         depth: the most drafts on one path. Both have a default for each kind of head.
         nodes: the tree's size, the root included. By default `1 + width * depth`.
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
     """
-    lender, checkpoint = Lender.of(target), Checkpoint(name)
+    # What is wrong whatever the head is must not cost a download.
+    read_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
+    taps = None if taps is None else read_taps(taps)
+    lender, checkpoint = Lender.of(target), HeadCheckpoint(name)
     saved = checkpoint.config()
     reader = Reader(checkpoint, lender.dtype, lender.implementation, getattr(target, "mesh", None))
     reader.shards = 1  # a head is small, so every device of a mesh holds all of it
@@ -67,7 +71,7 @@ def read_head(source: Source) -> AnyHead:
 
 def is_head(name: str) -> bool:
     """Whether a checkpoint holds a head and no model."""
-    checkpoint = Checkpoint(name)
+    checkpoint = HeadCheckpoint(name)
     read = _format(checkpoint.json("config.json") or {})
     if read is read_mtp:
         return all(tensor.startswith("mtp.") for tensor in checkpoint.tensor_names)

@@ -1,10 +1,12 @@
 """A head's checkpoint beside the target that it is to serve, and what each lends the head."""
 
 import dataclasses
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from specjax import _targets
 from specjax._config import Config, parse
@@ -25,7 +27,7 @@ class Lender:
     vocab_size: int
     layers: int | None
     embedding: Weights | None
-    output: Weights | None
+    output: Weights | None  # its embedding, if it has no other
     config: Config | None  # a built-in model's
 
     @classmethod
@@ -40,15 +42,20 @@ class Lender:
         return cls(_targets.vocab_size(target), layers, embedding, head or embedding, config)
 
     @property
+    def matrix(self) -> Weights | None:
+        """Either of the two, for what they have in common."""
+        return self.embedding or self.output
+
+    @property
     def dtype(self) -> Any:
         """None if the head's own checkpoint is to decide."""
-        return None if self.embedding is None else self.embedding.dtype
+        return None if self.matrix is None else self.matrix.dtype
 
     @property
     def implementation(self) -> Implementation:
-        if self.embedding is None:
+        if self.matrix is None:
             return None
-        return "ffi" if self.embedding.packed else "xla"
+        return "ffi" if self.matrix.packed else "xla"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Source:
     reader: Reader
     saved: dict[str, Any]
     target: Lender
-    given_taps: Sequence[int] | None = None
+    given_taps: tuple[int, ...] | None = None
 
     def has(self, tensor: str) -> bool:
         return tensor in self.reader.checkpoint.tensor_names
@@ -78,8 +85,8 @@ class Source:
 
     def check(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
         """What the target does not state is checked when the head first runs."""
-        if self.target.embedding is not None:
-            refuse_misfit("hidden size", hidden_size, self.target.embedding.inputs)
+        if self.target.matrix is not None:
+            refuse_misfit("hidden size", hidden_size, self.target.matrix.inputs)
         refuse_misfit("vocabulary", vocab_size, self.target.vocab_size)
         if layers is not None and self.target.layers is not None:
             refuse_misfit("number of layers", layers, self.target.layers)
@@ -92,7 +99,7 @@ class Source:
         """`default` goes by the target's number of layers."""
         taps, layers = stated, self.target.layers
         if self.given_taps is not None:
-            taps = read_taps(self.given_taps)
+            taps = self.given_taps
             if stated is not None and len(taps) != len(stated):
                 raise ValueError(f"the head reads {len(stated)} taps, but {len(taps)} were given")
         if taps is None:
@@ -116,6 +123,11 @@ class Source:
         if weights is None:
             raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
         refuse_misfit("hidden size", config.hidden_size, weights.inputs)
+        if weights.outputs != config.vocab_size:
+            raise ValueError(
+                f"it has no {name}.weight of its own, and the target's has {weights.outputs} rows"
+                f" for a vocabulary of {config.vocab_size}"
+            )
         return weights
 
     def _own_or_lent(self, name: str, config: Config, rows: int, lent: Weights | None) -> Weights:
@@ -150,6 +162,6 @@ def layer_numbers(values: dict[str, Any], key: str, first: int) -> tuple[int, ..
 
 def _matrix(value: Any) -> Weights | None:
     """A built-in model's, or any target's array [V, H]."""
-    if isinstance(value, jax.Array) and value.ndim == 2:
-        return Weights(value, None, value.shape[1], value.shape[0], False)
+    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 2:
+        return Weights(jnp.asarray(value), None, value.shape[1], value.shape[0], False)
     return value if isinstance(value, Weights) else None

@@ -21,6 +21,11 @@ from specjax.ops._attention import Placement
 from specjax.ops._indexing import take
 
 
+@record
+class _State(HeadState):
+    anchor: jax.Array  # float32 [B, H]: the head's state at the last committed slot
+
+
 class _Frontier(NamedTuple):
     caches: Caches
     states: jax.Array  # float32 [B, width, H]
@@ -39,23 +44,21 @@ class Stepwise(Head, abc.ABC):
     ) -> tuple[jax.Array, Caches]:
         """The states that follow `states` [B, T, H] and `tokens` [B, T]."""
 
-    def init(self, setup: Setup) -> HeadState:
+    def init(self, setup: Setup) -> _State:
         caches = self._empty_caches(setup, (self.depth - 1) * self.width)
         anchor = jnp.zeros((setup.batch, self.stack.config.hidden_size), jnp.float32)
-        return HeadState(caches, anchor, setup.implementation)
+        return _State(caches, setup.implementation, anchor)
 
-    def observe(self, state: HeadState, seen: Pass) -> HeadState:
-        """Redoes the committed slots from the target's states, over whatever drafts left there."""
+    def observe(self, state: _State, seen: Pass) -> _State:
+        # The committed slots are redone from the target's states, over whatever drafts left there.
         block, features = self._committed(seen)
         states = self._enter(features, block.valid)
         states, caches = self._step(states, block.tokens, block.valid, state.caches, block)
         last = _rows(states, seen.count[:, None] - 1)[:, 0]
-        assert state.anchor is not None
         anchor = jnp.where(seen.count[:, None] > 0, last, state.anchor)
         return dataclasses.replace(state, caches=caches, anchor=anchor)
 
-    def propose(self, state: HeadState, context: Context) -> tuple[HeadState, Proposal]:
-        assert state.anchor is not None
+    def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         start, width = (context.lengths - 1).clip(0), self.width
         slot = jnp.arange((self.depth - 1) * width, dtype=jnp.int32)
 

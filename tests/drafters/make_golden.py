@@ -12,6 +12,7 @@ target's states up to t and its earlier drafts were right; -inf for a token that
 states are taken from golden/llama, each the way that the head's own library takes them.
 """
 
+import collections
 import shutil
 from pathlib import Path
 
@@ -253,6 +254,14 @@ CASES = {
 }
 
 
+def pickle_weights():
+    """golden/specforge's, as PyTorch saves them. One is a parameter, and one lies in another's."""
+    weights = safetensors.torch.load_file(GOLDEN / "specforge" / "model.safetensors")
+    weights["norm.weight"] = torch.nn.Parameter(weights["norm.weight"])
+    weights["fc.weight"] = torch.cat([-weights["fc.weight"], weights["fc.weight"]])[HIDDEN:]
+    torch.save(collections.OrderedDict(weights), GOLDEN / "specforge.bin")
+
+
 def main():
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
@@ -265,6 +274,7 @@ def main():
         torch.manual_seed(1)
         logits = write(GOLDEN / name, target, tokens, **options)
         np.savez(GOLDEN / name / "expected.npz", tokens=tokens.int().numpy(), logits=logits.numpy())
+    pickle_weights()
 
 
 if __name__ == "__main__":

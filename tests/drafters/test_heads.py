@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import json
+import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import chex
@@ -193,6 +195,67 @@ def test_a_head_that_does_not_fit_is_refused(case, changes, message, tmp_path):
         drafters.from_pretrained(edited(case, tmp_path, **changes), target_for(case))
 
 
+def assert_same_head(folder, case):
+    got, wanted = (drafters.from_pretrained(at, target_for(case)) for at in (folder, GOLDEN / case))
+    assert jax.tree.structure(got) == jax.tree.structure(wanted)
+    chex.assert_trees_all_equal(got, wanted)
+
+
+def test_other_layouts_of_a_config_give_the_same_head(tmp_path):
+    assert_same_head(edited("dflash", tmp_path / "a", num_target_layers=None), "dflash")
+    folder = edited("qwen3_5", tmp_path / "b")
+    text = json.loads((folder / "config.json").read_text())
+    beside_vision = json.dumps({"model_type": "qwen3_5", "text_config": text}, indent=1)
+    (folder / "config.json").write_text(beside_vision, "utf-8-sig", newline="\r\n")
+    assert_same_head(folder, "qwen3_5")
+
+
+@pytest.fixture
+def pickled(tmp_path):
+    shutil.copy(GOLDEN / "specforge" / "config.json", tmp_path)
+    return shutil.copy(GOLDEN / "specforge.bin", tmp_path / "pytorch_model.bin")
+
+
+def test_pytorchs_file_is_read_unless_there_are_safetensors(pickled):
+    assert_same_head(pickled.parent, "specforge")
+    pickled.write_bytes(pickled.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is not a whole.*download it again"):
+        assert_same_head(pickled.parent, "specforge")
+    assert_same_head(edited("specforge", pickled.parent), "specforge")
+
+
+class Printing:
+    def __reduce__(self):
+        return print, ("it ran",)
+
+
+@pytest.mark.parametrize(
+    ("member", "change", "message"),
+    [
+        ("data.pkl", lambda _: pickle.dumps(Printing()), r"it would call builtins\.print"),
+        ("data.pkl", lambda _: pickle.dumps({"epoch": 3}), "'epoch' is not a tensor"),
+        # The strides of `fc.weight`, from (48, 1) to (1, 16).
+        ("data.pkl", lambda b: b.replace(b"K0K\x01\x86", b"K\x01K\x10\x86"), "'fc.weight' is not"),
+        ("data/0", lambda held: held[:-1], "is not stored whole, row after row"),
+    ],
+)
+def test_a_pytorch_file_that_holds_anything_else_is_refused(
+    member, change, message, pickled, capsys
+):
+    with zipfile.ZipFile(GOLDEN / "specforge.bin") as old, zipfile.ZipFile(pickled, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name)) if name.endswith(member) else old.read(name))
+    with pytest.raises(ValueError, match=message):
+        drafters.from_pretrained(pickled.parent, target_for("llama"))
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("bad", [{"width": 0}, {"depth": 2.5}, {"nodes": 1025}, {"taps": "1,2"}])
+def test_bad_arguments_are_refused_before_anything_is_read(bad, tmp_path):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(bad))} must"):
+        drafters.from_pretrained(tmp_path, target_for("llama"), **bad)
+
+
 def test_the_tree_and_the_taps_can_be_chosen():
     target = target_for("llama")
     head = drafters.from_pretrained(GOLDEN / "specforge", target, depth=2, taps=[0, 1, 8])
@@ -224,6 +287,7 @@ class Tapped:
 
     toy: Toy
     hidden_size: int = static(16)
+    head: np.ndarray | None = None
 
     def init_cache(self, batch, slots):
         return self.toy.init_cache(batch, slots)
@@ -257,6 +321,18 @@ def test_a_target_that_states_no_sizes_is_checked_when_the_head_first_runs():
         trace(Tapped(toy, 9), head)
     with pytest.raises(ValueError, match="vocabulary is 40, but this target's is 23"):
         trace(Tapped(Toy.make(23)), head)
+
+
+def test_a_target_may_lend_its_output_matrix_alone(tmp_path):
+    def lending(rows):
+        return Tapped(Toy.make(VOCAB), head=np.ones((rows, 16), np.float32))
+
+    folder = edited("speculators_qwen3", tmp_path, {"lm_head.weight": None})
+    head = drafters.from_pretrained(folder, lending(VOCAB))
+    state = trace(lending(VOCAB), head)
+    assert jax.eval_shape(specjax.step, lending(VOCAB), head, state)[1].tokens.shape == (1, 6)
+    with pytest.raises(ValueError, match="has 48 rows for a vocabulary of 40"):
+        drafters.from_pretrained(folder, lending(48))
 
 
 @pytest.mark.parametrize("case", ["specforge", "dflash_options", "qwen3_5"])
