@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -117,20 +117,12 @@ class KvCache:
         return self.kv.shape[SLOT_AXIS] // self.page_size
 
 
-class PageCounts(NamedTuple):
-    """`free + owned.sum() == total`, unless a page has two owners."""
-
-    free: jax.Array  # int32 []
-    owned: jax.Array  # int32 [B]
-    total: int
-    table: jax.Array  # int32 [B, W]
-
-
 def reserve(tree: Tree, slots: jax.Array) -> tuple[Tree, jax.Array]:
     """A target's `reserve`, for any cache that has paged `KvCache`s in it."""
-    longest, table = _longest(tree)
+    caches = filter(_is_paged, jax.tree.leaves(tree, is_leaf=_is_paged))
+    longest = max(caches, key=lambda cache: (cache.table.shape[1], cache.pages))
     wanted = -(-jnp.maximum(slots, 0).astype(jnp.int32) // longest.page_size)
-    table, granted = _pages.resize(table, wanted, longest.pages, longest.implementation)
+    table, granted = _pages.resize(longest.table, wanted, longest.pages, longest.implementation)
 
     def follow(node: Any) -> Any:
         if node is longest:
@@ -144,18 +136,5 @@ def reserve(tree: Tree, slots: jax.Array) -> tuple[Tree, jax.Array]:
     return jax.tree.map(follow, tree, is_leaf=_is_paged), granted
 
 
-def count_pages(tree: Any) -> PageCounts:
-    """Of the pool that decides what `reserve` grants."""
-    longest, table = _longest(tree)
-    free = _pages.is_free(table, longest.pages).sum(dtype=jnp.int32)
-    return PageCounts(free, _pages.owned(table), longest.pages, table)
-
-
 def _is_paged(node: Any) -> bool:
     return isinstance(node, KvCache) and node.table is not None
-
-
-def _longest(tree: Any) -> tuple[KvCache, jax.Array]:
-    caches = filter(_is_paged, jax.tree.leaves(tree, is_leaf=_is_paged))
-    longest = max(caches, key=lambda cache: (cache.table.shape[1], cache.pages))
-    return longest, longest.table

@@ -3,6 +3,7 @@
 import numpy as np
 
 from specjax import testing
+from specjax._record import record
 from specjax.testing._toys import Stateless as Stateless
 from specjax.testing._toys import mixed as mixed
 
@@ -11,6 +12,15 @@ Fixed, Scripted = testing.FixedDrafter, testing.ScriptedDrafter
 counting = Bigram.counting
 
 BUSHY = (-1, 0, 0, 1, 2, 2, 5, 5)
+
+
+@record
+class ByPrompt(Scripted):
+    """Finds each request's script by its first token, whichever row it is in."""
+
+    def propose(self, state, context):
+        own = Scripted(self.script[context.text[:, 0]], self.parents)
+        return own.propose(state, context)
 
 
 def decode(target, prompt, budget, eos=(), choose=lambda logits, text: logits.argmax()):

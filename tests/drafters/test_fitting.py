@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from serving_checks import serve
 from toys import Toy, outputs
 
 import specjax
@@ -85,6 +86,9 @@ class Chosen:
     def init(self, setup):
         return self.heads.init(setup), jnp.zeros((setup.batch, 1, len(self.taps), HIDDEN))
 
+    def reset(self, state, rows):
+        return self.heads.reset(state[0], rows), state[1]
+
     def observe(self, state, seen):
         heads, before = state
         features = jnp.concatenate([before, seen.output.features], 1)
@@ -103,17 +107,16 @@ class Chosen:
         return (dataclasses.replace(state[0], parts=parts), state[1]), tree
 
 
-def decode(target, heads=(), index=0, late=False):
-    drafter = Chosen(drafters.Merge(*heads), np.int32(index), np.bool_(late)) if heads else None
+def decode(target, drafter):
     sampled = {"sampling": specjax.Sampling(TEMPERATURES), "key": jax.random.key(1)}
     return specjax.generate(
         target, drafter, UNSEEN, max_new_tokens=BUDGET, adaptive=False, **sampled
     )
 
 
-def tokens_a_round(result):
+def tokens_a_round(rounds):
     """Of the greedy requests, and of the sampled ones."""
-    return 4 * (BUDGET - 1) / np.asarray(result.rounds).reshape(4, 2).sum(0)
+    return 4 * (BUDGET - 1) / np.asarray(rounds).reshape(4, 2).sum(0)
 
 
 # One test, since fitting is most of the cost and two workers would each pay it.
@@ -123,19 +126,21 @@ def test_fitted_heads_draft_well_but_not_from_shifted_states(target, tmp_path):
         folder = tmp_path / kind.__name__
         return fitting.fit_head(kind, target, PROMPTS, folder, steps=300, **OPTIONS)
 
-    heads, plain = [fit(kind).with_tree(width=2) for kind in KINDS], outputs(decode(target))
+    heads = drafters.Merge(*(fit(kind).with_tree(width=2) for kind in KINDS))
+    plain = outputs(decode(target, None))
     for index, kind in enumerate(KINDS):
-        assert type(heads[index]) is kind
-        right, late = (decode(target, heads, index, late) for late in (False, True))
+        assert type(heads.drafters[index]) is kind
+        in_step, shifted = (Chosen(heads, np.int32(index), np.bool_(late)) for late in (0, 1))
+        right, late = decode(target, in_step), decode(target, shifted)
         assert outputs(right) == outputs(late) == plain, kind
         assert right.rounds.sum() + late.rounds.sum() > 200
-        assert (tokens_a_round(right) > 2.3).all(), kind
-        assert (tokens_a_round(late) < 0.85 * tokens_a_round(right)).all(), kind
-    check_pages_and_reused_rows(target, heads[0], plain, decode(target, heads))
+        assert (tokens_a_round(right.rounds) > 2.3).all(), kind
+        assert (tokens_a_round(late.rounds) < 0.85 * tokens_a_round(right.rounds)).all(), kind
+        check_pages_and_reused_rows(target, in_step, plain, right)
     check_the_time_limit(target, tmp_path / "timed")
 
 
-def check_pages_and_reused_rows(target, head, plain, dense):
+def check_pages_and_reused_rows(target, drafter, plain, dense):
     """Three rows share too few pages, so requests also wait and are set aside."""
     requests = [
         specjax.Request(
@@ -147,11 +152,12 @@ def check_pages_and_reused_rows(target, head, plain, dense):
         for i, prompt in enumerate(UNSEEN)
     ]
     paged = target.paged(pages=14, page_size=8)
-    ended = specjax.generate_many(paged, head, requests, capacity=64, rows=3, adaptive=False)
-    ended = sorted(ended, key=lambda completion: completion.id)
+    ended, set_aside, _ = serve(paged, drafter, requests, capacity=64, rows=3, adaptive=False)
+    assert set_aside
     assert [completion.tokens for completion in ended] == plain
     # Short of pages, a round runs a smaller tree.
-    assert sum(completion.rounds for completion in ended) < 1.15 * dense.rounds.sum()
+    rounds = tokens_a_round([completion.rounds for completion in ended])
+    assert (rounds > 0.9 * tokens_a_round(dense.rounds)).all()
 
 
 def check_the_time_limit(target, folder):

@@ -1,5 +1,6 @@
 """One of two processes with two devices each: PORT NUMBER OUTPUTS_ALONE."""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -37,5 +38,18 @@ result = specjax.generate(
     target, drafters.Lookup(4), PROMPTS, **options(slice(None)), capacity=CAPACITY
 )
 result.raise_for_status()
-assert outputs(result) == json.loads(Path(sys.argv[3]).read_text())
+expected = json.loads(Path(sys.argv[3]).read_text())
+assert outputs(result) == expected
 assert np.asarray(result.rounds).all()
+
+# Rows are reused in a short pool. The host stops one request and cancels another.
+order = [3, 0, 1, 2, 0, 3, 1, 2]
+requests = [specjax.Request(PROMPTS[i], **options(slice(i, i + 1))) for i in order]
+requests[4] = dataclasses.replace(requests[4], until=lambda token: True)
+requests[5] = dataclasses.replace(requests[5], until=lambda token: not completions.cancel(5))
+paged = target.paged(pages=20, page_size=4)
+completions = specjax.generate_many(paged, drafters.Lookup(4), requests, rows=4, capacity=CAPACITY)
+ended = sorted(completions, key=lambda completion: completion.id)
+assert [ended[4].status, ended[5].status] == [specjax.Status.STOP, specjax.Status.CANCELLED]
+wanted = [expected[i][: 1 if n in (4, 5) else None] for n, i in enumerate(order)]
+assert [completion.tokens for completion in ended] == wanted

@@ -11,7 +11,7 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, _kv_cache, drafters, models
-from specjax._kv_cache import RING_BLOCK, count_pages
+from specjax._kv_cache import RING_BLOCK
 from specjax._targets import chain
 
 pytestmark = pytest.mark.thorough
@@ -89,8 +89,9 @@ def test_200_rounds_of_mixed_acceptance_give_the_logits_of_one_pass(
         start = start + count
     assert start.max() > 3 * RING_BLOCK
     if page_size:
-        pages = count_pages(cache)
-        assert pages.free + pages.owned.sum() == pages.total
+        for part in cache:
+            owned = np.asarray(part.table)[np.asarray(part.table) >= 0]
+            assert len(set(owned)) == len(owned)
 
 
 def test_a_ring_survives_the_rejection_of_the_widest_block():
@@ -140,7 +141,7 @@ def test_paged_shares_the_weights_and_leaves_the_model_dense():
     paged = dense.paged(pages=3)
     assert all(a is b for a, b in zip(*map(jax.tree.leaves, (dense, paged)), strict=True))
     assert dense.reserve is None
-    assert count_pages(paged.init_cache(1, 100)).total == 3
+    assert [part.pages for part in paged.init_cache(1, 100)] == [3]
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 from recurrent_cases import random_paths, random_trees
 from safetensors.numpy import load_file, save_file
-from toys import BUSHY, Scripted, outputs
+from toys import BUSHY, ByPrompt, outputs
 
 import specjax
 from specjax import Block, models
 from specjax._config import parse
-from specjax._record import record
 from specjax._targets import chain
 from specjax.models._delta_net import DeltaNet
 from specjax.ops import _cpu
@@ -138,17 +137,8 @@ def texts():
     return texts
 
 
-@record
-class ByPrompt(Scripted):
-    """Finds each request's script, whichever row it is in."""
-
-    def propose(self, state, context):
-        own = Scripted(self.script[context.text[:, 0]], self.parents)
-        return own.propose(state, context)
-
-
 def often_wrong(texts):
-    return ByPrompt(Scripted.knowing(texts, 0.3, vocab_size=47, capacity=SLOTS).script, BUSHY)
+    return ByPrompt.knowing(texts, 0.3, vocab_size=47, capacity=SLOTS, parents=BUSHY)
 
 
 def new_tokens(texts, i, budget=BUDGET):

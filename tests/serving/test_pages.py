@@ -1,7 +1,5 @@
 """A pool that runs short delays requests, and changes nothing else."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages
 from toys import decode, outputs
 
 import specjax
-from specjax import Request, Sampling, Status, drafters, models, rules
+from specjax import Sampling, Status, rules
 from specjax._generate import jitted_step
 
 pytestmark = pytest.mark.thorough
@@ -105,14 +103,3 @@ def test_a_dense_target_has_no_page_stage():
 
     assert "/pages/" in program(PagedToy.make(48, 4))
     assert "/pages/" not in program(TOY)
-
-
-@pytest.mark.long
-def test_a_built_in_model_under_pressure():
-    dense = models.from_pretrained(Path(__file__).parents[1] / "models/golden/llama")
-    options = {"max_new_tokens": BUDGETS, "eos_token_ids": (), "capacity": CAPACITY}
-    expected = outputs(specjax.generate(dense, None, PROMPTS, **options))
-    requests = [Request(*both, eos_token_ids=()) for both in zip(PROMPTS, BUDGETS, strict=True)]
-    target, drafter = dense.paged(pages=19, page_size=3), drafters.Lookup(4)
-    completions = specjax.generate_many(target, drafter, requests, rows=3, capacity=CAPACITY)
-    assert [c.tokens for c in sorted(completions, key=lambda c: c.id)] == expected

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import settings, stateful
+from hypothesis import stateful
 from hypothesis import strategies as st
 from serving_cases import (
     CAPACITY,
@@ -20,8 +20,8 @@ from serving_cases import (
     alone,
     owned_pages,
     request,
-    row_of,
 )
+from serving_checks import SETTINGS, Pool, Serving, only
 from toys import Toy, decode, outputs
 
 import specjax
@@ -32,12 +32,6 @@ from specjax._reset import reset
 
 pytestmark = pytest.mark.thorough
 
-any_row = st.integers(0, ROWS - 1)
-
-
-def only(row):
-    return np.arange(ROWS) == row
-
 
 def empty_rows(target):
     state = specjax.init_rows(target, FOLLOWER, ROWS, capacity=CAPACITY, logprobs=1)
@@ -45,64 +39,27 @@ def empty_rows(target):
     return specjax.release(target, FOLLOWER, state, only(0))
 
 
-class Serving(stateful.RuleBasedStateMachine):
+class OnAToy(Serving):
+    """Every option, and pools of any size. The toy has an allocator of its own."""
+
+    drafter, most_rounds = FOLLOWER, 6
+    request = staticmethod(request)
+
     @stateful.initialize(page_size=st.sampled_from([1, 3, 4, 16]), slots=st.sampled_from([48, 64]))
     def begin(self, page_size, slots):
-        self.target, self.seeds, self.cancelled = PagedToy.make(slots, page_size), {}, set()
+        self.target = PagedToy.make(slots, page_size)
         self.state = empty_rows(self.target)
 
-    @stateful.rule(row=any_row, seed=st.integers(0, 39))
-    def admit(self, row, seed):
-        self.state = specjax.admit(
-            self.target, FOLLOWER, self.state, row, request(seed), donate=True
-        )
-        self.seeds[row] = seed
-        self.cancelled.clear()
+    def pools(self):
+        owned = owned_pages(self.target, self.state.cache)
+        return [Pool(owned, int(self.target.page_size), most=CAPACITY)]
 
-    @stateful.rule(rounds=st.integers(1, 6))
-    def step(self, rounds):
-        for _ in range(rounds):
-            running = np.array(self.state.status) == Status.RUNNING
-            self.state, info = jitted_step(self.target, FOLLOWER, self.state)
-            assert np.array(info.count).any() == running.any()
-            self.cancelled.clear()
-            self.pages_add_up()
-
-    @stateful.rule(row=any_row)
-    def cancel(self, row):
-        self.state = specjax.finish(self.state, only(row))
-        self.cancelled.add(row)  # It has its pages until the target is next called.
-
-    @stateful.rule(row=any_row)
-    def release(self, row):
-        self.state = specjax.release(self.target, FOLLOWER, self.state, only(row), donate=True)
-        self.seeds.pop(row, None)
-        self.cancelled.clear()
-
-    @stateful.invariant()
-    def pages_add_up(self):
-        owned, state = owned_pages(self.target, self.state.cache), self.state
-        holding = (np.array(state.status) == Status.RUNNING) & np.array(state.resident)
-        needed = -(-np.array(state.committed) // int(self.target.page_size)) * holding
-        assert all(owned[row] == needed[row] for row in set(range(ROWS)) - self.cancelled)
-
-    @stateful.invariant()
-    def outputs_are_those_alone(self):
-        result = self.state.result()
-        for row in range(ROWS):
-            got = row_of(result, row)
-            if row not in self.seeds:
-                assert (got.tokens, got.status) == ([], Status.EMPTY)
-            elif got.status in (Status.RUNNING, Status.CANCELLED):
-                assert got.tokens and got.tokens == alone(self.seeds[row]).tokens[: len(got.tokens)]
-            else:
-                assert got == alone(self.seeds[row])
+    def alone(self, seed):
+        return alone(seed)
 
 
-TestServing = Serving.TestCase
-TestServing.settings = settings(
-    max_examples=12, stateful_step_count=25, deadline=None, derandomize=True, database=None
-)
+TestOnAToy = OnAToy.TestCase
+TestOnAToy.settings = SETTINGS
 
 
 def test_admission_leaves_nothing_of_the_last_request():
