@@ -9,8 +9,7 @@ as they are, which is why the output cannot change.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +20,7 @@ from specjax._protocols import Block, Target, text_at
 from specjax._state import State
 from specjax._status import Status
 from specjax._targets import after, chain, chunk_width, forward_at, is_paged, reserve, whole_path
-
-Carry = TypeVar("Carry")
+from specjax.ops._looping import when
 
 
 class _Grant(NamedTuple):
@@ -93,7 +91,7 @@ def _share(
 
     cache, slots = _ask(target, _Grant(state.cache, _held(state)), asking, most)
     short = (asking & (slots < most)).any()
-    state, slots = _when(short, ration, (dataclasses.replace(state, cache=cache), slots))
+    state, slots = when(short, ration, (dataclasses.replace(state, cache=cache), slots))
     returning = asking & ~_resident(state) & (slots >= least)
     return dataclasses.replace(state, resident=_resident(state) | returning), slots, returning
 
@@ -167,9 +165,3 @@ def _best(score: jax.Array, among: jax.Array) -> jax.Array:
     """bool [B]: the first request of the highest score, if there is any."""
     best = jnp.argmax(jnp.where(among, score, jnp.iinfo(jnp.int32).min))
     return among & (jnp.arange(len(among)) == best)
-
-
-def _when(needed: jax.Array, stage: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """A `cond`, as a loop that runs once or not at all: XLA copies a cache around a `cond`."""
-    done = jnp.zeros_like(needed)
-    return jax.lax.while_loop(lambda c: c[0], lambda c: (done, stage(c[1])), (needed, carry))[1]

@@ -10,7 +10,7 @@ import numpy as np
 from specjax._record import record
 from specjax._requests import check_range, integers
 from specjax.ops._checks import INT32, Arguments, static_int
-from specjax.ops._indexing import first_true, within
+from specjax.ops._indexing import first_true, select, within
 
 IDS = INT32.max  # a wider id saturates to this one, so it is no request's
 
@@ -105,12 +105,6 @@ class RowPool:
             return select(found, values, jnp.zeros_like(values))
 
         return jax.tree.map(read, self.data), found
-
-
-def select(which: jax.Array, new: Any, old: jax.Array, axis: int = 0) -> jax.Array:
-    """`new`, broadcast, in the rows of `old` where `which` is true."""
-    which = jax.lax.broadcast_in_dim(which, old.shape, range(axis, axis + which.ndim))
-    return jnp.where(which, new, old)
 
 
 def _read(name: str, ids: Any, shape: str) -> jax.Array:

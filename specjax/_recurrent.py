@@ -1,5 +1,6 @@
 """Speculation for recurrent layers, whose state cannot be rolled back by shortening a length."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from specjax._protocols import Block
 from specjax.ops._checks import Arguments
-from specjax.ops._indexing import Indices, first_true, take, within
+from specjax.ops._indexing import Indices, first_true, select, take, within
 
 State = TypeVar("State")
 Step = Callable[[State, Any], tuple[State, Any]]
@@ -125,10 +126,7 @@ def _set(tree: Any, index: jax.Array, values: Any) -> Any:
 
 
 def _where(requests: jax.Array, chosen: State, others: State) -> State:
-    def select(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(requests, range(1, b.ndim)), a, b)
-
-    return jax.tree.map(select, chosen, others)
+    return jax.tree.map(functools.partial(select, requests), chosen, others)
 
 
 def _restarted(state: State, fresh: jax.Array, initial: State | None) -> State:

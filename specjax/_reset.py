@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._pool import select
 from specjax._protocols import Drafter, Setup
+from specjax.ops._indexing import select
 
 
 def reset(drafter: Drafter, state: Any, which: jax.Array, setup: Setup) -> Any:

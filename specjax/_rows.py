@@ -13,7 +13,6 @@ from specjax._emit import end
 from specjax._entry import Entry, Options, Request, matched, no_requests, read_entry
 from specjax._mesh import per_shard
 from specjax._pace import Cost
-from specjax._pool import select
 from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
 from specjax._reset import reset
@@ -22,6 +21,7 @@ from specjax._state import State, check_drafter, copied
 from specjax._status import Status
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation
+from specjax.ops._indexing import select
 
 
 def init_rows(

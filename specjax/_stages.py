@@ -12,6 +12,7 @@ from specjax._ballot import Ballot
 from specjax._protocols import Block, Proposal, Target
 from specjax._state import Info, State
 from specjax.ops._dispatch import check_implementation
+from specjax.ops._looping import when
 
 NO_TREE: Any = None  # until the round puts the whole tree in the info of a prefix
 
@@ -51,13 +52,12 @@ def _switch_by_loops(
 ) -> tuple[State, Info]:
     """As loops that run once or not at all: on jax 0.10, XLA copies a cache around a switch."""
 
-    def once(branch: Branch, carry: Any) -> Any:
-        return False, branch(carry[1][0])
+    def take(branch: Branch, before: tuple[State, Info]) -> tuple[State, Info]:
+        return branch(before[0])
 
     tokens = jnp.full((len(state.status), state.max_depth + 1), -1, jnp.int32)
     logits = jnp.zeros((len(state.status), state.vocab_size), jnp.float32)
     outcome = state, Info(tokens, tokens[:, 0], tokens, NO_TREE, logits, tokens[:, 0])
     for i, branch in enumerate(branches):
-        body = functools.partial(once, branch)
-        _, outcome = jax.lax.while_loop(lambda carry: carry[0], body, (chosen == i, outcome))
+        outcome = when(chosen == i, functools.partial(take, branch), outcome)
     return outcome

@@ -23,6 +23,7 @@ from specjax.ops._indexing import take
 
 @record
 class _State(HeadState):
+    _: dataclasses.KW_ONLY
     anchor: jax.Array  # float32 [B, H]: the head's state at the last committed slot
 
 
@@ -47,7 +48,7 @@ class Stepwise(Head, abc.ABC):
     def init(self, setup: Setup) -> _State:
         caches = self._empty_caches(setup, (self.depth - 1) * self.width)
         anchor = jnp.zeros((setup.batch, self.stack.config.hidden_size), jnp.float32)
-        return _State(caches, setup.implementation, anchor)
+        return _State(caches, setup.implementation, anchor=anchor)
 
     def observe(self, state: _State, seen: Pass) -> _State:
         # The committed slots are redone from the target's states, over whatever drafts left there.

@@ -2,9 +2,8 @@
 
 from specjax._config import Config
 from specjax._config.qwen3_5 import DeltaConfig
-from specjax._gated_attention import read_gated_layer
 from specjax._layer import Layer
-from specjax._layer_reader import read_mlp
+from specjax._layer_reader import read_gated_layer, read_mlp
 from specjax._reader import Reader
 from specjax.models import _llama
 from specjax.models._decoder import Decoder

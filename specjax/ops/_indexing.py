@@ -27,6 +27,12 @@ def take(values: jax.Array, index: jax.Array) -> jax.Array:
     )
 
 
+def select(which: jax.Array, new: Any, old: jax.Array, axis: int = 0) -> jax.Array:
+    """`new`, broadcast, in the rows of `old` where `which` is true."""
+    which = jax.lax.broadcast_in_dim(which, old.shape, range(axis, axis + which.ndim))
+    return jnp.where(which, new, old)
+
+
 def packed_bounds(lengths: jax.Array, size: int) -> jax.Array:
     """Where runs of these uint32 lengths begin if laid end to end, then where the last one ends.
 

@@ -1,9 +1,10 @@
-"""Chooses between a loop that skips needless work and doing all the work at once."""
+"""Loops that skip needless work."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from specjax.ops._dispatch import Implementation
 
@@ -19,3 +20,9 @@ def looping_on_cpu(
     if implementation == "pallas":
         return at_once()
     return jax.lax.platform_dependent(cpu=loop, default=at_once)
+
+
+def when(needed: jax.Array, stage: Callable[[T], T], carry: T) -> T:
+    """A `cond`, as a loop that runs once or not at all: XLA copies a cache around a `cond`."""
+    done = jnp.zeros_like(needed)
+    return jax.lax.while_loop(lambda c: c[0], lambda c: (done, stage(c[1])), (needed, carry))[1]

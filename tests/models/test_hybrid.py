@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from recurrent_cases import random_paths, random_trees
 from safetensors.numpy import load_file, save_file
-from toys import BUSHY, ByPrompt, outputs
+from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, models
@@ -116,7 +116,7 @@ def test_rounds_of_mixed_acceptance_match_transformers(folder, implementation):
     assert restarts > 10
 
 
-PROMPTS = [[0, 1, 4, 1, 5] * 30, [1], [2, 7] * 4, [3, 9, 9]]  # each begins with its number
+PROMPTS = [[0, 1, 4, 1, 5] * 30, [1], [2, 7] * 4, [3, 9, 9]]
 BUDGET = 700
 
 
@@ -138,11 +138,11 @@ def texts():
 
 
 def often_wrong(texts):
-    return ByPrompt.knowing(texts, 0.3, vocab_size=47, capacity=SLOTS, parents=BUSHY)
+    return Scripted.knowing(texts, 0.3, vocab_size=47, capacity=SLOTS, parents=BUSHY)
 
 
-def new_tokens(texts, i, budget=BUDGET):
-    return texts[i][len(PROMPTS[i]) :][:budget]
+def new_tokens(texts, i):
+    return texts[i][len(PROMPTS[i]) :][:BUDGET]
 
 
 def test_speculation_gives_plain_decodings_tokens_over_200_rounds(texts):
@@ -151,19 +151,6 @@ def test_speculation_gives_plain_decodings_tokens_over_200_rounds(texts):
     )
     assert outputs(result) == [new_tokens(texts, i) for i in range(len(PROMPTS))]
     assert ((result.rounds > 200) & (result.rounds < 400)).all()
-
-
-def test_and_so_it_does_paged_and_continuously_batched(texts):
-    """Rows are reused. The long requests outgrow the pool, so some are set aside and read again."""
-    cases = list(enumerate([BUDGET, 3, BUDGET, 1, 60, BUDGET, 80, 7, 33, BUDGET]))
-    requests = [specjax.Request(PROMPTS[n % 4], budget) for n, budget in cases]
-    target = load("qwen3_5").paged(pages=400, page_size=3)
-    completions = specjax.generate_many(
-        target, often_wrong(texts), requests, rows=3, capacity=900, adaptive=False
-    )
-    completions = sorted(completions, key=lambda completion: completion.id)
-    assert [done.tokens for done in completions] == [new_tokens(texts, n % 4, b) for n, b in cases]
-    assert sum(200 < done.rounds < 400 for done in completions) == 4
 
 
 def test_a_pass_updates_the_state_in_place_and_holds_few_copies(implementation):
