@@ -18,7 +18,7 @@ from toys import BUSHY, ByPrompt
 from specjax import Request, Sampling, drafters, models
 from specjax._record import record
 
-pytestmark = pytest.mark.thorough
+pytestmark = [pytest.mark.long, pytest.mark.thorough]
 
 GOLDEN = Path(__file__).parent / "golden"
 VOCAB, CAPACITY, DRAFTS = 40, 256, 6
