@@ -115,7 +115,10 @@ def _stated_taps(saved: dict[str, Any]) -> tuple[int, ...] | None:
 def _token_ids(source: Source, columns: int, vocab_size: int) -> jax.Array | None:
     if columns == vocab_size and not source.has("d2t"):
         return None
-    ids = np.asarray(ops.direct_map(source.reader.tensor("d2t", columns), vocab_size))
+    offsets = source.reader.tensor("d2t", columns)
+    if offsets.dtype != np.int64:
+        raise ValueError(f"d2t must hold int64 offsets, got {offsets.dtype}")
+    ids = np.asarray(ops.direct_map(offsets, vocab_size))
     if len(np.unique(ids)) < columns:
         raise ValueError("d2t must map each draft id to a token of its own, but two share one")
     return jax.device_put(ids)

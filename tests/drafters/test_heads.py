@@ -181,6 +181,7 @@ EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
         ("speculators_llama", {EAGLE_TAPS: "2,4,5"}, "must be a list of integers"),
         ("specforge", {"tensors": {"d2t": np.full(25, 20)}}, "40 ids, got 40 for draft id 20"),
         ("specforge", {"tensors": {"d2t": -np.arange(25)}}, "two share one"),
+        ("specforge", {"tensors": {"d2t": np.zeros(25, np.float16)}}, "d2t must hold int64"),
         ("specforge", {"tensors": {"d2t": None}}, "no tensor 'd2t'"),
         ("specforge", {"tensors": {"lm_head.weight": None}}, "no lm_head.weight"),
         ("dflash", {"tensors": {"selector.weight": np.ones(2)}}, "not account for: selector"),
