@@ -18,7 +18,7 @@ import optax
 
 import specjax
 from specjax import drafters, models
-from specjax._checkpoint import Checkpoint
+from specjax._loading._checkpoint import Checkpoint
 from specjax._record import record
 from specjax.drafters._chances import Evidence, gather_evidence, log_chances
 from specjax.drafters._recycle import windows_of

@@ -11,11 +11,11 @@ from specjax import _requests, _targets
 from specjax._constraint import bind
 from specjax._mesh import per_shard
 from specjax._pace import Cost
-from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
 from specjax._requests import Requests
-from specjax._round import step
-from specjax._rules import Rule
+from specjax._round._prefill import prefill
+from specjax._round._rules import Rule
+from specjax._round._step import step
 from specjax._sampling.noise import read_noise
 from specjax._sampling.options import Sampling
 from specjax._sampling.processors import read_bitmask

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from specjax._recipes import parts
+from specjax._loading._recipes import parts
+from specjax._loading._split import DATA, MODEL
 from specjax._record import record, static
-from specjax._split import DATA, MODEL
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")

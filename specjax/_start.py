@@ -9,9 +9,6 @@ import jax.numpy as jnp
 
 from specjax import _stops, _targets
 from specjax._constraint import Constraint
-from specjax._emit import end
-from specjax._forcing import TeacherForcing
-from specjax._graft import SPARE_NODES
 from specjax._logprobs import Logprobs, read_logprobs
 from specjax._mesh import local_batch, mesh_of, per_shard
 from specjax._pace import Cost, Pace, cost_table
@@ -19,7 +16,10 @@ from specjax._proposals import tree_shape
 from specjax._protocols import Drafter, Setup, Target
 from specjax._record import record, static
 from specjax._requests import Requests
-from specjax._rules import Rule, read_rule
+from specjax._round._emit import end
+from specjax._round._forcing import TeacherForcing
+from specjax._round._graft import SPARE_NODES
+from specjax._round._rules import Rule, read_rule
 from specjax._sampling import options
 from specjax._sampling.noise import Noise
 from specjax._state import State

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax._kv_cache import KvCache
+from specjax._layers._kv_cache import KvCache
 from specjax._state import Info, State
 from specjax.debug import _file
 from specjax.ops._checks import is_traced

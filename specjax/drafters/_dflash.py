@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._config import fields
-from specjax._layer_reader import read_layer
+from specjax._layers._layer_reader import read_layer
+from specjax._loading._config import fields
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._record import record, static
 from specjax.drafters._head import Caches, Head, HeadState, Stack

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets, ops
-from specjax._config import Config
-from specjax._kv_cache import KvCache
-from specjax._layer import Arithmetic, Layer, run_layer
+from specjax._layers._kv_cache import KvCache
+from specjax._layers._layer import Arithmetic, Layer, run_layer
+from specjax._loading._config import Config
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._record import record, static
 from specjax.drafters._growth import grow_tree, read_shape

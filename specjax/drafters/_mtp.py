@@ -6,8 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax._config import fields
-from specjax._layer_reader import read_gated_layer
+from specjax._layers._layer_reader import read_gated_layer
+from specjax._loading._config import fields
 from specjax._protocols import Block
 from specjax._record import record
 from specjax.drafters._head import Caches, Stack

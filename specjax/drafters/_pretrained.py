@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from specjax._config import fields
+from specjax._loading._config import fields
+from specjax._loading._reader import Reader
 from specjax._protocols import Target
-from specjax._reader import Reader
 from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
 from specjax.drafters._growth import read_shape

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._config import Config, parse
-from specjax._config.families import windows
-from specjax._layer import Arithmetic
+from specjax._layers._layer import Arithmetic
+from specjax._loading._config import Config, parse
+from specjax._loading._config.families import windows
+from specjax._loading._reader import Reader
 from specjax._protocols import Target
-from specjax._reader import Reader
 from specjax.drafters._head import refuse_misfit
 from specjax.ops._checks import INT32, static_int
 from specjax.ops._dispatch import Implementation

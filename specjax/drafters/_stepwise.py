@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._kv_cache import KvCache
+from specjax._layers._kv_cache import KvCache
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._record import record, static
 from specjax.drafters._head import Caches, Head, HeadState

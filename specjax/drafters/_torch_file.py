@@ -13,8 +13,8 @@ import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax._checkpoint import Checkpoint
-from specjax._safetensors import TensorFile
+from specjax._loading._checkpoint import Checkpoint
+from specjax._loading._safetensors import TensorFile
 
 # By the name of a storage's class: the dtype as safetensors spells it, and its bytes.
 _STORAGES = {

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from specjax._config import Config
-from specjax._reader import Reader
-from specjax._recipes import Matrix, parts
+from specjax._loading._config import Config
+from specjax._loading._reader import Reader
+from specjax._loading._recipes import Matrix, parts
 from specjax.drafters import DFlash, Eagle3, Mtp
 from specjax.drafters._pretrained import AnyHead, read_head
 from specjax.drafters._source import Lender, Source

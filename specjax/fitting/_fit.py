@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"fitting needs {error.name}: install specjax with its [fit] extra") from None
 
-from specjax._config import Config
+from specjax._loading._config import Config
 from specjax._protocols import Target
 from specjax._sampling.options import Sampling
 from specjax.drafters import DFlash, Eagle3, Mtp, from_pretrained

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._kv_cache import KvCache
+from specjax._layers._kv_cache import KvCache
 from specjax._protocols import Block
 from specjax._record import record
 from specjax.drafters._dflash import DFlash

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax._config import Config
-from specjax._kv_cache import RING_BLOCK, KvCache
-from specjax._layer import Arithmetic, Layer, run_layer
+from specjax._layers._kv_cache import RING_BLOCK, KvCache
+from specjax._layers._layer import Arithmetic, Layer, run_layer
+from specjax._loading._config import Config
 from specjax._pace import Cost
 from specjax._protocols import Block, Output
 from specjax.models._paging import Pageable

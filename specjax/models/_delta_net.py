@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._layers._recurrent import Walk, scan_path, scan_tree, states_held
 from specjax._protocols import Block
 from specjax._record import record, static
-from specjax._recurrent import Walk, scan_path, scan_tree, states_held
 from specjax.ops import _native
 from specjax.ops._checks import Arguments
 from specjax.ops._dispatch import Implementation

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from specjax._kv_cache import KvCache
-from specjax._layer import Arithmetic, run_layer
+from specjax._layers._kv_cache import KvCache
+from specjax._layers._layer import Arithmetic, run_layer
 from specjax._protocols import Block
 from specjax._record import record
 from specjax.models._decoder import Decoder

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from specjax._checkpoint import Checkpoint
-from specjax._config.families import MODEL_TYPES
-from specjax._reader import Reader
+from specjax._loading._checkpoint import Checkpoint
+from specjax._loading._config.families import MODEL_TYPES
+from specjax._loading._reader import Reader
 from specjax.models import _llama, _qwen3_5
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded

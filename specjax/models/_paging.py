@@ -6,8 +6,8 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from specjax import _kv_cache
-from specjax._kv_cache import Paging
+from specjax._layers import _kv_cache
+from specjax._layers._kv_cache import Paging
 from specjax.ops._checks import INT32, static_int
 
 

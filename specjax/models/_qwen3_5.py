@@ -1,10 +1,10 @@
 """Where Qwen3.5's checkpoints keep the text model's weights."""
 
-from specjax._config import Config
-from specjax._config.qwen3_5 import DeltaConfig
-from specjax._layer import Layer
-from specjax._layer_reader import read_gated_layer, read_mlp
-from specjax._reader import Reader
+from specjax._layers._layer import Layer
+from specjax._layers._layer_reader import read_gated_layer, read_mlp
+from specjax._loading._config import Config
+from specjax._loading._config.qwen3_5 import DeltaConfig
+from specjax._loading._reader import Reader
 from specjax.models import _llama
 from specjax.models._decoder import Decoder
 from specjax.models._delta_net import DeltaNet

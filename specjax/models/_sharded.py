@@ -5,10 +5,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from specjax._loading._split import DATA
 from specjax._mesh import OnMesh, PerDevice, local_batch, per_shard
 from specjax._protocols import Block, Output
 from specjax._record import record
-from specjax._split import DATA
 from specjax.ops._checks import static_int
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _mesh
-from specjax._recipes import Recipe, Sources, parts
+from specjax._loading._recipes import Recipe, Sources, parts
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded
 from specjax.ops._checks import is_traced

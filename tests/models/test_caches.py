@@ -10,8 +10,9 @@ import pytest
 from toys import BUSHY, Scripted, outputs
 
 import specjax
-from specjax import Block, _kv_cache, drafters, models
-from specjax._kv_cache import RING_BLOCK
+from specjax import Block, drafters, models
+from specjax._layers import _kv_cache
+from specjax._layers._kv_cache import RING_BLOCK
 from specjax._targets import chain
 
 pytestmark = pytest.mark.thorough

@@ -14,7 +14,7 @@ from toys import BUSHY, Scripted, outputs
 import specjax
 from specjax import Block, drafters, models
 from specjax._generate import jitted_step, run
-from specjax._prefill import prefill
+from specjax._round._prefill import prefill
 from specjax._targets import chain
 from specjax.ops import _cpu
 

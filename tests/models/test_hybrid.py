@@ -17,7 +17,7 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, models
-from specjax._config import parse
+from specjax._loading._config import parse
 from specjax._targets import chain
 from specjax.models._delta_net import DeltaNet
 from specjax.ops import _cpu

@@ -8,7 +8,7 @@ import pytest
 from packing import weights_of
 
 from specjax import models
-from specjax._checkpoint import Checkpoint
+from specjax._loading._checkpoint import Checkpoint
 from specjax._targets import chain
 from specjax.ops._linear import linear
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import ops
-from specjax._ballot import NO_PATH, Ballot
-from specjax._emit import room
 from specjax._protocols import text_at
 from specjax._record import record, static
 from specjax._requests import bucket, check_range, integers, padded_to
-from specjax._rules import Rule, read_rule
+from specjax._round._ballot import NO_PATH, Ballot
+from specjax._round._emit import room
+from specjax._round._rules import Rule, read_rule
 from specjax._sampling.noise import Noise
 from specjax._state import State
 from specjax.ops._checks import Arguments, static_int

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._ballot import DEAD_END, Ballot
 from specjax._record import record
 from specjax._requests import padded_to
+from specjax._round._ballot import DEAD_END, Ballot
 from specjax._sampling.noise import Noise, fork, uniform
 from specjax._state import State
 from specjax.ops._indexing import take

@@ -11,12 +11,12 @@ import numpy as np
 from specjax import _requests
 from specjax._automaton import Automaton
 from specjax._constraint import Constraint, bind
-from specjax._forcing import ForcedLength
-from specjax._graft import SPARE_NODES
 from specjax._protocols import Target
 from specjax._record import record
 from specjax._requests import Requests, check_range, integers, numpy_for
-from specjax._rules import Rule, read_rule
+from specjax._round._forcing import ForcedLength
+from specjax._round._graft import SPARE_NODES
+from specjax._round._rules import Rule, read_rule
 from specjax._sampling.noise import Noise, read_noise
 from specjax._sampling.options import Sampling
 from specjax._state import State

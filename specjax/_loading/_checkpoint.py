@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from specjax._hub import Repository, UnreachableError
-from specjax._safetensors import Stored, TensorFile
+from specjax._loading._hub import Repository, UnreachableError
+from specjax._loading._safetensors import Stored, TensorFile
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WEIGHTS = "model.safetensors"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax._emit import room
-from specjax._fused.views import fields, one_request, pace_scalars, with_scalars
 from specjax._pace import Pace, tree_sizes
 from specjax._proposals import chances_or_shares
 from specjax._protocols import Block, Proposal, Target
+from specjax._round._emit import room
+from specjax._round._fused.views import fields, one_request, pace_scalars, with_scalars
 from specjax._state import State
 from specjax.ops._indexing import ints, within
 from specjax.ops._pallas import lanes, tree

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax import _emit, _fused, _screen
-from specjax._ballot import Ballot
 from specjax._protocols import Block, Proposal, Target
+from specjax._round import _emit, _fused, _screen
+from specjax._round._ballot import Ballot
 from specjax._state import Info, State
 from specjax.ops._dispatch import check_implementation
 from specjax.ops._looping import when

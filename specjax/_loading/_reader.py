@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from specjax._checkpoint import Checkpoint
-from specjax._precision import default_dtype, read_dtype
-from specjax._recipes import Matrix, Recipe, Sources, Vector, parts
-from specjax._split import DATA, MODEL, Split, split_heads
+from specjax._loading._checkpoint import Checkpoint
+from specjax._loading._precision import default_dtype, read_dtype
+from specjax._loading._recipes import Matrix, Recipe, Sources, Vector, parts
+from specjax._loading._split import DATA, MODEL, Split, split_heads
 from specjax.ops._dispatch import Implementation, check_implementation, ffi_available
 from specjax.ops._linear import Weights
 from specjax.ops._packing import Packer

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from specjax._config import Config
-from specjax._layer import Layer
-from specjax._reader import Reader
-from specjax._split import Split
+from specjax._layers._layer import Layer
+from specjax._loading._config import Config
+from specjax._loading._reader import Reader
+from specjax._loading._split import Split
 
 
 def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None = None) -> Layer:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._emit import room
-from specjax._entry import Entry, Request, matched, read_entry
 from specjax._mesh import anywhere, gathered, mesh_of, on_host, per_shard, turns
 from specjax._pool import IDS, RowPool
-from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
-from specjax._round import step
-from specjax._rows import init_rows, place
+from specjax._round._emit import room
+from specjax._round._prefill import prefill
+from specjax._round._step import step
+from specjax._serving._entry import Entry, Request, matched, read_entry
+from specjax._serving._rows import init_rows, place
 from specjax._state import State, copied, finish
 from specjax._status import Status, fault
 from specjax.ops._checks import static_int

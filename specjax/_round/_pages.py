@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax import _screen
-from specjax._emit import end
 from specjax._protocols import Block, Target, text_at
+from specjax._round import _screen
+from specjax._round._emit import end
 from specjax._state import State
 from specjax._status import Status
 from specjax._targets import after, chain, chunk_width, forward_at, is_paged, reserve, whole_path

@@ -6,12 +6,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax import _pages
-from specjax._ballot import Ballot
-from specjax._emit import emit
 from specjax._mesh import per_shard
 from specjax._proposals import tapped
 from specjax._protocols import Drafter, Pass, Target, text_at
+from specjax._round import _pages
+from specjax._round._ballot import Ballot
+from specjax._round._emit import emit
 from specjax._state import State
 from specjax._targets import after, chain, chunk_width, forward, forward_at, logits_at, whole_path
 

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax import _pages, _screen
-from specjax._ballot import Ballot
-from specjax._graft import SPARE_NODES, graft
 from specjax._mesh import agreed, per_shard
 from specjax._pace import tree_sizes
 from specjax._proposals import checked, tapped
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
+from specjax._round import _pages, _screen
+from specjax._round._ballot import Ballot
+from specjax._round._graft import SPARE_NODES, graft
+from specjax._round._stages import NO_TREE, stages
 from specjax._sampling.processors import read_bitmask
-from specjax._stages import NO_TREE, stages
 from specjax._state import Info, State, check_drafter
 from specjax._targets import forward, logits_at
 

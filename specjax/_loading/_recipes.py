@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax._split import MODEL, Split
+from specjax._loading._split import MODEL, Split
 from specjax.ops._linear import Weights
 from specjax.ops._packing import Packer, from_panels, unpacked
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specjax._config.fields import flag, layer_types, size, unimplemented
+from specjax._loading._config.fields import flag, layer_types, size, unimplemented
 
 # What transformers assumes for an absent key. A null size is derived from the other sizes.
 _COMMON = {

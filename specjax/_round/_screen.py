@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._emit import room
 from specjax._pace import tree_sizes
 from specjax._protocols import Block, Proposal, Target, text_at
+from specjax._round._emit import room
 from specjax._state import State
 from specjax.ops._indexing import first_true, follow, within
 

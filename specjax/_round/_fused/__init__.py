@@ -5,7 +5,7 @@ or a cast, is one more launch. So these kernels read arrays as they find them, a
 in the very shape and type in which it is next read.
 """
 
-from specjax._fused.planning import paced, screened
-from specjax._fused.settling import settle
+from specjax._round._fused.planning import paced, screened
+from specjax._round._fused.settling import settle
 
 __all__ = ["paced", "screened", "settle"]

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from specjax._config.fields import layer_types, number, size, unimplemented
+from specjax._loading._config.fields import layer_types, number, size, unimplemented
 
 _LAYER_TYPES = ("linear_attention", "full_attention")
 # transformers reads only the first, and always computes what the others say here.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax._config.fields import number, refuse_options, size, unimplemented
+from specjax._loading._config.fields import number, refuse_options, size, unimplemented
 
 _TYPES = ("default", "linear", "llama3")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from specjax._kv_cache import KvCache
+from specjax._layers._kv_cache import KvCache
 from specjax._record import record
 from specjax.ops._attention import Placement
 from specjax.ops._dispatch import Implementation

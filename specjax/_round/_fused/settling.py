@@ -6,13 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax import _emit, ops
-from specjax._ballot import Ballot
-from specjax._emit import Verdict, end, endings, room
-from specjax._fused.views import fields, one_request, pace_scalars, with_scalars
+from specjax import ops
 from specjax._pace import Pace
 from specjax._protocols import Block
-from specjax._rules import SameTokens
+from specjax._round import _emit
+from specjax._round._ballot import Ballot
+from specjax._round._emit import Verdict, end, endings, room
+from specjax._round._fused.views import fields, one_request, pace_scalars, with_scalars
+from specjax._round._rules import SameTokens
 from specjax._state import State
 from specjax.ops._indexing import ints
 from specjax.ops._pallas import lanes, ranking, verify

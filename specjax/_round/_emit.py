@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._ballot import DEAD_END, NO_PATH, UNSOUND, Ballot
 from specjax._logprobs import Logprobs
 from specjax._protocols import Block
+from specjax._round._ballot import DEAD_END, NO_PATH, UNSOUND, Ballot
 from specjax._state import State
 from specjax._status import Status
 from specjax._stops import first_stop

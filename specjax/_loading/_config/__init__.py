@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from specjax._checkpoint import Checkpoint
-from specjax._config.families import text_config, windows
-from specjax._config.fields import flag, number, refuse_options, size, unimplemented
-from specjax._config.qwen3_5 import DeltaConfig, as_qwen3, delta_config, rotary_dim
-from specjax._config.rope import gemma_frequencies, rope_frequencies
+from specjax._loading._checkpoint import Checkpoint
+from specjax._loading._config.families import text_config, windows
+from specjax._loading._config.fields import flag, number, refuse_options, size, unimplemented
+from specjax._loading._config.qwen3_5 import DeltaConfig, as_qwen3, delta_config, rotary_dim
+from specjax._loading._config.rope import gemma_frequencies, rope_frequencies
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import _pages, _requests, _start, _targets
-from specjax._emit import end
-from specjax._entry import Entry, Options, Request, matched, no_requests, read_entry
+from specjax import _requests, _start, _targets
 from specjax._mesh import per_shard
 from specjax._pace import Cost
-from specjax._prefill import prefill
 from specjax._protocols import Drafter, Target
 from specjax._reset import reset
-from specjax._rules import Rule, read_rule
+from specjax._round import _pages
+from specjax._round._emit import end
+from specjax._round._prefill import prefill
+from specjax._round._rules import Rule, read_rule
+from specjax._serving._entry import Entry, Options, Request, matched, no_requests, read_entry
 from specjax._state import State, check_drafter, copied
 from specjax._status import Status
 from specjax.ops._checks import MAX_NODES, Arguments, static_int

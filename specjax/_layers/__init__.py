@@ -1,0 +1,1 @@
+"""The layers and caches that the built-in models and the draft heads share."""

@@ -1,0 +1,1 @@
+"""Requests that come and go in the rows of a running state."""
