@@ -76,7 +76,7 @@ def init(
         cost: what a pass costs, from `tune`. By default the target's or the platform's.
         implementation: for the round's own operations; a model has its own.
     """
-    _targets.check_target("target", target)
+    _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
     prompts, lengths = _requests.read_prompts(prompts, prompt_lengths, vocab_size)
     batch = len(prompts)

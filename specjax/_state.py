@@ -194,7 +194,7 @@ def copied(arrays: Any) -> Any:
     return jax.tree.map(jnp.copy, arrays)
 
 
-def check_drafter(drafter: Any, state: State) -> None:
+def require_same_drafter(drafter: Any, state: State) -> None:
     if (name := type(drafter).__name__) != state.drafter_name:
         raise TypeError(f"drafter must be the {state.drafter_name} that `init` got, got {name}")
 

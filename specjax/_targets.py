@@ -41,7 +41,7 @@ def check_pytree(
         )
 
 
-def check_target(name: str, target: Any) -> None:
+def require_target(name: str, target: Any) -> None:
     settings = "vocab_size", "max_context", "max_block", "chains_only", "skips_padding"
     hint = ". To wrap a model, use specjax.models.from_linen, from_nnx or from_function"
     check_pytree(name, target, ("init_cache", "forward", "commit"), settings, hint)

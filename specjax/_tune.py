@@ -21,7 +21,7 @@ _REPEATS = 7
 
 def tune(target: Target, *, context: int = 400) -> Cost:
     """Times passes of several sizes over `context` cached tokens, for `generate`'s `cost`."""
-    _targets.check_target("target", target)
+    _targets.require_target("target", target)
     one_shape = getattr(target, "skips_padding", False)
     positions = _targets.limit(target, "max_context")
     widest = min(_NODES[-1], _targets.limit(target, "max_block"), positions)

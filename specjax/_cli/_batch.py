@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--prompts needs --output, the file to write the answers to")
     if arguments.compare:
         raise ValueError("--compare is for a single prompt; for a file, use specjax bench")
-    _inputs.check_drafter(arguments.drafter)
+    _inputs.check_drafter_name(arguments.drafter)
     lines = _prompts.numbered_lines(arguments.prompts)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
     jobs, tokens = _read_jobs(lines, arguments, encode)

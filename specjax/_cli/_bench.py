@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompts = _prompts.read_prompts(arguments.file)
     if arguments.drafter == "none" and (arguments.nodes or arguments.fixed or arguments.fresh):
         raise ValueError("--nodes, --fixed and --fresh need a drafter")
-    _inputs.check_drafter(arguments.drafter)
+    _inputs.check_drafter_name(arguments.drafter)
     encode = _inputs.PromptEncoder(arguments.model)
     encoded = []
     for prompt in prompts:

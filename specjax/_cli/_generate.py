@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     _inputs.check_sampling(arguments)
     if arguments.compare and arguments.drafter == "none":
         raise ValueError("--compare needs a drafter to compare with plain decoding")
-    _inputs.check_drafter(arguments.drafter)
+    _inputs.check_drafter_name(arguments.drafter)
     text = _read_prompt(arguments.prompt)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
     prompt, stops = encode(text), read_stop_strings(arguments.stop, encode.tokenizer)

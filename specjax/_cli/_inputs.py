@@ -46,7 +46,7 @@ def model_name(model: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else model
 
 
-def check_drafter(name: str) -> None:
+def check_drafter_name(name: str) -> None:
     if name in DRAFTERS:
         return
     # A misspelt built-in name is far likelier than a hub id with no owner.

@@ -16,7 +16,7 @@ from specjax._round._ballot import Ballot
 from specjax._round._graft import SPARE_NODES, graft
 from specjax._round._stages import NO_TREE, stages
 from specjax._sampling.processors import read_bitmask
-from specjax._state import Info, State, check_drafter
+from specjax._state import Info, State, require_same_drafter
 from specjax._targets import forward, logits_at
 
 
@@ -57,7 +57,7 @@ def verify(
         bitmask: int32 [B, N, ceil(V / 32)], the tokens allowed after each node, as XGrammar lays
             them out: token t is bit `t % 32` of word `t // 32`.
     """
-    check_drafter(drafter, state)
+    require_same_drafter(drafter, state)
     proposal = checked(proposal, len(state.status), state.vocab_size)
     batch, nodes = proposal.tokens.shape
     if not 1 <= nodes <= state.nodes:
@@ -124,7 +124,7 @@ def _run(
 
 
 def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
-    check_drafter(drafter, state)
+    require_same_drafter(drafter, state)
     state, proposal = _ask(drafter, state)
     proposal = agreed(target, proposal)
     if state.grafts:

@@ -18,7 +18,7 @@ from specjax._round._emit import end
 from specjax._round._prefill import prefill
 from specjax._round._rules import Rule, read_rule
 from specjax._serving._entry import Entry, Options, Request, matched, no_requests, read_entry
-from specjax._state import State, check_drafter, copied
+from specjax._state import State, copied, require_same_drafter
 from specjax._status import Status
 from specjax.ops._checks import MAX_NODES, Arguments, static_int
 from specjax.ops._dispatch import Implementation
@@ -40,7 +40,7 @@ def init_rows(
     implementation: Implementation = None,
 ) -> State:
     """A state of `rows` rows that are all `EMPTY`, for `admit`. The options are `init`'s."""
-    _targets.check_target("target", target)
+    _targets.require_target("target", target)
     rows, vocab_size = static_int("rows", rows, 1), _targets.vocab_size(target)
     capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
     requests, noise = no_requests(rows, vocab_size)
@@ -81,7 +81,7 @@ def admit(
     Args:
         donate: whether to update the state in place, which ends the old one, instead of a copy.
     """
-    check_drafter(drafter, state)
+    require_same_drafter(drafter, state)
     rows = len(state.status)
     row = _requests.integers(Arguments(), "row", row, "")
     _requests.check_range("row", row, 0, rows - 1)
@@ -101,7 +101,7 @@ def release(
     Args:
         donate: as in `admit`.
     """
-    check_drafter(drafter, state)
+    require_same_drafter(drafter, state)
     which = Arguments(B=len(state.status)).flags("which", which, "B")
     return _release(target, drafter, state if donate else copied(state), which)
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from specjax._layers._kv_cache import KvCache
+from specjax._mesh import mesh_of
 from specjax._state import Info, State
 from specjax.debug import _file
 from specjax.ops._checks import is_traced
@@ -100,6 +101,8 @@ class Trace:
 
 
 def _built_in_rows(cache: Any) -> np.ndarray:
+    if mesh_of(cache) is not None:
+        raise ValueError("cache=True reads a cache on one device, and this one is on a mesh")
     leaves = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, KvCache))
     if parts := [leaf for leaf in leaves if isinstance(leaf, KvCache)]:
         if any(part.table is not None or part.window is not None for part in parts):

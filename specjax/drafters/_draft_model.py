@@ -40,7 +40,7 @@ class DraftModel:
     def __init__(
         self, model: Target, *, width: int = 1, depth: int = 4, nodes: int | None = None
     ) -> None:
-        _targets.check_target("model", model)
+        _targets.require_target("model", model)
         self.model = model
         self.width, self.depth, self.nodes = read_shape(width, depth, nodes)
         if width > 1 and getattr(model, "chains_only", False):

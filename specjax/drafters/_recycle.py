@@ -67,7 +67,7 @@ class Recycle:
 
         By default that is every id. It costs what a prompt of so many tokens would.
         """
-        _targets.check_target("target", target)
+        _targets.require_target("target", target)
         vocab_size = _targets.vocab_size(target)
         tokens = vocab_size if limit is None else static_int("limit", limit, 1, vocab_size)
         return _warm_up(self, target, Setup(_WARM_UP_ROWS, 1, vocab_size, 1, None), tokens)

@@ -32,7 +32,7 @@ class Lender:
 
     @classmethod
     def of(cls, target: Target) -> "Lender":
-        _targets.check_target("target", target)
+        _targets.require_target("target", target)
         embedding, head = (_matrix(getattr(target, name, None)) for name in ("embedding", "head"))
         layers = getattr(target, "layers", None)
         if not isinstance(layers, int):

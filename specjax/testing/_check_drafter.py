@@ -34,7 +34,7 @@ def check_drafter(
         prompts: by default two that count likewise, of which one has already repeated itself.
     """
     target = BigramTarget.counting() if target is None else target
-    _targets.check_target("target", target)
+    _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
     if prompts is None:
         longest = max(1, min(20, _targets.limit(target, "max_context") // 2))

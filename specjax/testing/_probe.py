@@ -32,7 +32,7 @@ class Probe:
     def __init__(self, target: Target, tolerance: float | None) -> None:
         self.target = target
         with _interface(target):
-            _targets.check_target("target", target)
+            _targets.require_target("target", target)
             self.vocab_size = _targets.vocab_size(target)
             self.context = _targets.limit(target, "max_context")
             widest = min(self.context, _targets.limit(target, "max_block"))

@@ -49,7 +49,8 @@ def traced(speculative, edit=lambda i, state, info: None, **options):
 
 @pytest.mark.parametrize("name", ["golden/llama", "golden_hybrid/qwen3_5"])
 def test_a_built_in_models_cache_is_recorded(name):
-    model = models.from_pretrained(Path(__file__).parents[1] / "models" / name)
+    folder = Path(__file__).parents[1] / "models" / name
+    model = models.from_pretrained(folder)
     state, info = rounds(False)[0]
 
     def recorded(model):
@@ -63,6 +64,8 @@ def test_a_built_in_models_cache_is_recorded(name):
     assert shapes.get("recurrent") == ((2, 2, 4 * 6 * 10) if "hybrid" in name else None)
     with pytest.raises(ValueError, match="has pages or a window"):
         recorded(model.paged(pages=2))
+    with pytest.raises(ValueError, match="is on a mesh"):
+        recorded(models.from_pretrained(folder, mesh=jax.make_mesh((1,), ("data",))))
 
 
 def test_a_trace_holds_the_rounds():
