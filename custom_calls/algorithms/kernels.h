@@ -9,6 +9,7 @@
 
 #include "algorithms/delta_net.h"
 #include "algorithms/parallel.h"
+#include "algorithms/sglang.h"
 
 namespace specjax {
 
@@ -65,6 +66,9 @@ struct Kernels {
   int32_t (*argmax)(const float* row, int64_t size);
   // The k largest in descending order, ties to the lower index. NaN counts as -inf.
   void (*top_k)(const float* row, int64_t size, int64_t k, float* values, int32_t* indices);
+  // Null, or a quicker way to a tree's mask, links and depths (in `positions`). It returns false,
+  // and leaves them undefined, if the tree is malformed or too large for it.
+  bool (*small_tree)(const sglang::Selection&, bool* mask, const sglang::TreeIndices&);
 };
 
 extern const Kernels kAvx512, kAvx2, kPortable;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "algorithms/kernels.h"
 #include "algorithms/tree.h"
 
 namespace specjax::sglang {
@@ -74,6 +75,17 @@ void mark_climbs(int nodes, const int32_t* parents, int limit, bool* mask, int32
   }
 }
 
+// Leaves depths in `positions`.
+void any_tree(const Selection& selection, bool* mask, const TreeIndices& tree) {
+  const int nodes = selection.nodes;
+  int32_t parents[kMaxNodes];
+  find_parents(selection, parents);
+  // At the usual sizes a mask row is a fixed few instructions.
+  const auto mark = nodes == 32 ? mark_climbs<32> : nodes == 64 ? mark_climbs<64> : mark_climbs<0>;
+  mark(nodes, parents, selection.depth, mask, tree.positions);
+  link_children(nodes, parents, tree.first_child, tree.next_sibling);
+}
+
 // Turns the depths that `positions` holds into positions, and numbers the nodes.
 void place_nodes(int nodes, int32_t length, int32_t origin, const TreeIndices& tree) {
   const bool known = 0 <= length && length <= kMaxLength;
@@ -105,14 +117,9 @@ void best_columns(const float* scores, int64_t size, int64_t count, int32_t* col
 
 void build_tree(const Selection& selection, int32_t length, int32_t origin, bool* mask,
                 const TreeIndices& tree) {
-  const int nodes = selection.nodes;
-  int32_t parents[kMaxNodes];
-  find_parents(selection, parents);
-  // At the usual sizes a mask row is a fixed few instructions.
-  const auto mark = nodes == 32 ? mark_climbs<32> : nodes == 64 ? mark_climbs<64> : mark_climbs<0>;
-  mark(nodes, parents, selection.depth, mask, tree.positions);
-  link_children(nodes, parents, tree.first_child, tree.next_sibling);
-  place_nodes(nodes, length, origin, tree);
+  const auto small_tree = kernels().small_tree;
+  if (!small_tree || !small_tree(selection, mask, tree)) any_tree(selection, mask, tree);
+  place_nodes(selection.nodes, length, origin, tree);
 }
 
 void reconstruct_tree(int nodes, const bool* mask, int32_t length, int32_t origin,

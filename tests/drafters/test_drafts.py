@@ -85,13 +85,15 @@ def test_a_warm_start_drafts_from_the_first_round():
 
 def test_merge_shares_prefixes_and_ranks_by_chance():
     first = Fixed(
-        jnp.array([[0, 2, 3, 4]]), jnp.array([[-1, 0, 1, 2]]), jnp.array([[1, 0.5, 0.2, 0.1]])
+        jnp.array([[0, 2, 3, 4]]),
+        jnp.array([[-1, 0, 1, 2]]),
+        chances=jnp.array([[1, 0.5, 0.2, 0.1]]),
     )
     # Its last node is broken, and its third repeats its own second.
     second = Fixed(
         jnp.array([[0, 2, 2, 5, 3, 8]]),
         jnp.array([[-1, 0, 0, 1, 0, 5]]),
-        jnp.array([[1, 0.6, 0.1, 0.4, 0.15, 0.9]]),
+        chances=jnp.array([[1, 0.6, 0.1, 0.4, 0.15, 0.9]]),
     )
     merge = drafters.Merge(first, second)
     state = specjax.init(CYCLE, merge, [[0]], max_new_tokens=9, adaptive=False)

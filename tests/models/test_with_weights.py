@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax import models
+from specjax.ops._squeeze import restored
 
 GOLDEN = Path(__file__).parent / "golden"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -29,11 +30,16 @@ def saved(folder, like, tensors, **changes):
     return folder
 
 
+def values_of(leaf):
+    """A squeezed matrix ends in room that it does not use, which may hold anything."""
+    return restored(np.asarray(leaf)) if leaf.dtype == np.uint8 else leaf
+
+
 def assert_same(model, expected):
     assert jax.tree.structure(model) == jax.tree.structure(expected)
     for leaf, other in zip(jax.tree.leaves(model), jax.tree.leaves(expected), strict=True):
         assert jax.typeof(leaf) == jax.typeof(other) and leaf.committed == other.committed
-        np.testing.assert_array_equal(leaf, other)
+        np.testing.assert_array_equal(values_of(leaf), values_of(other))
 
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)

@@ -65,7 +65,7 @@ def test_a_loop_is_found_and_named():
 def test_the_step_of_a_real_model_exports_for_tpu():
     target = models.from_pretrained(GOLDEN / "qwen3_bias_bf16", implementation="xla")
     module = step_for_tpu(target, drafters.Lookup(4))
-    assert loops(module) == {"_switch_by_loops"}  # each runs once or not at all
+    assert loops(module) == {"when"}  # each runs once or not at all
     assert "bf16" in module
     assert not re.search("specjax_|callback", " ".join(re.findall(r"custom_call @\w+", module)))
 

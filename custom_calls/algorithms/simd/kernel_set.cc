@@ -4,15 +4,20 @@
 #include "algorithms/simd/delta_net.h"
 #include "algorithms/simd/linear.h"
 #include "algorithms/simd/ranking.h"
+#if defined(SPECJAX_AVX512)
+#include "algorithms/simd/small_tree.h"
+#endif
 
 namespace specjax {
 
 #if defined(SPECJAX_AVX512)
-const Kernels kAvx512 = {"avx512", linear, attention, add_normed, delta_net, argmax, top_k};
+const Kernels kAvx512 = {
+    "avx512", linear, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {"avx2", linear, attention, add_normed, delta_net, argmax, top_k};
+const Kernels kAvx2 = {"avx2", linear, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #else
-const Kernels kPortable = {"portable", linear, attention, add_normed, delta_net, argmax, top_k};
+const Kernels kPortable = {
+    "portable", linear, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #endif
 
 }  // namespace specjax
