@@ -96,9 +96,11 @@ def test_a_nan_does_not_outlive_its_request(model):
     np.testing.assert_allclose(read(models.from_tunix(model), TEXT, used)[0], expected, atol=1e-4)
 
 
-def test_only_one_layer_of_the_cache_is_ever_copied():
+def test_the_adapter_adds_no_copy_of_the_cache():
     model = build("Llama3", num_layers=4, num_heads=2, head_dim=256)
-    assert temporaries(models.from_tunix(model), drafters.Lookup(2)) < 1.5 / 4
+    # jax 0.10 does not fuse tunix's write into its transpose, and copies the cache for it.
+    copies = jax.__version_info__ < (0, 11)
+    assert temporaries(models.from_tunix(model), drafters.Lookup(2)) < copies + 1.5 / 4
 
 
 def test_bfloat16():
