@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax._proposals import chances_or_shares
 from specjax._protocols import Block, Target
-from specjax._record import record
+from specjax._record import record, static
 from specjax.ops._checks import Arguments, is_traced
 
 _MEMORY = 0.9  # the weight that the record so far keeps after each round
@@ -17,6 +17,9 @@ _BENEFIT_OF_DOUBT = 0.25  # hits that a drafter is credited with at the start
 _IDLE_TRUST = 0.05  # below this the drafter is not even asked, but for probes
 _PROBE_EVERY = 8
 _CROWD = 8  # requests
+_CROWD_PROBES_EVERY = 16
+_CROWDS_TREE = 8  # nodes
+_DRAFTING = 8  # nodes of padding that cost as much as drafting for one request
 
 
 @record
@@ -76,7 +79,7 @@ def tree_sizes(target: Target, batch: int, nodes: int) -> tuple[int, ...]:
     smaller: tuple[int, ...] = (1, 4, 16, 64, 256)
     if getattr(target, "skips_padding", False):
         # Padding costs no arithmetic, but it has logits, and a crowd's are most of a pass's memory.
-        smaller = (4,) if is_crowded(target, batch) else ()
+        smaller = (1, _CROWDS_TREE) if is_crowded(target, batch) else ()
     return (*(size for size in smaller if size < nodes), nodes)
 
 
@@ -94,14 +97,17 @@ class Pace:
     guesses: jax.Array  # int32 [B, N]: the root's children in the last proposal, else -1
     confidence: jax.Array  # float32 [B]: the chance that one of them is right
     declined: jax.Array | None  # bool [], for a crowd: no draft of the last proposal was run
+    padding: float = static(0.0)  # for a crowd, the cost of one more node in every row's shape
 
     @classmethod
     def start(cls, target: Target, costs: jax.Array, batch: int, nodes: int) -> "Pace":
         credit = jnp.float32(_BENEFIT_OF_DOUBT)
         guesses = jnp.full((batch, nodes), -1, jnp.int32)
         confidence = jnp.zeros(batch, jnp.float32)
-        declined = jnp.bool(False) if is_crowded(target, batch) else None
-        return cls(costs, credit, credit, jnp.int32(0), guesses, confidence, declined)
+        declined, padding = None, 0.0
+        if is_crowded(target, batch):
+            declined, padding = jnp.bool(False), batch * getattr(target, "_padding_cost", 0.0)
+        return cls(costs, credit, credit, jnp.int32(0), guesses, confidence, declined, padding)
 
     @property
     def trust(self) -> jax.Array:
@@ -110,17 +116,24 @@ class Pace:
     @property
     def drafting(self) -> jax.Array:
         """False while the drafter has long been wrong, or is `declined`, except in a probe."""
-        wanted = self.trust >= _IDLE_TRUST
+        wanted = (self.trust >= _IDLE_TRUST) | self._probes
         if self.declined is not None:
-            wanted &= ~self.declined
-        return wanted | self._probes
+            wanted &= ~self.declined | (self.clock % _CROWD_PROBES_EVERY == 0)
+        return wanted
 
     @property
     def _probes(self) -> jax.Array:
         return self.clock % _PROBE_EVERY == 0
 
-    def cost(self, rows: jax.Array) -> jax.Array:
-        return self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
+    def cost(self, rows: jax.Array, size: Any) -> jax.Array:
+        """Of a round that runs so many `rows` from the first `size` nodes of each tree."""
+        cost = self.costs[rows.clip(max=_MOST_ROWS)] * (rows / _MOST_ROWS).clip(1)
+        if not self.padding:
+            return cost
+        # Requests that have ended pay too, which matters once most have.
+        beyond = self.guesses.shape[1] - _CROWDS_TREE
+        nodes = (size > 1) * (_DRAFTING + _CROWDS_TREE) + (size > _CROWDS_TREE) * beyond
+        return cost + np.float32(self.padding) * nodes.astype(np.float32)
 
     def or_probe(self, best: jax.Array, choices: int) -> jax.Array:
         """The `best` of so many sizes, but in a probing round at least the second smallest."""
@@ -143,7 +156,7 @@ class Pace:
         else:
             sizes = np.array(tree_sizes(target, batch, nodes), np.int32)
             rows = jnp.asarray(batch * sizes)
-        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self.cost(rows))
+        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self.cost(rows, sizes))
         size = jnp.asarray(sizes)[self.or_probe(best, len(sizes))]
 
         first = block.parents == 0

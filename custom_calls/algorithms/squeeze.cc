@@ -70,7 +70,48 @@ bool squeeze(const uint16_t* __restrict weights, const Group* before, uint8_t* c
   return true;
 }
 
+// Column c of a panel is weights 2c and 2c + 1 of each step.
+constexpr int kColumns = kStepWeights / 2, kGroupInputs = 2 * kGroupSteps;
+
+void read_squeezed(const Group& group, int column, uint16_t* bits) {
+  for (int input = 0; input < kGroupInputs; ++input) {
+    const int step = input / 2, at = byte_of(2 * column + input % 2);
+    const auto& pair = group.pairs[step / 2];
+    bits[input] = group.common[pair.codes[at] >> 4 * (step % 2) & 15] << 8 | pair.low[step % 2][at];
+  }
+  for (int patch = 0; patch < kMostPatches; ++patch) {
+    const int place = group.patch_places[patch];
+    if (place >= kGroupWeights) break;
+    if (place % kStepWeights / 2 != column) continue;
+    uint16_t& weight = bits[place / kStepWeights * 2 + place % 2];
+    weight = group.patch_bytes[patch] << 8 | (weight & 0xff);
+  }
+}
+
+void read_whole(const uint8_t* weights, int column, uint16_t* bits) {
+  for (int step = 0; step < kGroupSteps; ++step) {
+    std::memcpy(bits + 2 * step, weights + 2 * (step * kStepWeights + 2 * column), 4);
+  }
+}
+
 }  // namespace
+
+void read_column(const uint8_t* matrix, int64_t count, int64_t column, float* out) {
+  const uint8_t* stored = matrix + kHeaderBytes;
+  const int64_t first = column / kColumns * count;
+  for (int64_t group = first; group < first + count; ++group) {
+    uint16_t bits[kGroupInputs];
+    if (matrix[0]) {
+      read_squeezed(reinterpret_cast<const Group*>(stored)[group], column % kColumns, bits);
+    } else {
+      read_whole(stored + 2 * kGroupWeights * group, column % kColumns, bits);
+    }
+    for (const uint32_t weight : bits) {
+      const uint32_t widened = weight << 16;
+      std::memcpy(out++, &widened, sizeof(float));
+    }
+  }
+}
 
 // Squeezes packed weights. False if some group has more rare bytes than it can patch.
 extern "C" __attribute__((visibility("default"))) bool specjax_squeeze(const uint16_t* weights,

@@ -32,4 +32,7 @@ struct Group {
 // Where a step keeps its i-th weight: in the order that interleaving 128-bit lanes undoes.
 constexpr int byte_of(int i) { return i % 32 / 8 * 16 + i / 32 * 8 + i % 8; }
 
+// The `count` groups' worth of one column of a matrix, whose buffer starts with its header.
+void read_column(const uint8_t* matrix, int64_t count, int64_t column, float* out);
+
 }  // namespace specjax

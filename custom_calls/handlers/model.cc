@@ -68,6 +68,24 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
   return ffi::Error::Success();
 }
 
+ffi::Error embed(ffi::Buffer<ffi::U8> weights, Ints tokens, Out<Floats> out) {
+  const int64_t panels = extent(weights, 0), groups = extent(weights, 1), rows = extent(tokens, 0);
+  const int64_t inputs = groups * 2 * kGroupSteps;
+  SPECJAX_REQUIRE(panels > 0 && groups > 0 && have_shape({panels, groups, kRoomBytes}, weights));
+  SPECJAX_REQUIRE(have_shape({rows}, tokens) && have_shape({rows, inputs}, *out));
+  const int32_t* token = tokens.typed_data();
+  for (int64_t row = 0; row < rows; ++row) {
+    float* into = out->typed_data() + row * inputs;
+    if (row > 0 && token[row] == token[row - 1]) {  // as padding is
+      std::copy_n(into - inputs, inputs, into);
+    } else {
+      const int64_t column = std::clamp<int64_t>(token[row], 0, panels * kPanel - 1);
+      read_column(weights.typed_data(), groups, column, into);
+    }
+  }
+  return ffi::Error::Success();
+}
+
 ffi::Error add_normed(ffi::ThreadPool pool, Floats residual, Floats x, Floats norm, Out<Floats> out,
                       float epsilon) {
   const int64_t size = norm.element_count(), total = out->element_count();
@@ -142,6 +160,8 @@ SPECJAX_HANDLER(linear, linear,
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
                     .Attr<float>("epsilon").Attr<bool>("gated").Attr<bool>("gelu")
                     .Attr<bool>("zero_rest"));
+
+SPECJAX_HANDLER(embed, embed, ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U8>>().Arg<Ints>().Ret<Floats>());
 
 SPECJAX_HANDLER(add_normed, add_normed,
                 threaded()

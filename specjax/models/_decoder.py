@@ -74,6 +74,12 @@ class Decoder(Pageable):
         return _CPU_COSTS[_cpu.instruction_set()] if self.implementation == "ffi" else None
 
     @property
+    def _padding_cost(self) -> float:
+        """A node that is skipped still has logits, and costs like reading a megabyte of weights."""
+        weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return 1e6 / max(weights, 5e8)
+
+    @property
     def arithmetic(self) -> Arithmetic:
         config = self.config
         return Arithmetic(config.norm_eps, self.implementation, config.gelu, config.score_scale)

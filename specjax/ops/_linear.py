@@ -96,8 +96,18 @@ def linear(
 
 def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
     """The matrix's columns for `tokens`, as float32 `[..., inputs]`."""
-    rows = weights.columns(tokens.reshape(-1).clip(0, weights.outputs - 1))
-    return rows.reshape(*tokens.shape, weights.inputs).astype(jnp.float32)
+    index = tokens.reshape(-1).clip(0, weights.outputs - 1).astype(jnp.int32)
+    if weights.squeezed:
+        result = jax.ShapeDtypeStruct((len(index), weights.inputs), jnp.float32)
+        rows = dispatch(
+            None,
+            *(weights.matrix, index),
+            xla=lambda matrix, index: columns_of(matrix, index).astype(jnp.float32),
+            ffi=functools.partial(_native.call, "embed", result),
+        )
+    else:
+        rows = weights.columns(index).astype(jnp.float32)
+    return rows.reshape(*tokens.shape, weights.inputs)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:

@@ -111,6 +111,10 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
         np.asarray(jax.jit(Weights.columns)(weights, jnp.arange(70))).tobytes() == matrix.tobytes()
     )
 
+    tokens = np.array([*range(70), 69, 0, 0, 3])
+    embedded = np.asarray(jax.jit(embed)(weights, tokens))
+    assert embedded.tobytes() == matrix[tokens].astype(np.float32).tobytes()
+
     # Each row picks out one input, so that every weight shows in the result.
     x = np.eye(320, dtype=np.float32)
     names = ["avx512", "avx2", "portable"]

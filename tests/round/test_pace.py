@@ -9,6 +9,7 @@ from toys import Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import drafters
+from specjax._record import record
 from specjax.testing import BigramTarget
 
 TOY = Toy.make(vocab_size=500)
@@ -63,9 +64,20 @@ def test_a_crowd_only_probes_until_it_has_thinned(implementation):
         asked.append(bool(state.pace.drafting))
         state, info = step(TOY, drafter, state)
         run.append(int(info.tree.valid.sum()))
-    assert np.flatnonzero(asked).tolist() == [0, 8, 16, 17]
+    assert np.flatnonzero(asked).tolist() == [0, 16, 17]
     assert run == [8] * 10 + [1] * 6 + [8] * 2
     assert outputs(state.result()) == [TEXT[1:34]] + [TEXT[1:12]] * 7
+
+
+@pytest.mark.parametrize(("padding", "size"), [(0.01, 12), (0.04, 1)])
+def test_a_crowd_pays_for_the_rows_that_have_ended(padding, size, implementation):
+    """One request of 16 runs. 1, 8 and 12 right nodes cost 1, 1 + 256 p and 1 + 320 p."""
+    target = record(type("Padded", (type(TOY),), {"_padding_cost": padding}))(TOY.table)
+    drafter = Scripted.knowing([TEXT] * 16, **CHAIN | {"parents": tuple(range(-1, 11))})
+    cost = specjax.Cost([1, 2], [1, 1])
+    options = {"cost": cost, "implementation": implementation}
+    state = specjax.init(target, drafter, [[7]] * 16, max_new_tokens=[99] + [1] * 15, **options)
+    assert step(target, drafter, state)[1].tree.valid.sum() == size
 
 
 @pytest.mark.parametrize("adaptive", [True, False])

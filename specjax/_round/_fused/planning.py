@@ -166,7 +166,7 @@ def _choose(
     def compare(choice: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         size = size_of(choice)
         rows = lanes.where(node < size, valid, 0).sum() if sizes is None else batch * size
-        rate = lanes.where(node < size, gain, 0).sum() / pace.cost(rows)
+        rate = lanes.where(node < size, gain, 0).sum() / pace.cost(rows, size)
         return lanes.where(rate > best[1], choice, best[0]), jnp.maximum(rate, best[1])
 
     best, _ = lanes.loop(choices, compare, (jnp.int32(0), jnp.float32(-1)))
