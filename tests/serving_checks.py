@@ -101,7 +101,8 @@ def serve(target, drafter, requests, **options):
 
     def watch(token):
         state = completions._state
-        set_aside.append((np.array(state.running) & ~np.array(state.resident)).any())
+        if state.resident is not None:
+            set_aside.append((np.array(state.running) & ~np.array(state.resident)).any())
 
     watched = [dataclasses.replace(request, until=watch) for request in requests]
     completions = specjax.generate_many(target, drafter, watched, poll_every=4, **options)

@@ -4,7 +4,6 @@ The target is a Qwen3.5, so its recurrent state changes hands together with them
 """
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,17 +85,17 @@ def request(i):
 def test_heads_draft_the_same_whatever_was_accepted_and_whoever_had_the_row():
     (target, heads), requests = load(), [request(i) for i in range(len(PROMPTS))]
     options = {"rows": 3, "capacity": CAPACITY, "adaptive": False}
-    run = functools.partial(serve, target.paged(pages=90, page_size=3), **options)
 
-    # Each request alone in a new state, a token a round.
+    # Each request alone with a dense cache, a token a round.
     silent = Witness(heads, ByPrompt(jnp.full((len(PROMPTS), CAPACITY), -1, jnp.int32), BUSHY))
-    alone = [run(silent, [one]) for one in requests]
+    alone = [serve(target, silent, [one], **options) for one in requests]
     plain = [each.completions[0].tokens for each in alone]
     expected = np.stack([np.asarray(each.memory)[i] for i, each in enumerate(alone)])
 
     texts = [prompt + output for prompt, output in zip(PROMPTS, plain, strict=True)]
     script = ByPrompt.knowing(texts, 0.3, vocab_size=VOCAB, capacity=CAPACITY, parents=BUSHY)
-    ended, set_aside, memory = run(Witness(heads, script), requests)
+    paged = target.paged(pages=90, page_size=3)
+    ended, set_aside, memory = serve(paged, Witness(heads, script), requests, **options)
     assert set_aside
     assert [completion.tokens for completion in ended] == plain
     noted = ~np.isnan(memory).all((2, 3, 4))

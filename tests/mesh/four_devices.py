@@ -153,6 +153,29 @@ def test_continuous_batching_in_a_short_pool_of_pages(expected):
     assert got == sorted((i, expected[i]) for i in order)
 
 
+def test_a_head_on_a_recurrent_target_drafts_as_on_one_device():
+    def rounds(mesh):
+        folder = GOLDEN.parents[1] / "drafters" / "golden" / "qwen3_5"
+        target = models.from_pretrained(folder, mesh=mesh)
+        head = drafters.from_pretrained(folder, target, width=2, depth=2, nodes=4)
+        state = specjax.init(target, head, PROMPTS, max_new_tokens=9, adaptive=False)
+        for _ in range(8):
+            state, info = jitted_step(target, head, state)
+            yield np.array([info.tree.tokens, info.tree.parents]).tolist(), outputs(state.result())
+
+    assert list(rounds(EXPLICIT)) == list(rounds(None))
+
+
+def test_windows_in_pages_past_their_length():
+    def texts(target, drafter):
+        own = options(ALL) | {"max_new_tokens": 40, "eos_token_ids": ()}
+        return outputs(specjax.generate(target, drafter, PROMPTS, **own, adaptive=False))
+
+    target = models.from_pretrained(GOLDEN / "gemma3", mesh=EXPLICIT).paged(pages=44, page_size=4)
+    plain = texts(models.from_pretrained(GOLDEN / "gemma3"), None)
+    assert texts(target, drafters.Lookup(4)) == plain
+
+
 def test_two_meshes_are_refused():
     target, model = (models.from_pretrained(FOLDER, mesh=mesh) for mesh in (EXPLICIT, AUTO))
     with pytest.raises(ValueError, match="must be on one mesh"):

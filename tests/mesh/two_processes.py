@@ -15,7 +15,7 @@ from toys import outputs
 import specjax
 from specjax import drafters, models
 
-# Only process 0 writes to a compilation cache, and the two have hung where it alone read from one.
+# Only process 0 writes to a compilation cache, and the two can hang if it alone reads from one.
 jax.config.update("jax_enable_compilation_cache", False)
 
 address = f"127.0.0.1:{sys.argv[1]}"

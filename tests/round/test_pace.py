@@ -69,6 +69,7 @@ def test_a_crowd_only_probes_until_it_has_thinned(implementation):
     assert outputs(state.result()) == [TEXT[1:34]] + [TEXT[1:12]] * 7
 
 
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
 @pytest.mark.parametrize(("padding", "size"), [(0.01, 12), (0.04, 1)])
 def test_a_crowd_pays_for_the_rows_that_have_ended(padding, size, implementation):
     """One request of 16 runs. 1, 8 and 12 right nodes cost 1, 1 + 256 p and 1 + 320 p."""

@@ -14,28 +14,32 @@ BATCH = 60
 
 
 def grown(rng, topk, depth, nodes):
-    """One healthy request. Groups hang from ids of any earlier group, so no two are alike."""
-    groups = 1 + (depth - 1) * topk
-    parent_list = [
-        -1,
-        *(rng.integers(min(g, 1 + (g - 1) // topk) * topk) for g in range(1, groups)),
-    ]
+    """One healthy request. It favours nodes that have children, so that many trees are deep."""
+    levels = [np.arange(topk), *np.arange(topk**2 * (depth - 1)).reshape(-1, topk**2) + topk]
+    parent_list = [-1, *(id for ids in levels[:-1] for id in rng.permutation(ids)[:topk])]
     selected, offered = [], list(range(topk))
     while len(selected) < nodes - 1:
-        selected.append(offered.pop(rng.integers(len(offered))))
-        below = (g for g in range(1, groups) if parent_list[g] == selected[-1])
-        offered += [g * topk + k for g in below for k in range(topk)]
+        newest = offered[-topk:] if rng.random() < 0.5 else offered
+        fertile = [id for id in newest if id in parent_list]
+        selected.append(rng.choice(fertile or newest))
+        offered.remove(selected[-1])
+        if selected[-1] in parent_list:
+            first = parent_list.index(selected[-1]) * topk
+            offered += range(first, first + topk)
     return parent_list, selected
 
 
+@pytest.mark.parametrize("kernels", ["avx512", "portable"])
 @pytest.mark.parametrize(
     ("topk", "depth", "nodes"),
     [
-        *[(1, 2, 2), (1, 64, 64), (1, 65, 64), (3, 5, 17), (8, 5, 32), (7, 4, 33), (10, 6, 64)],
+        *[(1, 2, 3), (1, 64, 64), (1, 65, 64), (3, 5, 17), (8, 5, 32), (7, 4, 33), (10, 6, 64)],
         *[(9, 8, 63), (10, 6, 65), (31, 2, 48), (32, 2, 48), (5, 1, 4)],
     ],
 )
-def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes):
+def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
+    if kernels == "avx512" != _cpu.instruction_set():
+        pytest.skip("this CPU lacks avx512")
     rng = np.random.default_rng(nodes)
     requests = [grown(rng, topk, depth, nodes) for _ in range(BATCH)]
     parent_list, selected = (np.array(part, np.int32) for part in zip(*requests, strict=True))
@@ -54,6 +58,7 @@ def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes):
         return jax.device_get(jax.jit(function)(parent_list, selected, np.arange(BATCH)))
 
     expected = build("xla")
-    for name in dict.fromkeys([_cpu.instruction_set(), "portable"]):
-        with _cpu.forced(name):
-            chex.assert_trees_all_equal(build("ffi"), expected)
+    depths = expected.positions.reshape(BATCH, -1) - np.arange(BATCH)[:, None]
+    assert depths[: BATCH // 3].max() == min(depth, nodes - 1)
+    with _cpu.forced(kernels):
+        chex.assert_trees_all_equal(build("ffi"), expected)
