@@ -1,7 +1,7 @@
 """From a proposal to a block, in two kernels: the tree's size depends on the whole batch."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ def paced(
     return dataclasses.replace(state, pace=pace), block, size
 
 
-def _screen(state: State, proposal: Proposal) -> tuple[_Sound, dict[str, jax.Array]]:
+def _screen(state: State, proposal: Proposal) -> tuple[_Sound, dict[str, Any]]:
     """A program for each request finds its sound nodes, and notes its first guesses."""
     (batch, nodes), pace = proposal.tokens.shape, state.pace
 
