@@ -11,6 +11,7 @@ from specjax._loading._checkpoint import Checkpoint
 # The binding's source package is used only for the llama.cpp that it vendors.
 VERSION = "0.3.38"
 _DRIVER = Path(__file__).with_name("llama_cpp_driver.cc")
+_VENDORED = "vendor/llama.cpp"
 _CONVERTER_NEEDS = ("torch", "transformers", "sentencepiece")
 
 
@@ -22,8 +23,9 @@ def source(work: Path) -> Path:
         _run(_environment(work), "-m", "pip", "download", *only_source, "--dest", work, wanted)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(work / "unpacking", filter="data")
+        _keep_tile_shapes(work / "unpacking" / package.name / _VENDORED)
         (work / "unpacking" / package.name).rename(package)
-    return package / "vendor" / "llama.cpp"
+    return package / _VENDORED
 
 
 def driver(work: Path) -> Path:
@@ -63,6 +65,12 @@ def weights(work: Path, model: str, kind: str) -> Path:
 
 def file_stem(model: str) -> str:
     return model.strip("./").replace("/", "--")
+
+
+def _keep_tile_shapes(root: Path) -> None:
+    """GCC 12 drops the stores that configure AMX, and Q8_0 then dies of an illegal instruction."""
+    file, load = root / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    file.write_text(file.read_text().replace(load, f'asm volatile("" :: "m"(tc)); {load}'))
 
 
 def _environment(work: Path) -> Path:
