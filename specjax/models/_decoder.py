@@ -20,6 +20,7 @@ from specjax.ops._linear import Weights, embed, rms_norm
 # A round's time by rows, relative to one row, with each set of CPU kernels. Rows are nearly free
 # until arithmetic takes longer than reading the weights.
 _CPU_COSTS = {
+    "amx": Cost((1, 8, 16, 20, 32, 64), (1.0, 1.13, 1.27, 1.55, 1.75, 3.4)),
     "avx512": Cost((1, 8, 12, 16, 24, 32, 64), (1.0, 1.11, 1.24, 1.46, 2.0, 2.6, 5.0)),
     "avx2": Cost((1, 4, 6, 8, 12, 32), (1.0, 1.05, 1.2, 1.5, 1.9, 5.2)),
     "portable": Cost((1, 2, 4, 8), (1.0, 1.5, 2.8, 5.2)),

@@ -1,10 +1,12 @@
-"""Which of the CPU kernel sets runs: "avx512" (with BF16), "avx2" or "portable"."""
+"""Which of the CPU kernel sets runs."""
 
 import contextlib
 import ctypes
 from collections.abc import Iterator
 
 from specjax.ops import _native
+
+WITH_AVX512 = "amx", "avx512"
 
 
 def instruction_set() -> str:

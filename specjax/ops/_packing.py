@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.ops import _squeeze
-from specjax.ops._cpu import instruction_set
+from specjax.ops._cpu import WITH_AVX512, instruction_set
 from specjax.ops._linear import PANEL
 from specjax.ops._squeeze import GROUP_BYTES, GROUP_INPUTS, HEADER, ROOM_BYTES
 
@@ -81,7 +81,7 @@ class Packer:
 
         whole = 4 * panels * steps * PANEL
         # With narrower vectors a pass waits for arithmetic, which restoring would add to.
-        if per_word == 1 or inputs % GROUP_INPUTS or instruction_set() != "avx512":
+        if per_word == 1 or inputs % GROUP_INPUTS or instruction_set() not in WITH_AVX512:
             keep_whole(room := self._room(whole))
             self._take(whole)
             return room.view(self._dtype).reshape(panels, steps, PANEL, per_word)

@@ -12,7 +12,7 @@ from specjax.models._delta_net import DeltaNet, DeltaState
 from specjax.ops import _cpu
 
 BATCH, NODES = 6, 24
-KERNELS = "avx512", "avx2", "portable"  # a CPU that runs one runs those after it
+KERNELS = "amx", "avx512", "avx2", "portable"  # a CPU that runs one runs those after it
 
 
 @functools.partial(jax.jit, static_argnames="implementation")

@@ -21,7 +21,7 @@ from specjax.ops._tally import tally
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
 
-@pytest.fixture(params=["xla", "avx512", "avx2", "portable"])
+@pytest.fixture(params=["xla", "amx", "avx512", "avx2", "portable"])
 def kernels(request):
     with contextlib.ExitStack() as stack:
         if request.param != "xla":
@@ -49,7 +49,8 @@ jit_attention = jax.jit(
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "gated"), [(7, 5, False), (301, 70, True), (512, 256, False)]
+    ("inputs", "outputs", "gated"),
+    [(7, 5, False), (301, 70, True), (288, 40, True), (512, 256, False)],
 )
 def test_linear(kernels, dtype, inputs, outputs, gated):
     rng = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def test_linear(kernels, dtype, inputs, outputs, gated):
         whole, product + residual, atol=1e-4 if dtype == jnp.float32 else 0.03
     )
     assert np.median(abs(whole - product - residual)) < 1e-5
-    for count in (*range(16), 29, 169):
+    for count in (*range(18), 29, 32, 33, 49, 168, 169):
         live = rng.permutation(200) < count
         np.testing.assert_array_equal(run(live), np.where(live[:, None], whole, 0))
 
@@ -117,7 +118,7 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
 
     # Each row picks out one input, so that every weight shows in the result.
     x = np.eye(320, dtype=np.float32)
-    names = ["avx512", "avx2", "portable"]
+    names = ["amx", "avx512", "avx2", "portable"]
     runnable = names[names.index(_cpu.instruction_set()) :]
     for name, count in itertools.product(runnable, (5, 12, 32, 320)):
         with _cpu.forced(name):

@@ -38,7 +38,7 @@ def grown(rng, topk, depth, nodes):
     ],
 )
 def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
-    if kernels == "avx512" != _cpu.instruction_set():
+    if kernels == "avx512" and _cpu.instruction_set() not in _cpu.WITH_AVX512:
         pytest.skip("this CPU lacks avx512")
     rng = np.random.default_rng(nodes)
     requests = [grown(rng, topk, depth, nodes) for _ in range(BATCH)]

@@ -10,7 +10,9 @@
 
 namespace specjax {
 
-#if defined(SPECJAX_AVX512)
+#if defined(SPECJAX_AMX)
+const Kernels kAmx = {"amx", linear, attention, add_normed, delta_net, argmax, top_k, small_tree};
+#elif defined(SPECJAX_AVX512)
 const Kernels kAvx512 = {
     "avx512", linear, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX2)

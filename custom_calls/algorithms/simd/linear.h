@@ -5,12 +5,13 @@
 #include "algorithms/kernels.h"
 #include "algorithms/simd/tile.h"
 #include "algorithms/simd/unsqueeze.h"
+#if defined(SPECJAX_AMX)
+#include "algorithms/simd/amx.h"
+#endif
 
 namespace specjax {
 namespace {
 
-// A panel is taken this many steps at a time, so that every row tile finds them in the L1 cache.
-constexpr int64_t kBlockSteps = 128;
 // Rows are taken this many at a time, so that they stay in the L2 cache while the panels pass.
 constexpr int64_t kBandRows = 168;
 constexpr int kTileRows = kLanes == 16 ? 14 : kLanes == 8 ? 6 : 4;
@@ -159,12 +160,14 @@ SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* store
   }
 }
 
+inline int bytes_per_step(const Linear& a) {
+  return a.squeezed ? sizeof(Group) / kGroupSteps : kPanel * sizeof(Word);
+}
+
+// Returns the panel's weights. A thread's first panel also fills `packed`.
 template <typename Element>
-void multiply_panel(const void* context, int64_t panel, bool first) {
-  const Linear& a = *static_cast<const Linear*>(context);
-  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kRowWords<Element>;
-  Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
-  const int step_bytes = a.squeezed ? sizeof(Group) / kGroupSteps : kPanel * sizeof(Word);
+SPECJAX_INLINE const char* begin_panel(const Linear& a, int64_t panel, bool first, Word* packed) {
+  const int step_bytes = bytes_per_step(a);
   const char* stored = static_cast<const char*>(a.weights) + panel * a.steps * step_bytes;
   if (first) {
     for (int64_t byte = 0; byte < least(kBlockSteps, a.steps) * step_bytes; byte += 64) {
@@ -174,6 +177,16 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
     pack_rows<Element>(a, packed);
   }
   prefetch_outputs(a, panel);
+  return stored;
+}
+
+template <typename Element>
+void multiply_panel(const void* context, int64_t panel, bool first) {
+  const Linear& a = *static_cast<const Linear*>(context);
+  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kRowWords<Element>;
+  Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
+  const char* stored = begin_panel<Element>(a, panel, first, packed);
+  const int step_bytes = bytes_per_step(a);
 
   alignas(64) float sums[kBandRows * kPanel];
 #if defined(SPECJAX_AVX512)
@@ -198,14 +211,29 @@ void multiply_panel(const void* context, int64_t panel, bool first) {
   finish_panel(a, panel, sums);
 }
 
+#if defined(SPECJAX_AMX)
+inline void multiply_panel_with_amx(const void* context, int64_t panel, bool first) {
+  const Linear& a = *static_cast<const Linear*>(context);
+  const int64_t words = (ceil_div(a.steps, kBlockSteps) * a.row_count + kAmxRows) * kBlockSteps;
+  Word* packed = static_cast<Word*>(thread_scratch((words + a.steps * kPanel) * sizeof(Word)));
+  const char* stored = begin_panel<Bf16>(a, panel, first, packed);
+  alignas(64) float sums[(kBandRows + kAmxRows) * kPanel];
+  multiply_with_amx(a, packed, stored, packed + words, sums);
+  finish_panel(a, panel, sums);
+}
+#endif
+
 inline void linear(const Workers& workers, const Linear& a) {
+  LoopBody multiply = a.bf16 ? multiply_panel<Bf16> : multiply_panel<float>;
+#if defined(SPECJAX_AMX)
+  if (suits_amx(a)) multiply = multiply_panel_with_amx;
+#endif
   const int64_t bands = ceil_div(a.row_count, kBandRows);
   for (int64_t i = 0; i < bands; ++i) {
     Linear band = a;
     band.rows += a.row_count * i / bands;
     band.row_count = a.row_count * (i + 1) / bands - a.row_count * i / bands;
-    parallel_for(workers, a.panels, a.panels * a.steps * (8 + band.row_count),
-                 a.bf16 ? multiply_panel<Bf16> : multiply_panel<float>, &band);
+    parallel_for(workers, a.panels, a.panels * a.steps * (8 + band.row_count), multiply, &band);
   }
 }
 

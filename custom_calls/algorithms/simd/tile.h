@@ -9,6 +9,9 @@ namespace {
 
 using Word = uint32_t;
 
+// A panel is taken this many steps at a time, so that every row tile finds them in the L1 cache.
+constexpr int64_t kBlockSteps = 128;
+
 template <typename Element>
 constexpr int kPerWord = sizeof(Word) / sizeof(Element);
 

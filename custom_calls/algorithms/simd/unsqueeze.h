@@ -11,17 +11,26 @@ namespace {
 
 constexpr int kSqueezedTileRows = 12;  // restoring takes the registers of two more
 
-// Calls use(first 16 columns, last 16 columns) for each step, and prefetches three lines for two.
+// The Xeons that have AMX stream faster into their L2 cache than into their L1.
+SPECJAX_INLINE void fetch_weights(Prefetch& ahead) {
+#if defined(SPECJAX_AMX)
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
+#endif
+  ahead.address += ahead.stride;
+}
+
+// Calls use(first 16 columns, last 16 columns) for each step, and prefetches a group's worth.
 template <typename Use>
 SPECJAX_INLINE void for_each_step(const Group& group, Prefetch& ahead, const Use& use) {
+  fetch_weights(ahead);
   const __m512i common =
       _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(group.common)));
   int patch = 0, step = 0, patched_step = group.patch_places[0] / kStepWeights;
   _Pragma("GCC unroll 1") for (const auto& pair : group.pairs) {
     SPECJAX_UNROLL
-    for (int line = 0; line < 3; ++line, ahead.address += ahead.stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
-    }
+    for (int line = 0; line < 3; ++line) fetch_weights(ahead);
     SPECJAX_UNROLL
     for (int half = 0; half < 2; ++half, ++step) {
       const Bits codes = read<Bits>(pair.codes, kLanes) >> 4 * half & 0x0f0f0f0f;
@@ -37,13 +46,16 @@ SPECJAX_INLINE void for_each_step(const Group& group, Prefetch& ahead, const Use
   }
 }
 
-inline void unsqueeze(const Group& group, Word* to) {
-  Prefetch none{reinterpret_cast<uintptr_t>(&group), 0};
-  for_each_step(group, none, [&](Bits first, Bits last) {
+SPECJAX_INLINE void unsqueeze(const Group& group, Word* to, Prefetch ahead) {
+  for_each_step(group, ahead, [&](Bits first, Bits last) {
     write(to, first, kLanes);
     write(to + kLanes, last, kLanes);
     to += 2 * kLanes;
   });
+}
+
+inline void unsqueeze(const Group& group, Word* to) {
+  unsqueeze(group, to, {reinterpret_cast<uintptr_t>(&group), 0});
 }
 
 // `multiply_tile`, with the weights restored in registers on their way.
@@ -54,8 +66,6 @@ __attribute__((noinline)) void multiply_squeezed(const Word* x, const Group* gro
   SPECJAX_UNROLL
   for (int i = 0; i < Rows * 2; ++i) held[i] = resume ? load(sums + i * kLanes) : Vec{};
   for (const Group* end = groups + steps / kGroupSteps; groups != end; ++groups) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
-    ahead.address += ahead.stride;
     for_each_step(*groups, ahead, [&](Bits first, Bits last) __attribute__((always_inline)) {
       SPECJAX_UNROLL
       for (int r = 0; r < Rows; ++r) {
