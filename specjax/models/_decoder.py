@@ -72,7 +72,11 @@ class Decoder(Pageable):
 
     @property
     def cost(self) -> Cost | None:
-        return _CPU_COSTS[_cpu.instruction_set()] if self.implementation == "ffi" else None
+        if self.implementation != "ffi":
+            return None
+        kernels = _cpu.instruction_set()
+        # AMX multiplies only bfloat16.
+        return _CPU_COSTS["avx512" if kernels == "amx" and self.dtype != jnp.bfloat16 else kernels]
 
     @property
     def _padding_cost(self) -> float:

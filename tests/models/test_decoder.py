@@ -60,6 +60,15 @@ def test_a_bfloat16_checkpoint_runs_in_bfloat16(implementation):
     assert 0 < error.mean() < 0.02 * expected["logits"].std()
 
 
+@pytest.mark.parametrize(("dtype", "same"), [("float32", True), ("bfloat16", False)])
+def test_amx_changes_the_cost_of_bfloat16_alone(monkeypatch, dtype, same):
+    model = models.from_pretrained(GOLDEN / "qwen3", dtype=dtype, implementation="ffi")
+    monkeypatch.setattr(_cpu, "instruction_set", lambda: "avx512")
+    without = model.cost
+    monkeypatch.setattr(_cpu, "instruction_set", lambda: "amx")
+    assert (model.cost == without) == same
+
+
 @jax.jit
 def advance(model, cache, block, path, count):
     output, cache = model.forward(cache, block)
