@@ -13,7 +13,7 @@ SOURCE ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := build/tools
-LIBRARY := specjax/ops/libspecjax.so
+LIBRARY := specjax/_backends/libspecjax.so
 UV := $(TOOLS)/bin/uv
 # Trust the certificates that pip does.
 export UV_SYSTEM_CERTS ?= true

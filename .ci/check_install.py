@@ -22,7 +22,7 @@ def check_files(implementation: str) -> None:
     tracked = subprocess.check_output(["git", "ls-files", "specjax"], cwd=ROOT, text=True).split()
     expected = {*tracked, "specjax/py.typed"}
     if implementation == "ffi":
-        expected.add("specjax/ops/libspecjax.so")
+        expected.add("specjax/_backends/libspecjax.so")
     files = importlib.metadata.files("specjax")
     installed = {
         str(file)

@@ -18,8 +18,8 @@ import optax
 
 import specjax
 from specjax import drafters, models
-from specjax._loading._checkpoint import Checkpoint
-from specjax._record import record
+from specjax._checkpoint.files import Checkpoint
+from specjax._util.records import record
 from specjax.drafters._chances import Evidence, gather_evidence, log_chances
 from specjax.drafters._recycle import windows_of
 from specjax.drafters._successors import WINDOW, Entries, look_up

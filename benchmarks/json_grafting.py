@@ -18,7 +18,7 @@ import numpy as np
 
 import specjax
 from specjax import constraints, drafters, models
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 from specjax.text._tokenizer import Tokenizer
 
 Schema = dict[str, Any]

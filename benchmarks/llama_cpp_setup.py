@@ -6,7 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 
 # The binding's source package is used only for the llama.cpp that it vendors.
 VERSION = "0.3.38"

@@ -19,7 +19,7 @@ import numpy as np
 import specjax
 from specjax import drafters, models, text
 from specjax._cli._arguments import DEFAULT_MODEL
-from specjax._generate import jitted_step
+from specjax._engine.generate import jitted_step
 
 SENTENCE = "Explain how a hash table works, and then write one in Python. "
 

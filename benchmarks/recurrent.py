@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from specjax import Block
-from specjax.models._delta_net import DeltaNet, DeltaState
+from specjax._nn.delta_net import DeltaNet, DeltaState
 
 KEY_HEADS, HEADS, DIM, WIDTH = 16, 32, 128, 4
 CHANNELS = (2 * KEY_HEADS + HEADS) * DIM

@@ -15,11 +15,11 @@ import jax
 
 import specjax
 from specjax import drafters, models
+from specjax._backends import cpu
 from specjax._cli import _arguments, _inputs, _prompts
 from specjax._cli._decoder import Decoder
 from specjax._cli._run import Run, ratio, speed
-from specjax._record import record
-from specjax.ops import _cpu
+from specjax._util.records import record
 
 BUDGET = 128
 
@@ -58,7 +58,7 @@ def main() -> None:
 
     for variant in arguments.variants:
         runs: tuple[list[Run], list[Run]] = [], []
-        with _cpu.forced("avx2" if variant == "avx2" else _cpu.instruction_set()):
+        with cpu.forced("avx2" if variant == "avx2" else cpu.instruction_set()):
             pair = decoders(models.from_pretrained(arguments.model), variant)
             for i, prompt in enumerate(prompts):
                 for side in (i % 2, 1 - i % 2):

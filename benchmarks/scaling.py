@@ -22,8 +22,8 @@ import numpy as np
 import specjax
 from specjax import drafters, models, text
 from specjax._cli._arguments import DEFAULT_MODEL
-from specjax._generate import jitted_step, run
-from specjax._record import record
+from specjax._engine.generate import jitted_step, run
+from specjax._util.records import record
 
 BATCHES, CONTEXTS, NODES, REPEATS = (1, 4, 16), (400, 4000), 12, 7
 PROMPT = "Explain how a hash table works, and then write one in Python."

@@ -54,4 +54,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-install(TARGETS specjax LIBRARY DESTINATION specjax/ops)
+install(TARGETS specjax LIBRARY DESTINATION specjax/_backends)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from specjax import ops
-from specjax._record import record, static
+from specjax._backends.dispatch import Implementation
 from specjax._sampling.noise import Noise
-from specjax.ops._attention import slot_mask
-from specjax.ops._checks import Arguments
-from specjax.ops._dispatch import Implementation
-from specjax.ops._indexing import Indices, take
+from specjax._util.checks import Arguments
+from specjax._util.indexing import Indices, take
+from specjax._util.masks import slot_mask
+from specjax._util.records import record, static
 
 
 @record

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._protocols import Block, Output, Target
-from specjax.ops._checks import INT32, Arguments, static_int
+from specjax._util.checks import INT32, Arguments, static_int
 
 _WIDEST_CHUNK = 128
 _NARROWEST_CHUNK = 16

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import ops, sglang
-from specjax.ops._ranking import argmax
+from specjax._sampling.ranking import argmax
 
 
 class Size(NamedTuple):

@@ -2,8 +2,8 @@
 
 import jax
 
-from specjax.ops._linear import Weights
-from specjax.ops._packing import Packer
+from specjax._nn.linear import Weights
+from specjax._nn.packing import Packer
 
 
 def weights_of(matrix, dtype, bias=None, *, packed=True, gated=False):

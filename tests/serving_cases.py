@@ -14,7 +14,7 @@ from toys import Toy, mixed
 
 import specjax
 from specjax import Output, Proposal, Request, Sampling, constraints
-from specjax._record import record
+from specjax._util.records import record
 
 VOCAB, ROWS, CAPACITY, SLOTS = 23, 3, 48, 192
 TOY = Toy.make(VOCAB, max_block=8)  # a narrow block, so that most prompts take several chunks

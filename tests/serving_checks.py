@@ -10,7 +10,7 @@ from serving_cases import ROWS, row_of
 
 import specjax
 from specjax import Status
-from specjax._generate import jitted_step
+from specjax._engine.generate import jitted_step
 
 SETTINGS = settings(
     max_examples=12, stateful_step_count=25, deadline=None, derandomize=True, database=None

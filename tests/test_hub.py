@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 from safetensors.numpy import save
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 
 NAME = "someone/model"
 FIRST, SECOND = "1" * 40, "2" * 40

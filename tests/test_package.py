@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from specjax.ops import _native
+from specjax._backends import native
 
 # The package loads its names on first use, so ask for them all.
 IMPORT = """
@@ -25,12 +25,12 @@ def after_import():
 
 def test_library_loaded():
     # When the C++ does not compile, pip installs a pure wheel and reports success.
-    assert _native.why_missing() is None
+    assert native.why_missing() is None
 
 
 def test_library_is_sanitized_exactly_under_asan():
     # A library's handle finds the symbols of what it links to, and not those of a preloaded one.
-    assert hasattr(_native.library(), "__asan_init") == hasattr(ctypes.CDLL(None), "__asan_init")
+    assert hasattr(native.library(), "__asan_init") == hasattr(ctypes.CDLL(None), "__asan_init")
 
 
 def test_import_loads_nothing_heavy_or_optional(after_import):

@@ -9,7 +9,7 @@ import pytest
 from recurrent_cases import random_paths, random_trees
 
 from specjax import Block, scan_path, scan_tree
-from specjax._layers._recurrent import Walk, states_held
+from specjax._nn.recurrent import Walk, states_held
 from specjax._targets import chain
 
 BATCH, NODES = 6, 24

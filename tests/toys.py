@@ -3,7 +3,7 @@
 import numpy as np
 
 from specjax import testing
-from specjax._record import record
+from specjax._util.records import record
 from specjax.testing._toys import Stateless as Stateless
 from specjax.testing._toys import mixed as mixed
 

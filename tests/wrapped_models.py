@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 import specjax
-from specjax._generate import jitted_step
-from specjax._round._prefill import prefill
+from specjax._engine.generate import jitted_step
+from specjax._round.prefill import prefill
 from specjax._targets import chain
 
 TEXT = np.random.default_rng(0).integers(17, size=(2, 12), dtype=np.int32)  # never 17 or 18

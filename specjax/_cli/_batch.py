@@ -82,7 +82,7 @@ def _answer(
 
     import specjax
     from specjax._cli import _costs, _loading
-    from specjax._requests import bucket
+    from specjax._util.padding import bucket
 
     target = _loading.load_model(arguments.model)
 

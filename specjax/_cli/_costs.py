@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 import specjax
-from specjax import _pace
+from specjax._backends import cpu, native
 from specjax._cli import _cache, _inputs, _terminal
-from specjax.ops import _cpu, _native
+from specjax._state import tree_budget
 
 _VERSION = 1
 
@@ -24,7 +24,7 @@ def setup(model: str, target: Any) -> dict[str, Any]:
         "model": _inputs.model_name(model),
         "dtype": str(target.dtype),
         "device": jax.devices()[0].device_kind,
-        "instruction_set": None if _native.why_missing() else _cpu.instruction_set(),
+        "instruction_set": None if native.why_missing() else cpu.instruction_set(),
         "cores": len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count(),
     }
 
@@ -62,7 +62,7 @@ def load(key: dict[str, Any], target: Any) -> specjax.Cost | None:
         record = json.loads(data)
         if record["version"] <= _VERSION:
             cost = specjax.Cost(np.array(record["nodes"]), np.array(record["seconds"]))
-            _pace.cost_table(cost, target)  # Raises now what `init` would raise later.
+            tree_budget.cost_table(cost, target)  # Raises now what `init` would raise later.
             return cost
         problem = "a newer specjax wrote it"
     except (ValueError, TypeError, KeyError):

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import specjax
-from specjax import _generate, _score
 from specjax._cli._run import Difference, Run
+from specjax._engine import generate, score
 from specjax.text import Generation, Tokenizer
 
 
@@ -37,7 +37,7 @@ class Decoder:
             # This starts from the same memory, so the drafter has not seen the prompt before.
             del state
             state, prefill_seconds = self._prefill(prompt, seed)
-        run = _generate.run.lower(self.target, self.drafter, state).compile()
+        run = generate.run.lower(self.target, self.drafter, state).compile()
         start = time.perf_counter()
         state = jax.block_until_ready(run(self.target, self.drafter, state))
         decode_seconds = time.perf_counter() - start
@@ -68,7 +68,7 @@ class Decoder:
             if expected != got:
                 if self.sampling is not None:
                     return Difference(index, expected, got, None)
-                logits = _score.logits_after(self.target, prompt + plain.tokens[:index])
+                logits = score.logits_after(self.target, prompt + plain.tokens[:index])
                 return Difference(index, expected, got, float(logits[expected] - logits[got]))
         if plain.tokens != other.tokens:
             raise RuntimeError("speculative and plain decoding stopped at different lengths")

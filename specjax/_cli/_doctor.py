@@ -9,9 +9,9 @@ import textwrap
 
 import jax
 
+from specjax._backends import cpu, native
+from specjax._backends.pallas import support
 from specjax._cli import _terminal
-from specjax.ops import _cpu, _native
-from specjax.ops._pallas import support
 
 _PACKAGES = "specjax", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "libtpu", "flax"
 
@@ -105,8 +105,8 @@ def _devices() -> list[tuple[str, str]]:
 
 
 def _implementations() -> list[tuple[str, str]]:
-    no_ffi, no_pallas = _native.why_missing(), support.why_unavailable()
-    ffi = f"unavailable: {no_ffi}" if no_ffi else f"available on the CPU ({_cpu.instruction_set()})"
+    no_ffi, no_pallas = native.why_missing(), support.why_unavailable()
+    ffi = f"unavailable: {no_ffi}" if no_ffi else f"available on the CPU ({cpu.instruction_set()})"
     pallas = f"unavailable: {no_pallas}" if no_pallas else "available"
     return [("xla", "available"), ("ffi", ffi), ("pallas", pallas)]
 
@@ -116,7 +116,7 @@ def _choice(kernels: tuple[str, ...]) -> str:
     if not kernels:
         return "xla, since these have no kernels:"
     on_cpu = jax.default_backend() == "cpu"
-    if on_cpu and _native.why_missing() is None:
+    if on_cpu and native.why_missing() is None:
         also = "these have pallas kernels too" if "pallas" in kernels else "pallas runs xla's code"
         return f"ffi, the fastest on a CPU ({also}):"
     if on_cpu:

@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
+from specjax._checkpoint.files import Checkpoint
 from specjax._cli import _terminal
 from specjax._cli._arguments import DRAFTERS
-from specjax._loading._checkpoint import Checkpoint
 from specjax.text._chat_template import Message
 from specjax.text._tokenizer import Tokenizer
 

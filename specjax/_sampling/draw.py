@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from specjax._backends.dispatch import Implementation
 from specjax._sampling.noise import Noise
 from specjax._sampling.options import Sampling
-from specjax.ops._dispatch import Implementation
-from specjax.ops._indexing import take
-from specjax.ops._ranking import argmax, top_k
+from specjax._sampling.ranking import argmax, top_k
+from specjax._util.indexing import take
 
 _HEAD = 64  # what truncation keeps nearly always lies among this many best tokens
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._record import record
 from specjax._sampling.options import Sampling, read_sampling
-from specjax.ops._draws import BELOW_ONE, seeds_of
+from specjax._util.random import BELOW_ONE, seeds_of
+from specjax._util.records import record
 
 
 @record

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._record import record
-from specjax.ops._checks import Arguments, is_traced
+from specjax._util.checks import Arguments, is_traced
+from specjax._util.records import record
 
 
 @record

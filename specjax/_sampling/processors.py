@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._sampling.options import Sampling
-from specjax.ops._checks import Arguments
+from specjax._util.checks import Arguments
 
 
 def process(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax._automaton import MAX_STATES
+from specjax._grammar.automaton import MAX_STATES
 from specjax.constraints import _worker
 
 _CPU_SECONDS = 3

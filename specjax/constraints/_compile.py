@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from specjax._automaton import Automaton, forcing
+from specjax._grammar.automaton import Automaton, forcing
 from specjax.constraints import _pattern
 from specjax.constraints._byte_automaton import determinize
 

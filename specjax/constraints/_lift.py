@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from specjax._automaton import FORBIDDEN, Automaton, check_size
+from specjax._grammar.automaton import FORBIDDEN, Automaton, check_size
 from specjax.constraints._byte_automaton import ByteAutomaton
 from specjax.constraints._vocabulary import Vocabulary
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from specjax._automaton import MAX_STATES
+from specjax._grammar.automaton import MAX_STATES
 
 _NOT_IN_JSON = r'"\\\x00-\x1F'
 _JSON_ESCAPES = {'"': '"', "\\": r"\\", "\n": "n", "\r": "r", "\t": "t"}

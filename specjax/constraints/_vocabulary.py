@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
 # Byte-level BPE writes a printable byte as itself, and the others as characters from 256 on.

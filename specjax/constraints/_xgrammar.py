@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from specjax._protocols import Proposal
-from specjax.ops._checks import static_int
+from specjax._util.checks import static_int
 
 
 def xgrammar_bitmask(matchers: Sequence[Any], proposal: Proposal, vocab_size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.ops._checks import Arguments
+from specjax._util.checks import Arguments
 
 FORMAT = "specjax.trace"
 VERSION = 1

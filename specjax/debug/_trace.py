@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax._layers._kv_cache import KvCache
-from specjax._mesh import mesh_of
-from specjax._state import Info, State
+from specjax._nn.kv_cache import KvCache
+from specjax._sharding.mesh import mesh_of
+from specjax._state.state import Info, State
+from specjax._util.checks import is_traced
 from specjax.debug import _file
-from specjax.ops._checks import is_traced
 
 View = Callable[[Any], Any]
 

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._backends.dispatch import Implementation
 from specjax._sampling.noise import Noise
+from specjax.drafters._candidates import tally
 from specjax.drafters._successors import Entries
-from specjax.ops._dispatch import Implementation
-from specjax.ops._tally import tally
 
 _HOTTEST = 1.5  # the network has seen no higher temperature
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._layers._layer_reader import read_layer
-from specjax._loading._config import fields
+from specjax._checkpoint.config import fields
+from specjax._checkpoint.layers import read_layer
+from specjax._nn.linear import Weights, embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
-from specjax._record import record, static
+from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Head, HeadState, Stack
 from specjax.drafters._source import Source, layer_numbers, section
-from specjax.ops._linear import Weights, embed
 
 
 @record

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _targets, ops
+from specjax._backends.dispatch import Implementation
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
-from specjax._record import record, static
+from specjax._util.indexing import within
+from specjax._util.records import record, static
 from specjax.drafters._growth import grow_tree, read_shape
-from specjax.ops._dispatch import Implementation
-from specjax.ops._indexing import within
 
 
 @record

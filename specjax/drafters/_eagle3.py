@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import ops
-from specjax._layers._layer_reader import read_layer
-from specjax._loading._config import fields
+from specjax._checkpoint.config import fields
+from specjax._checkpoint.layers import read_layer
+from specjax._nn.linear import Weights, embed
 from specjax._protocols import Block
-from specjax._record import record, static
+from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Stack
 from specjax.drafters._source import Source, layer_numbers, section
 from specjax.drafters._stepwise import Stepwise
-from specjax.ops._linear import Weights, embed
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 

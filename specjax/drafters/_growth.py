@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
+from specjax._backends.dispatch import Implementation
 from specjax._protocols import Context, Proposal
-from specjax._record import record
 from specjax._sampling.draw import contenders, log_probabilities
 from specjax._sampling.noise import Noise
-from specjax.ops._checks import INT32, MAX_NODES, static_int
-from specjax.ops._dispatch import Implementation
-from specjax.ops._indexing import take
-from specjax.ops._ranking import top_k
+from specjax._sampling.ranking import top_k
+from specjax._util.checks import INT32, MAX_NODES, static_int
+from specjax._util.indexing import take
+from specjax._util.records import record
 
 Carry = TypeVar("Carry")
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets, ops
-from specjax._layers._kv_cache import KvCache
-from specjax._layers._layer import Arithmetic, Layer, run_layer
-from specjax._loading._config import Config
+from specjax._backends.dispatch import Implementation
+from specjax._checkpoint.config import Config
+from specjax._nn.kv_cache import KvCache
+from specjax._nn.layer import Arithmetic, Layer, run_layer
+from specjax._nn.linear import Weights, rms_norm
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
-from specjax._record import record, static
+from specjax._util.records import record, static
 from specjax.drafters._growth import grow_tree, read_shape
-from specjax.ops._dispatch import Implementation
-from specjax.ops._linear import Weights, rms_norm
 
 # For each layer a `KvCache`, or something that places and attends like one.
 Caches = tuple[Any, ...]

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax._protocols import Context, Pass, Proposal, Setup
-from specjax._record import record, static
-from specjax.ops._checks import MAX_NODES, static_int
-from specjax.ops._indexing import take
+from specjax._util.checks import MAX_NODES, static_int
+from specjax._util.indexing import take
+from specjax._util.records import record, static
 
 _LONGEST_MATCH = 12
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax import _proposals, ops
+from specjax import _drafting, ops
+from specjax._drafting import reset
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup
-from specjax._record import record
-from specjax._reset import reset
-from specjax.ops._checks import MAX_NODES, static_int
-from specjax.ops._indexing import first_true, take, within
+from specjax._util.checks import MAX_NODES, static_int
+from specjax._util.indexing import first_true, take, within
+from specjax._util.records import record
 
 _EACH_STEP = 0.7  # the chance of each further draft, from a drafter that states none
 
@@ -41,7 +41,7 @@ class Merge:
     def __init__(self, *drafters: Drafter, nodes: int | None = None) -> None:
         if not drafters:
             raise ValueError("Merge needs at least one drafter")
-        total = 1 + sum(_proposals.tree_shape(drafter)[0] - 1 for drafter in drafters)
+        total = 1 + sum(_drafting.tree_shape(drafter)[0] - 1 for drafter in drafters)
         static_int("the drafters' nodes together", total, 1, MAX_NODES)
         self.drafters = drafters
         self.nodes = total if nodes is None else static_int("nodes", nodes, 1, total)
@@ -57,7 +57,7 @@ class Merge:
 
     @property
     def depth(self) -> int:
-        return max(_proposals.tree_shape(drafter)[1] for drafter in self.drafters)
+        return max(_drafting.tree_shape(drafter)[1] for drafter in self.drafters)
 
     @property
     def reads_prompt_logits(self) -> bool:
@@ -65,7 +65,7 @@ class Merge:
 
     @property
     def taps(self) -> tuple[int, ...]:
-        return tuple(sorted({tap for d in self.drafters for tap in _proposals.taps_of(d)}))
+        return tuple(sorted({tap for d in self.drafters for tap in _drafting.taps_of(d)}))
 
     def init(self, setup: Setup) -> _State:
         memories = (None,) * len(self.drafters) if setup.memory is None else setup.memory
@@ -94,9 +94,7 @@ class Merge:
         parts, size = [], 1
         for drafter, part in zip(self.drafters, state.parts, strict=True):
             part, proposal = drafter.propose(part, context)
-            proposal = _proposals.checked(
-                proposal, len(root), state.setup.vocab_size, drafter.nodes
-            )
+            proposal = _drafting.checked(proposal, len(root), state.setup.vocab_size, drafter.nodes)
             parts.append(part)
             pieces.append(_drafts(proposal, size - 1, state))
             size += drafter.nodes - 1
@@ -108,7 +106,7 @@ class Merge:
 
 
 def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
-    block = _proposals.tapped(seen.block, drafter)
+    block = _drafting.tapped(seen.block, drafter)
     if not block.taps:
         return seen
     features = [seen.output.features[:, :, seen.block.taps.index(tap)] for tap in block.taps]
@@ -120,7 +118,7 @@ def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, 
     """The tokens, parents, validity and chances of all but the root, renumbered by `offset`."""
     valid = (proposal.valid & within(proposal.tokens, state.setup.vocab_size)).at[:, 0].set(True)
     tree = ops.build_tree(proposal.parents, valid, implementation=state.setup.implementation)
-    chances = _proposals.chances_or_shares(proposal.chances, tree.depths, tree.valid)
+    chances = _drafting.chances_or_shares(proposal.chances, tree.depths, tree.valid)
     if proposal.chances is None:
         chances *= _EACH_STEP ** tree.depths.astype(jnp.float32)
     parents = jnp.where(tree.parents > 0, tree.parents + offset, tree.parents)

@@ -6,14 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax._layers._layer_reader import read_gated_layer
-from specjax._loading._config import fields
+from specjax._checkpoint.config import fields
+from specjax._checkpoint.layers import read_gated_layer
+from specjax._nn.linear import Weights, embed
 from specjax._protocols import Block
-from specjax._record import record
+from specjax._util.records import record
 from specjax.drafters._head import Caches, Stack
 from specjax.drafters._source import Source, section
 from specjax.drafters._stepwise import Stepwise
-from specjax.ops._linear import Weights, embed
 
 
 @record

@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from specjax._loading._config import fields
-from specjax._loading._reader import Reader
+from specjax._checkpoint.config import fields
+from specjax._checkpoint.reader import Reader
+from specjax._checkpoint.torch_file import HeadCheckpoint
 from specjax._protocols import Target
 from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
 from specjax.drafters._growth import read_shape
 from specjax.drafters._mtp import Mtp, read_mtp
 from specjax.drafters._source import Lender, Source, read_taps
-from specjax.drafters._torch_file import HeadCheckpoint
 
 AnyHead = Eagle3 | Mtp | DFlash
 

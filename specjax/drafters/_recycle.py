@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _targets, ops
-from specjax._mesh import per_shard
+from specjax._backends.dispatch import Implementation
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
-from specjax._record import record, static
+from specjax._sampling.ranking import top_k
+from specjax._sharding.mesh import per_shard
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import take
+from specjax._util.records import record, static
 from specjax.drafters import _successors
 from specjax.drafters._chances import chances, gather_evidence
 from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation
-from specjax.ops._indexing import take
-from specjax.ops._ranking import top_k
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # offered to each

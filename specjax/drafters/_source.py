@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._layers._layer import Arithmetic
-from specjax._loading._config import Config, parse
-from specjax._loading._config.families import windows
-from specjax._loading._reader import Reader
+from specjax._backends.dispatch import Implementation
+from specjax._checkpoint.config import Config, parse
+from specjax._checkpoint.config.families import windows
+from specjax._checkpoint.reader import Reader
+from specjax._nn.layer import Arithmetic
+from specjax._nn.linear import Weights
 from specjax._protocols import Target
+from specjax._util.checks import INT32, static_int
 from specjax.drafters._head import refuse_misfit
-from specjax.ops._checks import INT32, static_int
-from specjax.ops._dispatch import Implementation
-from specjax.ops._linear import Weights
 
 
 @dataclasses.dataclass(frozen=True)

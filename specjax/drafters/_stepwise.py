@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._layers._kv_cache import KvCache
+from specjax._nn.attention import Placement
+from specjax._nn.kv_cache import KvCache
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
-from specjax._record import record, static
+from specjax._util.indexing import take
+from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Head, HeadState
-from specjax.ops._attention import Placement
-from specjax.ops._indexing import take
 
 
 @record

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from specjax._loading._config import Config
-from specjax._loading._reader import Reader
-from specjax._loading._recipes import Matrix, parts
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.reader import Reader
+from specjax._checkpoint.weight_loaders import Matrix, parts
+from specjax._nn.linear import Weights
 from specjax.drafters import DFlash, Eagle3, Mtp
 from specjax.drafters._pretrained import AnyHead, read_head
 from specjax.drafters._source import Lender, Source
-from specjax.ops._linear import Weights
 
 _OUTPUT = "lm_head.weight"
 _DFLASH_LAYERS = 2

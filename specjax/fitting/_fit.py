@@ -21,15 +21,15 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"fitting needs {error.name}: install specjax with its [fit] extra") from None
 
-from specjax._loading._config import Config
+from specjax._checkpoint.config import Config
 from specjax._protocols import Target
 from specjax._sampling.options import Sampling
+from specjax._util.checks import static_int
 from specjax.drafters import DFlash, Eagle3, Mtp, from_pretrained
 from specjax.drafters._pretrained import AnyHead
 from specjax.drafters._source import read_taps
 from specjax.fitting._texts import Texts, write_texts
 from specjax.fitting._unroll import unroll_blocks, unroll_steps
-from specjax.ops._checks import static_int
 
 _log = logging.getLogger("specjax.fitting")
 

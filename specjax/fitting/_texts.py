@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 
 from specjax import ops
-from specjax._generate import init, run
+from specjax._engine.generate import init, run
 from specjax._protocols import Context, Pass, Proposal, Setup
-from specjax._record import record, static
 from specjax._sampling.options import Sampling
+from specjax._util.records import record, static
 
 _BATCH = 16
 

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._layers._kv_cache import KvCache
+from specjax._nn.attention import Placement, rotate
+from specjax._nn.kv_cache import KvCache
+from specjax._nn.linear import rms_norm
 from specjax._protocols import Block
-from specjax._record import record
+from specjax._util.records import record
 from specjax.drafters._dflash import DFlash
 from specjax.drafters._head import Caches, Head
 from specjax.drafters._stepwise import Stepwise
-from specjax.ops._attention import Placement, rotate
-from specjax.ops._linear import rms_norm
 
 
 @record

@@ -1,10 +1,10 @@
 """Targets: built-in models from Hugging Face checkpoints, and adapters for your own."""
 
-from specjax.models._adapters import from_function, from_linen, from_nnx
+from specjax.models._adapters.attention_interceptor import with_cache
+from specjax.models._adapters.entry_points import from_function, from_linen, from_nnx
+from specjax.models._adapters.tunix import from_tunix
 from specjax.models._load import from_pretrained
 from specjax.models._model import Model
-from specjax.models._stand_in import with_cache
-from specjax.models._tunix import from_tunix
 from specjax.models._update import with_weights
 
 __all__ = [

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specjax._layers._kv_cache import RING_BLOCK, KvCache
-from specjax._layers._layer import Arithmetic, Layer, run_layer
-from specjax._loading._config import Config
-from specjax._pace import Cost
+from specjax._backends import cpu
+from specjax._backends.dispatch import Implementation
+from specjax._checkpoint.config import Config
+from specjax._nn.kv_cache import RING_BLOCK, KvCache
+from specjax._nn.layer import Arithmetic, Layer, run_layer
+from specjax._nn.linear import Weights, embed, rms_norm
 from specjax._protocols import Block, Output
+from specjax._state.tree_budget import Cost
 from specjax.models._paging import Pageable
-from specjax.ops import _cpu
-from specjax.ops._dispatch import Implementation
-from specjax.ops._linear import Weights, embed, rms_norm
 
 # A round's time by rows, relative to one row, with each set of CPU kernels. Rows are nearly free
 # until arithmetic takes longer than reading the weights.
@@ -74,7 +74,7 @@ class Decoder(Pageable):
     def cost(self) -> Cost | None:
         if self.implementation != "ffi":
             return None
-        kernels = _cpu.instruction_set()
+        kernels = cpu.instruction_set()
         # AMX multiplies only bfloat16.
         return _CPU_COSTS["avx512" if kernels == "amx" and self.dtype != jnp.bfloat16 else kernels]
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from specjax._layers._kv_cache import KvCache
-from specjax._layers._layer import Arithmetic, run_layer
+from specjax._nn.delta_net import DeltaNet, DeltaState
+from specjax._nn.kv_cache import KvCache
+from specjax._nn.layer import Arithmetic, run_layer
+from specjax._nn.linear import Weights
 from specjax._protocols import Block
-from specjax._record import record
+from specjax._util.records import record
 from specjax.models._decoder import Decoder
-from specjax.models._delta_net import DeltaNet, DeltaState
-from specjax.ops._linear import Weights
 
 
 @record

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from specjax._layers._layer import Layer
-from specjax._layers._layer_reader import read_layer
-from specjax._loading._checkpoint import Checkpoint
-from specjax._loading._config import Config, read_config
-from specjax._loading._reader import Reader
+from specjax._checkpoint.config import Config, read_config
+from specjax._checkpoint.files import Checkpoint
+from specjax._checkpoint.layers import read_layer
+from specjax._checkpoint.reader import Reader
+from specjax._nn.layer import Layer
 from specjax.models._decoder import Decoder
 
 # The prefixes of the text model and of its head: alone, and in two layouts beside a vision tower.

@@ -6,13 +6,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from specjax._loading._checkpoint import Checkpoint
-from specjax._loading._config.families import MODEL_TYPES
-from specjax._loading._reader import Reader
+from specjax._backends.dispatch import Implementation
+from specjax._checkpoint.config.families import MODEL_TYPES
+from specjax._checkpoint.files import Checkpoint
+from specjax._checkpoint.reader import Reader
 from specjax.models import _llama, _qwen3_5
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded
-from specjax.ops._dispatch import Implementation
 
 # By the config's `model_type`. Each gives an `nnx.Module` that is a `Target`.
 _FAMILIES: dict[str, Callable[[Reader], Any]] = {

@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from specjax._layers import _kv_cache
-from specjax._layers._kv_cache import Paging
-from specjax.ops._checks import INT32, static_int
+from specjax._nn import kv_cache
+from specjax._nn.kv_cache import Paging
+from specjax._util.checks import INT32, static_int
 
 
 class Pageable(nnx.Module):
@@ -24,7 +24,7 @@ class Pageable(nnx.Module):
 
     @property
     def reserve(self) -> Callable[[Any, jax.Array], tuple[Any, jax.Array]] | None:
-        return None if self.paging is None else _kv_cache.reserve
+        return None if self.paging is None else kv_cache.reserve
 
     def _with_paging(self, paging: Paging | None) -> Self:
         twin = jax.tree.map(lambda weights: weights, self)

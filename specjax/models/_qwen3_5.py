@@ -1,13 +1,13 @@
 """Where Qwen3.5's checkpoints keep the text model's weights."""
 
-from specjax._layers._layer import Layer
-from specjax._layers._layer_reader import read_gated_layer, read_mlp
-from specjax._loading._config import Config
-from specjax._loading._config.qwen3_5 import DeltaConfig
-from specjax._loading._reader import Reader
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.qwen3_5 import DeltaConfig
+from specjax._checkpoint.layers import read_gated_layer, read_mlp
+from specjax._checkpoint.reader import Reader
+from specjax._nn.delta_net import DeltaNet
+from specjax._nn.layer import Layer
 from specjax.models import _llama
 from specjax.models._decoder import Decoder
-from specjax.models._delta_net import DeltaNet
 from specjax.models._hybrid import DeltaLayer, HybridDecoder
 
 

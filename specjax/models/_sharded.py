@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from specjax._loading._split import DATA
-from specjax._mesh import OnMesh, PerDevice, local_batch, per_shard
 from specjax._protocols import Block, Output
-from specjax._record import record
-from specjax.ops._checks import static_int
+from specjax._sharding.mesh import OnMesh, PerDevice, local_batch, per_shard
+from specjax._sharding.shard_spec import DATA
+from specjax._util.checks import static_int
+from specjax._util.records import record
 
 
 @record

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import _mesh
-from specjax._loading._recipes import Recipe, Sources, parts
+from specjax._checkpoint.weight_loaders import Recipe, Sources, parts
+from specjax._nn.packing import Packer
+from specjax._sharding import mesh
+from specjax._util.checks import is_traced
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded
-from specjax.ops._checks import is_traced
-from specjax.ops._packing import Packer
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
@@ -43,7 +43,7 @@ def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
             return old
         # Whether an array is committed to its device is part of a program's signature.
         array = jax.tree.leaves(old)[0]
-        tensors = {name: _mesh.on_host(weights[name]) for name in names}
+        tensors = {name: mesh.on_host(weights[name]) for name in names}
         return recipe.make(tensors, packer, array.sharding if array.committed else None, old)
 
     old, structure = parts(model)
@@ -71,5 +71,5 @@ def _check(weights: Any, sources: Sources) -> None:
     # A `state_dict` lists a tied matrix under both of its names.
     for head in (name for name in weights if name.endswith(_HEAD) and name not in shapes):
         embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
-        if not np.array_equal(*_mesh.on_host((weights[head], weights.get(embedding)))):
+        if not np.array_equal(*mesh.on_host((weights[head], weights.get(embedding)))):
             raise ValueError(f"the model has no {head} of its own: it is tied to {embedding}")

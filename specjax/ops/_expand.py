@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._indexing import Indices, first_true, take
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, first_true, take
 
 
 class Beam(NamedTuple):

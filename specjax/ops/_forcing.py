@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._checks import Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._indexing import Indices, first_true, take
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import Arguments, static_int
+from specjax._util.indexing import Indices, first_true, take
 from specjax.ops._tree import build_tree
 from specjax.ops._verify import (
     Accepted,

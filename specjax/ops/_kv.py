@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.ops import _native
-from specjax.ops._checks import Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation, dispatch
-from specjax.ops._indexing import Indices, within
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, check_implementation, dispatch
+from specjax._util.checks import Arguments, static_int
+from specjax._util.indexing import Indices, within
 from specjax.ops._pallas import kv as kernels
 
 Cache = TypeVar("Cache")
@@ -169,4 +169,4 @@ def _commit_xla(
 
 def _update_ffi(name: str, cache: jax.Array, *rest: jax.Array, axis: int) -> jax.Array:
     result = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
-    return _native.call(name, result, cache, *rest, in_place={0: 0}, axis=np.int64(axis))
+    return native.call(name, result, cache, *rest, in_place={0: 0}, axis=np.int64(axis))

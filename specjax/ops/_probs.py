@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._checks import Arguments
-from specjax.ops._draws import probs_at
+from specjax._util.checks import Arguments
+from specjax._util.random import probs_at
 
 
 class SparseProbs(NamedTuple):

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._draws import draw_residual, mass, row_at, uniforms_from
-from specjax.ops._indexing import Indices, first_true, take
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, first_true, take
+from specjax._util.random import draw_residual, mass, row_at, uniforms_from
+from specjax._util.value_checks import check_values
 from specjax.ops._probs import (
     Probs,
     SparseProbs,
@@ -21,7 +22,6 @@ from specjax.ops._probs import (
     lookup,
     weights,
 )
-from specjax.ops._values import check_values
 from specjax.ops._verify import Accepted, first_entries
 
 

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax.ops import _native
-from specjax.ops._checks import Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, ints, take
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, ints, take
+from specjax._util.value_checks import check_ranges, check_values, wide_indices
 from specjax.ops._pallas import slots as kernels
-from specjax.ops._values import check_ranges, check_values, wide_indices
 
 
 def write_slots(
@@ -165,12 +165,12 @@ def _read_xla(
 
 
 def _write_ffi(table: jax.Array, *rest: jax.Array) -> jax.Array:
-    return _native.call("write_slots", ints(*table.shape), table, *rest, in_place={0: 0})
+    return native.call("write_slots", ints(*table.shape), table, *rest, in_place={0: 0})
 
 
 def _read_ffi(table: jax.Array, rows: jax.Array, *rest: jax.Array, size: int) -> jax.Array:
-    return _native.call("read_slots", ints(len(rows), size), table, rows, *rest)
+    return native.call("read_slots", ints(len(rows), size), table, rows, *rest)
 
 
 def _take_ffi(slots: jax.Array, path: jax.Array) -> jax.Array:
-    return _native.call("accepted_slots", ints(*path.shape), slots, path)
+    return native.call("accepted_slots", ints(*path.shape), slots, path)

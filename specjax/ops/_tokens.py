@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from specjax.ops import _native
-from specjax.ops._checks import Arguments
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, ints, take
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import Arguments
+from specjax._util.indexing import Indices, ints, take
+from specjax._util.value_checks import check_values
 from specjax.ops._pallas import tokens as kernels
-from specjax.ops._values import check_values
 
 
 def pending_tokens(
@@ -71,7 +71,7 @@ def _last_xla(tokens: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _last_ffi(tokens: jax.Array, count: jax.Array) -> jax.Array:
-    return _native.call("pending_tokens", ints(len(tokens)), tokens, count)
+    return native.call("pending_tokens", ints(len(tokens)), tokens, count)
 
 
 @jax.jit
@@ -83,4 +83,4 @@ def _shift_xla(tokens: jax.Array, count: jax.Array, last: jax.Array) -> jax.Arra
 
 
 def _shift_ffi(tokens: jax.Array, count: jax.Array, last: jax.Array) -> jax.Array:
-    return _native.call("shift_tokens", ints(*tokens.shape), tokens, count, last)
+    return native.call("shift_tokens", ints(*tokens.shape), tokens, count, last)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, first_true, ints
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import MAX_NODES, Arguments
+from specjax._util.indexing import Indices, first_true, ints
 from specjax.ops._pallas import tree as kernels
 
 
@@ -151,7 +151,7 @@ def _build_tree_ffi(parents: jax.Array, valid: jax.Array) -> Tree:
     flag = jax.ShapeDtypeStruct((batch, nodes), bool)
     mask = jax.ShapeDtypeStruct((batch, nodes, nodes), bool)
     results = index, flag, index, index, index, mask
-    return Tree(*_native.call("build_tree", results, parents, valid))
+    return Tree(*native.call("build_tree", results, parents, valid))
 
 
 @jax.jit
@@ -161,4 +161,4 @@ def last_seen(visible: jax.Array) -> jax.Array:
 
 
 def _parents_from_mask_ffi(visible: jax.Array) -> jax.Array:
-    return _native.call("parents_from_mask", ints(*visible.shape[:2]), visible)
+    return native.call("parents_from_mask", ints(*visible.shape[:2]), visible)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._draws import draw_residual, mass, probs_at, row_at, uniforms_from
-from specjax.ops._indexing import Indices, first_true, follow, take
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, first_true, follow, take
+from specjax._util.random import draw_residual, mass, probs_at, row_at, uniforms_from
 from specjax.ops._verify import Accepted, checked_tree
 
 

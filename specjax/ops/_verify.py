@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, first_true, follow, ints, take
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, first_true, follow, ints, take
 from specjax.ops._pallas import verify as kernels
 from specjax.ops._tree import check_nodes
 
@@ -111,7 +111,7 @@ def _verify_xla(
 def _verify_ffi(*arrays: jax.Array, width: int) -> Accepted:
     batch = len(arrays[0])
     results = ints(batch, width), ints(batch), ints(batch, width)
-    return Accepted(*_native.call("verify_greedy", results, *arrays))
+    return Accepted(*native.call("verify_greedy", results, *arrays))
 
 
 def truncate(
@@ -177,7 +177,7 @@ def _truncate_ffi(tokens: jax.Array, *rest: jax.Array) -> tuple[Accepted, jax.Ar
     batch, width = tokens.shape
     flag = jax.ShapeDtypeStruct((batch,), bool)
     results = ints(batch, width), ints(batch), ints(batch, width), flag
-    *accepted, hit_eos = _native.call("truncate", results, tokens, *rest)
+    *accepted, hit_eos = native.call("truncate", results, tokens, *rest)
     return Accepted(*accepted), hit_eos
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.ops._checks import Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._indexing import Indices, take
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, take
 
 
 def direct_map(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state import Info
+from specjax._state.state import Info
 from specjax.pictures._picture import (
     BLUE,
     CHARACTER,

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state import Info
-from specjax.ops._checks import is_traced, static_int
+from specjax._state.state import Info
+from specjax._util.checks import is_traced, static_int
 
 Decode = Callable[[list[int]], str]
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation, dispatch
-from specjax.ops._indexing import Indices, ints
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, check_implementation, dispatch
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, ints
 
 
 class DraftStep(NamedTuple):
@@ -208,5 +208,5 @@ def _best(scores: jax.Array, count: int, implementation: Implementation) -> jax.
         implementation,
         scores,
         xla=lambda scores: jax.lax.top_k(scores, count)[1],
-        ffi=lambda scores: _native.call("sglang_best", ints(len(scores), count), scores),
+        ffi=lambda scores: native.call("sglang_best", ints(len(scores), count), scores),
     )

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.ops import _native
-from specjax.ops._checks import INT32, MAX_NODES, is_traced, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, packed_bounds
-from specjax.ops._values import wide_indices
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import INT32, MAX_NODES, is_traced, static_int
+from specjax._util.indexing import Indices, packed_bounds
+from specjax._util.value_checks import wide_indices
 
 FULL_MASK, QLEN_ONLY, QLEN_ONLY_BITPACKING = range(3)
 MAX_LENGTH = MAX_MASK_SIZE = INT32.max - MAX_NODES
@@ -58,7 +58,7 @@ def _spread_xla(blocks: jax.Array, lengths: jax.Array, size: int) -> jax.Array:
 
 
 def _spread_ffi(blocks: jax.Array, lengths: jax.Array, size: int) -> jax.Array:
-    return _native.call("sglang_spread_mask", jax.ShapeDtypeStruct((size,), bool), blocks, lengths)
+    return native.call("sglang_spread_mask", jax.ShapeDtypeStruct((size,), bool), blocks, lengths)
 
 
 @jax.jit
@@ -73,4 +73,4 @@ def _pack_xla(blocks: jax.Array) -> jax.Array:
 def _pack_ffi(blocks: jax.Array) -> jax.Array:
     batch, nodes, _ = blocks.shape
     words = jax.ShapeDtypeStruct((batch, nodes, -(-nodes // 32)), jnp.uint32)
-    return _native.call("sglang_pack_mask", words, blocks)
+    return native.call("sglang_pack_mask", words, blocks)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._indexing import within
-from specjax.ops._pallas import lanes, slots, tree
-from specjax.ops._pallas.lanes import LANES, Ref
-from specjax.ops._pallas.launch import Padded, launch, padded
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.lanes import LANES, Ref
+from specjax._backends.pallas.launch import Padded, launch, padded
+from specjax._util.indexing import within
+from specjax.ops._pallas import slots, tree
 from specjax.sglang._expand import count_candidates
 from specjax.sglang._masks import MAX_LENGTH
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, check_implementation
-from specjax.ops._draws import checked_uniforms, draw, probs_at, row_at
-from specjax.ops._indexing import Indices, follow, take, within
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, follow, take, within
+from specjax._util.random import checked_uniforms, draw, probs_at, row_at
 from specjax.ops._tree_sampling import (
     checked_target_probs,
     checked_threshold,

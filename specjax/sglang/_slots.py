@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, ints, packed_bounds, take
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import MAX_NODES, Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, ints, packed_bounds, take
+from specjax._util.value_checks import check_ranges, check_values, wide_indices
 from specjax.ops._pallas import slots as kernels
 from specjax.ops._slots import load, read_checked_slots, store
-from specjax.ops._values import check_ranges, check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -65,7 +65,7 @@ def assign_extend_cache_locs(
         implementation,
         *arrays,
         xla=functools.partial(_read_xla, size=size),
-        ffi=lambda *arrays: _native.call("sglang_read_slots", ints(size), *arrays),
+        ffi=lambda *arrays: native.call("sglang_read_slots", ints(size), *arrays),
         pallas=functools.partial(_read_pallas, size=size),
     )
 
@@ -177,7 +177,7 @@ def _write_xla(
 
 
 def _write_ffi(table: jax.Array, *rest: jax.Array) -> jax.Array:
-    return _native.call("sglang_write_slots", ints(*table.shape), table, *rest, in_place={0: 0})
+    return native.call("sglang_write_slots", ints(*table.shape), table, *rest, in_place={0: 0})
 
 
 @jax.jit
@@ -218,7 +218,7 @@ def _branch_rows_ffi(
     table: jax.Array, rows: jax.Array, lengths: jax.Array, topk: int, steps: int
 ) -> jax.Array:
     result = ints(len(rows), topk, table.shape[1])
-    branches = _native.call(
+    branches = native.call(
         "sglang_branch_rows", result, table, rows, lengths, steps=np.int32(steps)
     )
     return jax.lax.collapse(branches, 0, 2)

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax.ops import _native
-from specjax.ops._checks import Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, ints, take
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, ints, take
+from specjax._util.value_checks import check_disjoint, check_values, wide_indices
 from specjax.ops._tokens import last_tokens
-from specjax.ops._values import check_disjoint, check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -56,7 +56,7 @@ def fill_accept_out_cache_loc(
         index,
         slots,
         xla=functools.partial(_accepted_xla, size=length),
-        ffi=lambda *arrays: _native.call("sglang_accepted_slots", ints(length), *arrays),
+        ffi=lambda *arrays: native.call("sglang_accepted_slots", ints(length), *arrays),
         pallas=functools.partial(_pallas.accepted_slots, size=length),
     )
 
@@ -145,4 +145,4 @@ def _rotate_xla(
 
 
 def _rotate_ffi(tokens: jax.Array, *rest: jax.Array) -> jax.Array:
-    return _native.call("sglang_rotate", ints(len(tokens)), tokens, *rest)
+    return native.call("sglang_rotate", ints(len(tokens)), tokens, *rest)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, first_true, ints, take, within
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import Indices, first_true, ints, take, within
+from specjax._util.value_checks import check_values
 from specjax.ops._tree import climb, first_children, last_seen, next_siblings
-from specjax.ops._values import check_values
 from specjax.sglang import _pallas
 from specjax.sglang._expand import count_candidates
 from specjax.sglang._masks import MAX_LENGTH, checked_mask_size, lay_out
@@ -170,7 +170,7 @@ def _build_ffi(
     batch, nodes = len(selected), selected.shape[1] + 1
     results = jax.ShapeDtypeStruct((batch, nodes, nodes), bool), *_index_shapes(batch, nodes)
     sizes: dict[str, Any] = {"topk": np.int32(topk), "depth": np.int32(depth)}
-    return tuple(_native.call("sglang_build_tree", results, frontiers, selected, lengths, **sizes))
+    return tuple(native.call("sglang_build_tree", results, frontiers, selected, lengths, **sizes))
 
 
 @jax.jit
@@ -182,4 +182,4 @@ def _reconstruct_xla(blocks: jax.Array, lengths: jax.Array) -> TreeIndices:
 
 def _reconstruct_ffi(blocks: jax.Array, lengths: jax.Array) -> TreeIndices:
     results = _index_shapes(*blocks.shape[:2])
-    return TreeIndices(*_native.call("sglang_reconstruct", results, blocks, lengths))
+    return TreeIndices(*native.call("sglang_reconstruct", results, blocks, lengths))

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.ops import _native
-from specjax.ops._checks import MAX_NODES, Arguments, is_traced, static_int
-from specjax.ops._dispatch import Implementation, dispatch
-from specjax.ops._indexing import Indices, follow, ints, take, within
-from specjax.ops._looping import looping_on_cpu
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch, looping_on_cpu
+from specjax._util.checks import MAX_NODES, Arguments, is_traced, static_int
+from specjax._util.indexing import Indices, follow, ints, take, within
+from specjax._util.value_checks import check_values, wide_indices
 from specjax.ops._tree import check_nodes
-from specjax.ops._values import check_values, wide_indices
 from specjax.sglang import _pallas
 
 
@@ -160,4 +159,4 @@ def _verified(accept_index: jax.Array, target: jax.Array) -> Verified:
 def _verify_ffi(*arrays: jax.Array, width: int) -> Verified:
     batch, nodes = arrays[0].shape
     results = ints(batch * nodes), ints(batch, width), ints(batch)
-    return Verified(*_native.call("sglang_verify", results, *arrays))
+    return Verified(*native.call("sglang_verify", results, *arrays))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state import Result
+from specjax._state.state import Result
 from specjax._status import Status
-from specjax.ops._checks import INT32, Arguments, is_traced
+from specjax._util.checks import INT32, Arguments, is_traced
 
 Tokens = Sequence[Sequence[int]]
 

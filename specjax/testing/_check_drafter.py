@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._generate import init, jitted_step
-from specjax._proposals import checked, tree_shape
+from specjax._drafting import checked, tree_shape
+from specjax._engine.generate import init, jitted_step
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup, Target
-from specjax._record import record, static
+from specjax._util.records import record, static
 from specjax.testing._assertions import assert_valid_tree
 from specjax.testing._probe import require_same_types
 from specjax.testing._toys import BigramTarget

@@ -6,8 +6,8 @@ Each check adds one demand to those before it, so the first that fails names the
 import jax
 import numpy as np
 
-from specjax._mesh import mesh_of
 from specjax._protocols import Block, Target
+from specjax._sharding.mesh import mesh_of
 from specjax.testing._findings import broken
 from specjax.testing._probe import BATCH, Probe, Requests
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import jax
 
-from specjax.ops._pallas import support
+from specjax._backends.pallas import support
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax import ops
 from specjax._protocols import Block, Context, Output, Pass, Proposal, Setup
-from specjax._record import record, static
+from specjax._util.records import record, static
 
 PRIME = 8191
 

@@ -10,7 +10,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 
 Message = Mapping[str, Any]
 

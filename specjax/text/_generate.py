@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax._generate import init, refuse_bitmask, run
+from specjax._engine.generate import init, refuse_bitmask, run
 from specjax._protocols import Drafter, Target
-from specjax._state import State
+from specjax._state.state import State
 from specjax.text._answer import stops_for_each
 from specjax.text._chat_template import Message, is_chat
 from specjax.text._generation import Generation

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax._generate import jitted_step
-from specjax._mesh import on_host
+from specjax._engine.generate import jitted_step
 from specjax._protocols import Drafter, Target
-from specjax._state import Result, State, finish
+from specjax._sharding.mesh import on_host
+from specjax._state.state import Result, State, finish
 from specjax._status import Status
 from specjax.text._answer import Answer
 from specjax.text._tokenizer import Tokenizer

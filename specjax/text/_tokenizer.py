@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import ArrayLike
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 from specjax.text._chat_template import ChatTemplate, Message, is_chat
 
 # How a SentencePiece vocabulary spells a byte that is in none of its pieces.

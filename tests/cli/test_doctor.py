@@ -7,9 +7,9 @@ import pytest
 from kernel_cases import kernel_cases
 
 from specjax import ops, sglang
+from specjax._backends import native
+from specjax._backends.pallas import support
 from specjax._cli import _doctor, main
-from specjax.ops import _native
-from specjax.ops._pallas import support
 
 
 def report(capsys):
@@ -26,7 +26,7 @@ def test_on_a_cpu(capsys):
 
 
 def test_without_the_library(capsys, monkeypatch):
-    monkeypatch.setattr(_native, "why_missing", lambda: "it was not built")
+    monkeypatch.setattr(native, "why_missing", lambda: "it was not built")
     text = report(capsys)
     assert "ffi unavailable: it was not built" in text
     assert "xla, since ffi is unavailable: accepted_slots," in text

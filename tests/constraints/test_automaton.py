@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from specjax import Block, Proposal
-from specjax._automaton import Automaton, forcing
-from specjax._constraint import Constraint, bind
-from specjax._round._graft import SPARE_NODES, graft
+from specjax._grammar.automaton import Automaton, forcing
+from specjax._grammar.constraint import Constraint, bind
+from specjax._grammar.jump_forward import SPARE_NODES, graft
 
 VOCAB, EOS = 12, 11
 EOS_IDS = np.int32([EOS, -1, -1, -1])

@@ -8,7 +8,7 @@ from toys import BUSHY, Bigram, Fixed, Scripted, Toy, counting, decode, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters
-from specjax._automaton import forcing
+from specjax._grammar.automaton import forcing
 from specjax._sampling.noise import read_noise
 from specjax.constraints import Automaton
 

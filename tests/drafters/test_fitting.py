@@ -15,7 +15,7 @@ from toys import Toy, outputs
 
 import specjax
 from specjax import drafters, fitting, models
-from specjax._record import record
+from specjax._util.records import record
 
 pytestmark = pytest.mark.thorough
 

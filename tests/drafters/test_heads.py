@@ -20,9 +20,9 @@ import specjax
 from specjax import Context, Output, Pass, Setup, drafters, models
 from specjax._cli import _cache
 from specjax._cli._loading import load_drafter
-from specjax._record import record, static
 from specjax._sampling.noise import Noise, read_noise
 from specjax._targets import chain
+from specjax._util.records import record, static
 from specjax.fitting._unroll import unroll_blocks, unroll_steps
 
 pytestmark = pytest.mark.thorough

@@ -15,7 +15,7 @@ from serving_checks import serve
 from toys import BUSHY, ByPrompt
 
 from specjax import Request, Sampling, drafters, models
-from specjax._record import record
+from specjax._util.records import record
 
 pytestmark = [pytest.mark.long, pytest.mark.thorough]
 

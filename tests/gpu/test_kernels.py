@@ -13,9 +13,9 @@ from gpu.offline import compile_offline
 from kernel_cases import blank, kernel_cases
 
 from specjax import ops
-from specjax.ops._indexing import ints
-from specjax.ops._pallas import lanes
-from specjax.ops._pallas.launch import launch
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.launch import launch
+from specjax._util.indexing import ints
 
 SMALL, LARGE = kernel_cases("small"), kernel_cases("large")
 

@@ -18,7 +18,7 @@ from toys import outputs
 
 import specjax
 from specjax import Status, drafters, models
-from specjax._generate import jitted_step
+from specjax._engine.generate import jitted_step
 from specjax._targets import chain
 
 EXPLICIT = jax.make_mesh((2, 2), ("data", "model"))

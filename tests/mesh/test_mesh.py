@@ -13,7 +13,7 @@ import pytest
 from mesh.cases import FOLDER, PROMPTS, alone
 
 from specjax import models
-from specjax._loading._split import split_heads
+from specjax._sharding.shard_spec import split_heads
 
 HERE = Path(__file__).parent
 

@@ -11,8 +11,8 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, drafters, models
-from specjax._layers import _kv_cache
-from specjax._layers._kv_cache import RING_BLOCK
+from specjax._nn import kv_cache
+from specjax._nn.kv_cache import RING_BLOCK
 from specjax._targets import chain
 
 pytestmark = pytest.mark.thorough
@@ -32,7 +32,7 @@ def one_pass(model, text):
     """Logits [LENGTH, V] from a single block, in a cache that is dense and does not wrap."""
     block = chain(text[None], jnp.zeros(1, jnp.int32), jnp.full(1, LENGTH, jnp.int32))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_kv_cache, "RING_BLOCK", LENGTH)
+        patch.setattr(kv_cache, "RING_BLOCK", LENGTH)
         return model.forward(model.init_cache(1, LENGTH), block)[0].logits[0]
 
 

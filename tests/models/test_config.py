@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specjax._loading._checkpoint import Checkpoint
-from specjax._loading._config import Config, read_config
+from specjax._checkpoint.config import Config, read_config
+from specjax._checkpoint.files import Checkpoint
 
 GOLDEN = Path(__file__).parent / "golden"
 LLAMA3 = {

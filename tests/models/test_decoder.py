@@ -13,10 +13,10 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, drafters, models
-from specjax._generate import jitted_step, run
-from specjax._round._prefill import prefill
+from specjax._backends import cpu
+from specjax._engine.generate import jitted_step, run
+from specjax._round.prefill import prefill
 from specjax._targets import chain
-from specjax.ops import _cpu
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -63,9 +63,9 @@ def test_a_bfloat16_checkpoint_runs_in_bfloat16(implementation):
 @pytest.mark.parametrize(("dtype", "same"), [("float32", True), ("bfloat16", False)])
 def test_amx_changes_the_cost_of_bfloat16_alone(monkeypatch, dtype, same):
     model = models.from_pretrained(GOLDEN / "qwen3", dtype=dtype, implementation="ffi")
-    monkeypatch.setattr(_cpu, "instruction_set", lambda: "avx512")
+    monkeypatch.setattr(cpu, "instruction_set", lambda: "avx512")
     without = model.cost
-    monkeypatch.setattr(_cpu, "instruction_set", lambda: "amx")
+    monkeypatch.setattr(cpu, "instruction_set", lambda: "amx")
     assert (model.cost == without) == same
 
 
@@ -96,8 +96,8 @@ def test_logits_are_bit_identical_whatever_the_shape_of_the_pass(dtype):
             logits.append(np.asarray(every)[-1, path])
         return np.concatenate(logits)
 
-    for name in dict.fromkeys([_cpu.instruction_set(), "portable"]):
-        with _cpu.forced(name):
+    for name in dict.fromkeys([cpu.instruction_set(), "portable"]):
+        with cpu.forced(name):
             one_by_one = logits_along([-1], [0], 1)
             np.testing.assert_array_equal(
                 logits_along(range(-1, 47), list(range(48)), 1), one_by_one

@@ -17,10 +17,10 @@ from toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, models
-from specjax._loading._config import parse
+from specjax._backends import cpu
+from specjax._checkpoint.config import parse
+from specjax._nn.delta_net import DeltaNet
 from specjax._targets import chain
-from specjax.models._delta_net import DeltaNet
-from specjax.ops import _cpu
 
 pytestmark = pytest.mark.thorough
 
@@ -64,8 +64,8 @@ def after_prompts(model, expected):
 def test_prompts_trees_and_taps_match_transformers(name, implementation):
     expected = np.load(GOLDEN / name / "expected.npz")
     close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
-    for kernels in dict.fromkeys([_cpu.instruction_set(), "portable"]):
-        with _cpu.forced(kernels):
+    for kernels in dict.fromkeys([cpu.instruction_set(), "portable"]):
+        with cpu.forced(kernels):
             text, tree = after_prompts(load(name, implementation), expected)
             close(tree.logits, expected["tree_logits"])
         close(text.logits, expected["logits"])

@@ -8,9 +8,9 @@ import pytest
 from packing import weights_of
 
 from specjax import models
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
+from specjax._nn.linear import linear
 from specjax._targets import chain
-from specjax.ops._linear import linear
 
 FOLDER = Path(__file__).parent / "golden" / "qwen3_bias_bf16"
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax import models
-from specjax.ops._squeeze import restored
+from specjax._nn.compression import restored
 
 GOLDEN = Path(__file__).parent / "golden"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -63,7 +63,7 @@ def test_it_equals_loading_a_checkpoint_with_those_tensors(folder, implementatio
 
 
 def test_new_weights_compile_nothing_even_if_they_cannot_be_squeezed(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("specjax.ops._packing.instruction_set", lambda: "avx512")
+    monkeypatch.setattr("specjax._nn.packing.instruction_set", lambda: "avx512")
     rng, folder = np.random.default_rng(0), GOLDEN / "llama"
     old = tensors_of(folder)
     down = "model.layers.0.mlp.down_proj.weight"  # its 64 inputs are a whole group

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from recurrent_cases import random_paths, random_trees
 
-from specjax.models._delta_net import DeltaNet, DeltaState
-from specjax.ops import _cpu
+from specjax._backends import cpu
+from specjax._nn.delta_net import DeltaNet, DeltaState
 
 BATCH, NODES = 6, 24
 KERNELS = "amx", "avx512", "avx2", "portable"  # a CPU that runs one runs those after it
@@ -29,7 +29,7 @@ def one_round(net, state, x, block, path, count, implementation):
 def test_the_kernel_agrees_on_sound_and_wild_paths(
     kernels, key_heads, heads, key_dim, value_dim, width
 ):
-    if KERNELS.index(kernels) < KERNELS.index(_cpu.instruction_set()):
+    if KERNELS.index(kernels) < KERNELS.index(cpu.instruction_set()):
         pytest.skip(f"this CPU lacks {kernels}")
     rng, channels = np.random.default_rng(0), 2 * key_heads * key_dim + heads * value_dim
 
@@ -51,6 +51,6 @@ def test_the_kernel_agrees_on_sound_and_wild_paths(
             path = rng.choice(np.int32([-(2**31), -1, 0, 5, NODES - 1, NODES]), path.shape)
             path[0], count = -1, rng.choice(np.int32([-1, 0, 2, NODES + 1, 2**31 - 1]), BATCH)
         arguments = net, state, x, block, path, count
-        with _cpu.forced(kernels):
+        with cpu.forced(kernels):
             actual = jax.block_until_ready(one_round(*arguments, "ffi"))
         chex.assert_trees_all_close(actual, one_round(*arguments, "xla"), atol=1e-4, rtol=1e-4)

@@ -11,12 +11,12 @@ import pytest
 from packing import weights_of
 
 from specjax import ops
-from specjax.ops import _cpu
-from specjax.ops._attention import Placement, attention
-from specjax.ops._linear import Weights, add_normed, embed, linear
-from specjax.ops._packing import Packer, unpacked
-from specjax.ops._ranking import argmax, top_k
-from specjax.ops._tally import tally
+from specjax._backends import cpu
+from specjax._nn.attention import Placement, attention
+from specjax._nn.linear import Weights, add_normed, embed, linear
+from specjax._nn.packing import Packer, unpacked
+from specjax._sampling.ranking import argmax, top_k
+from specjax.drafters._candidates import tally
 
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
@@ -26,10 +26,10 @@ def kernels(request):
     with contextlib.ExitStack() as stack:
         if request.param != "xla":
             try:
-                stack.enter_context(_cpu.forced(request.param))
+                stack.enter_context(cpu.forced(request.param))
             except ValueError:
                 pytest.skip(f"this CPU lacks {request.param}")
-            assert _cpu.instruction_set() == request.param
+            assert cpu.instruction_set() == request.param
         yield "xla" if request.param == "xla" else "ffi"
 
 
@@ -94,7 +94,7 @@ def test_gelu_gate_and_added_norm(kernels):
 @pytest.mark.parametrize("varied", [False, True])
 def test_squeezed_weights_lose_nothing(monkeypatch, varied):
     """Weights that are too varied to squeeze stay whole, in a buffer of the same shape."""
-    monkeypatch.setattr("specjax.ops._packing.instruction_set", lambda: "avx512")
+    monkeypatch.setattr("specjax._nn.packing.instruction_set", lambda: "avx512")
     rng = np.random.default_rng(3)
     matrix = rng.normal(size=(70, 320)).astype(jnp.bfloat16)
     # Rare exponents, several in one step, and at a group's first and last places.
@@ -119,9 +119,9 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
     # Each row picks out one input, so that every weight shows in the result.
     x = np.eye(320, dtype=np.float32)
     names = ["amx", "avx512", "avx2", "portable"]
-    runnable = names[names.index(_cpu.instruction_set()) :]
+    runnable = names[names.index(cpu.instruction_set()) :]
     for name, count in itertools.product(runnable, (5, 12, 32, 320)):
-        with _cpu.forced(name):
+        with cpu.forced(name):
             parts = [
                 np.asarray(jit_linear(x, weights, np.arange(320) // count == i, zero_rest=True))
                 for i in range(-(-320 // count))

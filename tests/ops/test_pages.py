@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.ops import _pages
+from specjax._nn import block_table
 
 TOP = np.iinfo(np.int32).max
 
@@ -16,7 +16,7 @@ def test_resize_is_first_fit_after_shrinking(implementation):
     table, held, refusals = np.full((5, width), -1, np.int32), [[] for _ in range(5)], 0
     for _ in range(200):
         wanted = rng.choice([-TOP, 0, 1, 2, 3, 4, 5, 6, TOP], 5).astype(np.int32)
-        table, granted = _pages.resize(table, wanted, pages, implementation)
+        table, granted = block_table.resize(table, wanted, pages, implementation)
 
         wanted = wanted.clip(0, width)
         held = [own[:count] for own, count in zip(held, wanted, strict=True)]
@@ -33,7 +33,9 @@ def test_resize_is_first_fit_after_shrinking(implementation):
 @pytest.mark.parametrize("page_size", [0, 1, 4], ids=["ring", "page 1", "page 4"])
 def test_commit_reads_every_source_before_it_writes(implementation, page_size):
     rng, batch, length = np.random.default_rng(1), 3, 12
-    commit = functools.partial(_pages.commit, page_size=page_size, implementation=implementation)
+    commit = functools.partial(
+        block_table.commit, page_size=page_size, implementation=implementation
+    )
     commit, moved = jax.jit(commit), 0
 
     def place(table, b, slot):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from specjax import ops, sglang, testing
-from specjax.ops._pallas import support
-from specjax.ops._ranking import argmax
+from specjax._backends.pallas import support
+from specjax._sampling.ranking import argmax
 
 
 def logits(rng, vocab):

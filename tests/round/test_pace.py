@@ -9,7 +9,7 @@ from toys import Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import drafters
-from specjax._record import record
+from specjax._util.records import record
 from specjax.testing import BigramTarget
 
 TOY = Toy.make(vocab_size=500)

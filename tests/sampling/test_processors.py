@@ -9,8 +9,8 @@ from toys import Bigram
 
 import specjax
 from specjax import Output, Sampling
-from specjax._record import record
 from specjax._sampling.noise import read_noise
+from specjax._util.records import record
 
 pytestmark = pytest.mark.thorough
 

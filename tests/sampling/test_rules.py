@@ -11,7 +11,7 @@ from toys import Bigram, Fixed, Scripted, counting, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters, rules
-from specjax._record import record
+from specjax._util.records import record
 
 pytestmark = pytest.mark.thorough
 

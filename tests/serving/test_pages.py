@@ -8,7 +8,7 @@ from toys import decode, outputs
 
 import specjax
 from specjax import Sampling, Status, rules
-from specjax._generate import jitted_step
+from specjax._engine.generate import jitted_step
 
 pytestmark = pytest.mark.thorough
 

@@ -26,9 +26,9 @@ from toys import Toy, decode, outputs
 
 import specjax
 from specjax import Request, Setup, Status, drafters, rules
-from specjax._generate import jitted_step
-from specjax._record import record
-from specjax._reset import reset
+from specjax._drafting import reset
+from specjax._engine.generate import jitted_step
+from specjax._util.records import record
 
 pytestmark = pytest.mark.thorough
 

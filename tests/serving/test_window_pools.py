@@ -13,7 +13,7 @@ from toys import BUSHY, ByPrompt
 
 import specjax
 from specjax import Request, Sampling, models
-from specjax.ops._pages import is_free
+from specjax._nn.block_table import is_free
 
 pytestmark = pytest.mark.thorough
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specjax import sglang
-from specjax.ops import _cpu
+from specjax._backends import cpu
 
 BATCH = 60
 
@@ -38,7 +38,7 @@ def grown(rng, topk, depth, nodes):
     ],
 )
 def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
-    if kernels == "avx512" and _cpu.instruction_set() not in _cpu.WITH_AVX512:
+    if kernels == "avx512" and cpu.instruction_set() not in cpu.WITH_AVX512:
         pytest.skip("this CPU lacks avx512")
     rng = np.random.default_rng(nodes)
     requests = [grown(rng, topk, depth, nodes) for _ in range(BATCH)]
@@ -60,5 +60,5 @@ def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
     expected = build("xla")
     depths = expected.positions.reshape(BATCH, -1) - np.arange(BATCH)[:, None]
     assert depths[: BATCH // 3].max() == min(depth, nodes - 1)
-    with _cpu.forced(kernels):
+    with cpu.forced(kernels):
         chex.assert_trees_all_equal(build("ffi"), expected)

@@ -9,7 +9,7 @@ from toys import Stateless, counting
 
 import specjax
 from specjax import Proposal, Status, drafters
-from specjax._record import record
+from specjax._util.records import record
 from specjax.testing import assert_same_output, assert_valid_tree, check_drafter
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specjax import Output, ops
-from specjax._record import record
+from specjax._util.records import record
 from specjax.testing import BigramTarget, ToyTarget, check_target
 
 pytestmark = pytest.mark.thorough

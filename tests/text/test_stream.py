@@ -8,7 +8,7 @@ from tiny_text import (
     write_byte_level_tokenizer,
 )
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 from specjax.text._answer import Answer
 from specjax.text._stream import TextStream
 from specjax.text._tokenizer import Tokenizer

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from tiny_text import BOS, EOS, VOCABULARY, byte_ids, write_byte_level_tokenizer
 
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 from specjax.text._tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "hé"}]

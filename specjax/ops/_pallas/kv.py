@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._indexing import within
-from specjax.ops._pallas import lanes
-from specjax.ops._pallas.lanes import LANES, Ref
-from specjax.ops._pallas.launch import launch
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.lanes import LANES, Ref
+from specjax._backends.pallas.launch import launch
+from specjax._util.indexing import within
 
 _LARGEST_TILE = 8 * LANES
 

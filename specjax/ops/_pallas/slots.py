@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._indexing import ints, within
-from specjax.ops._pallas import lanes
-from specjax.ops._pallas.lanes import LANES, Ref
-from specjax.ops._pallas.launch import launch, padded
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.lanes import LANES, Ref
+from specjax._backends.pallas.launch import launch, padded
+from specjax._util.indexing import ints, within
 
 
 def read_range(

@@ -2,10 +2,10 @@
 
 import jax
 
-from specjax.ops._indexing import ints, within
-from specjax.ops._pallas import lanes
-from specjax.ops._pallas.lanes import Ref
-from specjax.ops._pallas.launch import launch
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.lanes import Ref
+from specjax._backends.pallas.launch import launch
+from specjax._util.indexing import ints, within
 
 
 @jax.jit

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.ops._indexing import ints
-from specjax.ops._pallas import lanes
-from specjax.ops._pallas.lanes import Ref
-from specjax.ops._pallas.launch import Padded, launch, padded
+from specjax._backends.pallas import lanes
+from specjax._backends.pallas.lanes import Ref
+from specjax._backends.pallas.launch import Padded, launch, padded
+from specjax._util.indexing import ints
 
 
 def walk(

@@ -1,0 +1,1 @@
+"""What an operation needs to run on `xla`, `ffi` or `pallas`."""

@@ -1,0 +1,26 @@
+"""Which of the CPU kernel sets runs."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+from specjax._backends import native
+
+WITH_AVX512 = "amx", "avx512"
+
+
+def instruction_set() -> str:
+    name = native.library().specjax_instruction_set
+    name.restype = ctypes.c_char_p
+    return name().decode()
+
+
+@contextlib.contextmanager
+def forced(name: str) -> Iterator[None]:
+    """Runs kernels from another set. Programs need not be recompiled, but must have finished."""
+    before = instruction_set()
+    native.use_instruction_set(native.library(), name)
+    try:
+        yield
+    finally:
+        native.use_instruction_set(native.library(), before)

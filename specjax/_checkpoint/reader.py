@@ -1,0 +1,147 @@
+"""Reads a checkpoint's tensors into weights, one matrix at a time, each straight to its devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from specjax._backends.dispatch import Implementation, check_implementation, ffi_available
+from specjax._checkpoint.files import Checkpoint
+from specjax._checkpoint.precision import default_dtype, read_dtype
+from specjax._checkpoint.weight_loaders import Matrix, Recipe, Sources, Vector, parts
+from specjax._nn.linear import Weights
+from specjax._nn.packing import Packer
+from specjax._sharding.shard_spec import DATA, MODEL, Split, split_heads
+
+Size = int | Split
+
+
+class Reader:
+    """A size that is a `Split` is shared out along the mesh's "model" axis; all else is replicated.
+
+    Put what it returns into a model unchanged: `sources` finds each array's recipe by identity.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: Any = None,
+        implementation: Implementation = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        check_implementation(implementation)
+        _check_mesh(mesh)
+        self.checkpoint, self.mesh = checkpoint, mesh
+        self.shards = 1 if mesh is None else mesh.shape.get(MODEL, 1)
+        self._dtype = None if dtype is None else read_dtype(dtype)
+        self._device = (jax.local_devices() if mesh is None else mesh.local_devices)[0]
+        self.implementation = implementation or self._default_implementation()
+        if self.implementation == "ffi":
+            self._check_ffi()
+        self._read: set[str] = set()
+        self._made: list[tuple[Any, Recipe]] = []
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        """Of the matrices. The default may download the weights, so it waits until it is needed."""
+        if self._dtype is not None:
+            return self._dtype
+        config = self.checkpoint.json("config.json") or {}
+        levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+        stated = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
+        weights = self.checkpoint.size // self.shards
+        return default_dtype(next(filter(None, stated), None), self._device, weights)
+
+    def split(self, size: int) -> Split:
+        return Split.evenly(size, self.shards)
+
+    def heads(self, heads: int, kv_heads: int) -> tuple[Split, Split]:
+        return split_heads(heads, kv_heads, self.shards)
+
+    def matrix(
+        self,
+        prefix: str,
+        names: Sequence[str],
+        inputs: Size,
+        *sizes: Size,
+        bias: bool = False,
+        gated: bool = False,
+    ) -> Weights:
+        """One matrix from several that share their input."""
+        layers, rows = tuple(prefix + name for name in names), tuple(map(Split.whole, sizes))
+        return self._make(Matrix(layers, rows, Split.whole(inputs), bias, gated))
+
+    def scale(self, name: str, size: Size, offset: float = 0.0) -> jax.Array:
+        """A norm's, as float32. Some models store it less an `offset` of 1."""
+        return self._make(Vector(f"{name}.weight", Split.whole(size), (), offset))
+
+    def array(self, name: str, size: Size, *rest: int) -> jax.Array:
+        """Any tensor, as float32."""
+        return self._make(Vector(name, Split.whole(size), rest, 0.0))
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        """As it is stored, on the host."""
+        self._read.add(name)
+        return self.checkpoint.tensor(name, shape)
+
+    def refuse_unread(self, harmless: Callable[[str], bool] = lambda name: False) -> None:
+        """A tensor that nothing reads is a part of the model that would be left out in silence."""
+        left = self.checkpoint.tensor_names - self._read
+        if unread := sorted(name for name in left if not harmless(name)):
+            raise ValueError(
+                f"{self.checkpoint.name} has tensors that its config does not account for: "
+                f"{', '.join(unread[:3])}{', ...' if unread[3:] else ''}"
+            )
+
+    def sources(self, model: Any) -> Sources:
+        recipes = {id(made): recipe for made, recipe in self._made}
+        return Sources(
+            tuple(recipes.get(id(part)) for part in parts(model)[0]),
+            self.checkpoint.tensor_names - self._read,
+            hash(frozenset(self._read)),
+        )
+
+    @functools.cached_property
+    def _packer(self) -> Packer:
+        return Packer(self.dtype, packed=self.implementation == "ffi")
+
+    def _make(self, recipe: Recipe) -> Any:
+        sharding: Any = self._packer.sharding
+        if self.mesh is not None:
+            spec = PartitionSpec(MODEL) if recipe.shards > 1 else PartitionSpec()
+            sharding = NamedSharding(self.mesh, spec)
+        tensors = {name: self.checkpoint.stored(name, each) for name, each in recipe.shapes.items()}
+        self._read.update(tensors)
+        made = recipe.make(tensors, self._packer, sharding)
+        self._made.append((made, recipe))
+        return made
+
+    def _default_implementation(self) -> Implementation:
+        suits = self._device.platform == "cpu" and self._dtype != np.float16
+        return "ffi" if suits and ffi_available() else "xla"
+
+    def _check_ffi(self) -> None:
+        if self._dtype == np.float16:
+            raise ValueError("implementation='ffi' has no float16; use 'xla', or bfloat16")
+        if self._device.platform != "cpu":
+            if self.mesh is not None:
+                raise ValueError(
+                    f"implementation='ffi' needs a mesh of CPUs, got {self._device.device_kind}"
+                )
+            self._device = jax.local_devices(backend="cpu")[0]
+
+
+def _check_mesh(mesh: Any) -> None:
+    if mesh is None:
+        return
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+    if not mesh.axis_names or not set(mesh.axis_names) <= {DATA, MODEL}:
+        raise ValueError(
+            f"a mesh's axes must be {DATA!r}, {MODEL!r} or both, got {mesh.axis_names}"
+        )
+    if not mesh.local_devices:
+        raise ValueError(f"mesh has no device of this process, number {jax.process_index()}")

@@ -1,0 +1,89 @@
+"""Reading any drafter and its proposals, with neither taken on trust."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax._protocols import Block, Drafter, Proposal, Setup
+from specjax._targets import check_pytree
+from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.indexing import select
+
+
+def tree_shape(drafter: Drafter) -> tuple[int, int]:
+    """Its nodes, and the most drafts on one path."""
+    check_pytree(
+        "drafter",
+        drafter,
+        ("init", "observe", "propose"),
+        ("nodes", "depth", "reads_prompt_logits", "taps"),
+    )
+    nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
+    return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
+
+
+def taps_of(drafter: Drafter | None) -> tuple[int, ...]:
+    taps = getattr(drafter, "taps", ())
+    if not isinstance(taps, tuple):
+        raise TypeError(f"the drafter's taps must be a tuple of integers, got {taps!r}")
+    return tuple(static_int("each of the drafter's taps", tap, 0) for tap in taps)
+
+
+def tapped(block: Block, drafter: Drafter | None) -> Block:
+    """The block, asking for the hidden states that the drafter reads."""
+    return dataclasses.replace(block, taps=taps_of(drafter))
+
+
+def checked(proposal: Proposal, batch: int, vocab_size: int, nodes: int | None = None) -> Proposal:
+    if not isinstance(proposal, Proposal):
+        raise TypeError(f"a proposal must be a specjax.Proposal, got {type(proposal).__name__}")
+    arguments = Arguments(B=batch, V=vocab_size, **({"N": nodes} if nodes else {}))
+    chances, probs = proposal.chances, proposal.probs
+    return Proposal(
+        arguments.indices("proposal.tokens", proposal.tokens, "B N"),
+        arguments.indices("proposal.parents", proposal.parents, "B N"),
+        arguments.flags("proposal.valid", proposal.valid, "B N"),
+        None if chances is None else arguments.floats("proposal.chances", chances, "B N"),
+        None if probs is None else arguments.floats("proposal.probs", probs, "B N V"),
+    )
+
+
+def chances_or_shares(chances: jax.Array | None, depths: jax.Array, valid: jax.Array) -> jax.Array:
+    """float32 [B, N] from 0 to 1. Where a drafter gives none, the nodes of a level share 1."""
+    if chances is not None:
+        return jnp.where(chances > 0, chances.clip(max=1), 0).astype(jnp.float32)
+    level = (depths[..., None] == depths[:, None]) & valid[:, None]
+    return 1 / level.sum(-1, dtype=jnp.float32).clip(1)
+
+
+def reset(drafter: Drafter, state: Any, which: jax.Array, setup: Setup) -> Any:
+    """By the drafter's own `reset`, or else back to what `init` gives, where `which` [B] is true.
+
+    A shape alone does not say which axis counts requests, but a second batch size does. An array
+    that does not grow with the batch is shared by the requests, and is kept.
+    """
+    if (own := getattr(drafter, "reset", None)) is not None:
+        return own(state, which)
+    doubled = dataclasses.replace(setup, batch=2 * setup.batch)
+    fresh = jax.tree.leaves(drafter.init(setup))
+    larger = jax.tree.leaves(jax.eval_shape(drafter.init, doubled))
+    leaves, structure = jax.tree.flatten(state)
+    refusal = TypeError(
+        f"cannot tell which part of {type(drafter).__name__}'s state is one request's: give it a"
+        " method reset(state, rows)"
+    )
+    if not len(leaves) == len(fresh) == len(larger):
+        raise refusal
+
+    def cleared(old: jax.Array, new: jax.Array, large: jax.ShapeDtypeStruct) -> jax.Array:
+        sizes = list(zip(jnp.shape(new), large.shape, strict=True))
+        grown = [(one, two) for one, two in sizes if one != two]
+        if not grown:
+            return old
+        if grown != [(setup.batch, doubled.batch)]:
+            raise refusal
+        return select(which, new, old, axis=sizes.index(grown[0]))
+
+    return jax.tree.unflatten(structure, list(map(cleared, leaves, fresh, larger)))

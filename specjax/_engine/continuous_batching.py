@@ -1,0 +1,330 @@
+"""Continuous batching: each row takes the next request as soon as its own has ended."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import _targets
+from specjax._engine.admission import Entry, Request, matched, read_entry
+from specjax._engine.row_pool import IDS, RowPool
+from specjax._engine.rows import init_rows, place
+from specjax._protocols import Drafter, Target
+from specjax._round.append import room
+from specjax._round.prefill import prefill
+from specjax._round.step import step
+from specjax._sharding.mesh import anywhere, gathered, mesh_of, on_host, per_shard, turns
+from specjax._state.state import State, copied, finish
+from specjax._status import Status, fault
+from specjax._util.checks import static_int
+
+# A request is admitted only if all can then grow by so many tokens, or it would soon be set aside.
+_HEADROOM = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Completion:
+    """What one request produced: a row of a `Result`, unpadded. Get one from `Completions`.
+
+    Attributes:
+        id: the request's.
+        tokens: new tokens, EOS included.
+        status: why it ended. A bad request has `INVALID_INPUT`.
+        error: what went wrong, or None. It is set where `Result.raise_for_status` would raise.
+        rounds: target passes after the prompt.
+        proposed: drafts that the target ran.
+        drafted: bool [L], where L is `len(tokens)`; true for an accepted draft.
+        logprobs: float32 [L]. These three are None unless asked for.
+        top_tokens: int32 [L, k].
+        top_logprobs: float32 [L, k].
+        own_tokens: int32 [L] under teacher forcing, else None.
+    """
+
+    id: Any
+    tokens: list[int]
+    status: Status
+    error: str | None = None
+    rounds: int = 0
+    proposed: int = 0
+    drafted: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
+    logprobs: np.ndarray | None = None
+    top_tokens: np.ndarray | None = None
+    top_logprobs: np.ndarray | None = None
+    own_tokens: np.ndarray | None = None
+
+    @property
+    def accepted(self) -> int:
+        """Drafts that were emitted."""
+        return int(self.drafted.sum())
+
+
+def generate_many(
+    target: Target,
+    drafter: Drafter | None,
+    requests: Iterable[Request | None],
+    *,
+    capacity: int,
+    rows: int = 8,
+    poll_every: int = 32,
+    **options: Any,
+) -> "Completions":
+    """Decodes any number of requests, and gives a `Completion` for each as soon as it ends.
+
+    Each request gets the output that `generate` gives it alone.
+
+    Args:
+        requests: is read only while a row is free, so it may be lazy or endless. An item of None
+            means that there is no request yet, and lets the others run on.
+        capacity: the most tokens that a request may hold, prompt and output together.
+        rows: how many run at once.
+        poll_every: the most rounds between two looks at `cancel`, `Request.until` and `requests`.
+        options: for `init_rows`.
+    """
+    if isinstance(requests, str) or not isinstance(requests, Iterable):
+        raise TypeError(f"requests must be an iterable of Requests, got {type(requests).__name__}")
+    poll_every = static_int("poll_every", poll_every, 1)
+    state = init_rows(target, drafter, rows, capacity=capacity, **options)
+    return Completions(target, drafter, state, iter(requests), options.get("rule"), poll_every)
+
+
+@dataclasses.dataclass(eq=False)
+class _Ticket:
+    """A request between its arrival and its end."""
+
+    id: Any
+    number: int  # its id in the pool
+    until: Any
+    entry: Entry | None  # until it has a row
+    cancelled: bool = False
+    shown: int = 0  # tokens that `until` has seen
+    stopped: bool = False
+
+
+class Completions:
+    """An iterator over each request's `Completion`. Get one from `generate_many`.
+
+    It works only while it is asked for an item.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None,
+        state: State,
+        requests: Iterator[Request | None],
+        rule: Any,
+        poll_every: int,
+    ) -> None:
+        self._target, self._drafter, self._state = target, drafter, state
+        self._rule, self._poll_every = rule, poll_every
+        self._requests: Iterator[Request | None] | None = requests
+        self._failure: Exception | None = None
+        self._arrived = 0
+        self._pool = RowPool.create(len(state.status))
+        # The pool takes its first free row, which on a mesh must not always be one device's.
+        self._turns = turns(len(state.status), mesh_of(state))
+        self._seated: dict[int, _Ticket] = {}  # by row
+        self._next: _Ticket | None = None  # one that waits for pages
+        self._ready: list[Completion] = []
+        self._open: set[_Ticket] = set()
+
+    def __iter__(self) -> "Completions":
+        return self
+
+    def __next__(self) -> Completion:
+        while not self._ready:
+            if self._requests is None and not self._open:
+                failure, self._failure = self._failure, None
+                raise failure or StopIteration
+            self._turn()
+        return self._ready.pop(0)
+
+    def cancel(self, id: Any) -> bool:
+        """Ends the requests with this id that were read and have not ended; false if there is none.
+
+        They complete as `CANCELLED`, with their tokens so far. Any thread may call it.
+        """
+        tickets = [ticket for ticket in self._open.copy() if ticket.id == id]
+        for ticket in tickets:
+            ticket.cancelled = True
+        return bool(tickets)
+
+    @property
+    def memory(self) -> Any:
+        """What the drafter has learned, for the `memory` argument of a later call; or None."""
+        return copied(self._state.memory)
+
+    def _turn(self) -> None:
+        """Fills the rows and runs rounds. What has ended goes out before more is read."""
+        if self._collect():
+            return
+        rounds = self._poll_every
+        if self._fill():
+            self._state = prefill(self._target, self._drafter, self._state, None)
+            if self._collect():
+                rounds = 1  # With none, a stream of such requests would stall the rest.
+        if self._seated:
+            self._state = _advance(self._target, self._drafter, self._state, rounds)
+
+    def _fill(self) -> bool:
+        """Places requests in free rows, and says whether it placed any."""
+        before, rows = len(self._seated), len(self._state.status)
+        # Bad requests take no row, and a long run of them must not hold up those that have one.
+        while len(self._seated) < rows and len(self._ready) < rows:
+            if (ticket := self._next) is None:
+                if self._take_next():
+                    continue
+                break
+            pool, turn = _bind(self._pool, ticket.number)
+            which = self._turns == int(turn)
+            row = int(which.argmax())
+            assert ticket.entry is not None
+            if self._seated and _targets.is_paged(self._target):
+                length = ticket.entry.options.requests.prompt_lengths[0]
+                self._state, granted = _has_room(self._target, self._state, which, length)
+                if not _on_host(granted).all():
+                    break
+            state, entry = matched(self._state, ticket.entry)
+            self._state = place(self._target, self._drafter, state, which, entry)
+            self._pool, self._seated[row], self._next, ticket.entry = pool, ticket, None, None
+        return len(self._seated) > before
+
+    def _take_next(self) -> bool:
+        """Reads a request, if there is one. A bad one completes at once."""
+        if self._requests is None:
+            return False
+        try:
+            request = next(self._requests)
+        except Exception as error:  # It is raised once the requests before it have completed.
+            self._requests = None
+            self._failure = None if isinstance(error, StopIteration) else error
+            return False
+        if request is None:
+            return False
+        number, self._arrived = self._arrived, self._arrived + 1
+        id = number if not isinstance(request, Request) or request.id is None else request.id
+        try:
+            entry = self._entry(request)
+        except (TypeError, ValueError) as error:
+            self._ready.append(Completion(id, [], Status.INVALID_INPUT, str(error)))
+        else:
+            self._next = _Ticket(id, number % IDS, request.until, entry)
+            self._open.add(self._next)
+        return True
+
+    def _entry(self, request: Request) -> Entry:
+        if isinstance(request, Request):
+            if not (request.until is None or callable(request.until)):
+                raise TypeError(f"until must be a function of a token, got {request.until!r:.80}")
+            if request.rule is None:
+                request = dataclasses.replace(request, rule=self._rule)
+        return read_entry(self._target, self._state, request)
+
+    def _collect(self) -> bool:
+        """Completes the requests that have ended or must end, and says whether there were any."""
+        before = len(self._ready)
+        if self._next is not None and self._next.cancelled:
+            self._ready.append(Completion(self._next.id, [], Status.CANCELLED))
+            self._open.remove(self._next)
+            self._next = None
+        running = _on_host(self._state.status) == Status.RUNNING
+        ended = np.zeros_like(running)
+        for row, ticket in sorted(self._seated.items()):
+            if running[row] and not ticket.cancelled and ticket.until is None:
+                continue
+            completion = _completion(ticket, _read(self._state, row))
+            if completion.status != Status.RUNNING:
+                ended[row] = True
+                self._pool = _unbind(self._pool, ticket.number)
+                self._open.remove(self._seated.pop(row))
+                self._ready.append(completion)
+        if (ended & running).any():
+            self._state = finish(self._state, ended)
+        return len(self._ready) > before
+
+
+def _completion(ticket: _Ticket, row: dict[str, Any]) -> Completion:
+    """The request's output so far, up to where `until` stops it."""
+    first, status = int(row["first"]), Status(int(row["status"]))
+    tokens, error = row["text"][first : row["end"]].tolist(), None
+    if ticket.until is not None:
+        whole = len(tokens)
+        try:
+            while ticket.shown < whole and not ticket.stopped:
+                ticket.shown += 1
+                ticket.stopped = bool(ticket.until(tokens[ticket.shown - 1]))
+        except Exception as raised:  # The caller's code: its fault is this request's alone.
+            status, error = Status.INVALID_INPUT, f"until raised {raised!r}"
+        tokens = tokens[: ticket.shown]
+        if ticket.stopped and not (status == Status.EOS and len(tokens) == whole):
+            status = Status.STOP
+    if status == Status.RUNNING and ticket.cancelled:
+        status = Status.CANCELLED
+    by_token = {name: x[first : first + len(tokens)].copy() for name, x in row["by_token"].items()}
+    counts = int(row["rounds"]), int(row["proposed"])
+    return Completion(ticket.id, tokens, status, error or fault(status), *counts, **by_token)
+
+
+def _read(state: State, row: int) -> dict[str, Any]:
+    by_token = {"drafted": state.drafted}
+    if state.own_text is not None:
+        by_token["own_tokens"] = state.own_text
+    if (scores := state.logprobs) is not None:
+        by_token |= {
+            "logprobs": scores.chosen,
+            "top_tokens": scores.top_tokens,
+            "top_logprobs": scores.top,
+        }
+    outputs = {
+        "status": state.status,
+        "text": state.text,
+        "first": state.requests.prompt_lengths,
+        "end": state.lengths,
+        "rounds": state.rounds,
+        "proposed": state.proposed,
+        "by_token": by_token,
+    }
+    return jax.tree.map(_on_host, _row_of(outputs, row, mesh_of(state)))
+
+
+def _on_host(array: jax.Array) -> np.ndarray:
+    return np.array(on_host(array))  # a copy: a view would keep the state from being donated
+
+
+_bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _row_of(outputs: Any, row: int, mesh: Any) -> Any:
+    return jax.tree.map(lambda rows: rows[row], gathered(outputs, mesh))
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
+def _advance(target: Target, drafter: Drafter | None, state: State, rounds: int) -> State:
+    """Runs rounds until a request ends, but no more than `rounds`."""
+    before, busy = state.running, anywhere(state.running.any())
+
+    def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
+        return (carry[0] < rounds) & busy & ~anywhere((carry[1].running != before).any())
+
+    def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        return carry[0] + 1, step(target, drafter, carry[1])[0]
+
+    return jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1]
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+@per_shard()
+def _has_room(
+    target: Target, state: State, which: jax.Array, length: jax.Array
+) -> tuple[State, jax.Array]:
+    """All true if the pool holds a new prompt too. The next round releases what this takes."""
+    slots = jnp.where(state.running, state.lengths + room(state).clip(max=_HEADROOM), 0)
+    slots = jnp.where(which, (length + _HEADROOM).clip(max=state.text.shape[1]), slots)
+    cache, granted = _targets.reserve(target, state.cache, slots)
+    return dataclasses.replace(state, cache=cache), granted

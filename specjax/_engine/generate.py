@@ -1,0 +1,149 @@
+"""Starting requests, and running them to their end."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import jax
+
+from specjax import _targets
+from specjax._backends.dispatch import Implementation
+from specjax._engine.start import start
+from specjax._grammar.constraint import bind
+from specjax._protocols import Drafter, Target
+from specjax._round.prefill import prefill
+from specjax._round.rules import Rule
+from specjax._round.step import step
+from specjax._sampling.noise import read_noise
+from specjax._sampling.options import Sampling
+from specjax._sampling.processors import read_bitmask
+from specjax._sharding.mesh import per_shard
+from specjax._state import requests as _requests
+from specjax._state.requests import Requests
+from specjax._state.state import Result, State
+from specjax._state.stop_sequences import read_stops
+from specjax._state.tree_budget import Cost
+from specjax._util.checks import is_traced
+from specjax._util.padding import padded_to
+
+
+def init(
+    target: Target,
+    drafter: Drafter | None,
+    prompts: Any,
+    *,
+    max_new_tokens: Any,
+    prompt_lengths: Any = None,
+    eos_token_ids: Any = None,
+    stop_sequences: Any = None,
+    capacity: int | None = None,
+    sampling: Sampling | None = None,
+    key: Any = None,
+    logprobs: int | None = None,
+    processed_logprobs: bool = False,
+    constraint: Any = None,
+    graft: bool | None = None,
+    bitmask: Any = None,
+    rule: Rule | None = None,
+    memory: Any = None,
+    adaptive: bool = True,
+    cost: Cost | None = None,
+    implementation: Implementation = None,
+) -> State:
+    """Runs the prompts and emits each request's first token.
+
+    Args:
+        target: the model whose output is wanted.
+        drafter: a drafter, or None for plain decoding.
+        prompts: lists of token ids, or a right-padded array [B, P], which may be traced.
+        max_new_tokens: an int, or one for each request. If traced, `capacity` is needed.
+        prompt_lengths: [B], for an array of prompts. Entries past a length are ignored.
+        eos_token_ids: any number of ids, `()` for none. By default the target's.
+        stop_sequences: lists of ids for all requests, a list of such lists for each, or [B, S, L]
+            padded with -1. One ends a request when it appears in the output, and is kept there.
+        capacity: the most tokens that a request may hold, prompt and output together. By default
+            enough, rounded up to a power of two. The target's context bounds it.
+        sampling: by default greedy.
+        key: one JAX key for each request, or one key, which means `fold_in(key, i)` for request i.
+        logprobs: k, to get each token's log-probability and its k likeliest alternatives.
+        processed_logprobs: take them from the distribution that was sampled, not the raw logits.
+        constraint: from `specjax.constraints`; or a list with one, or None, for each request.
+        graft: whether text that the constraint dictates is added to the drafts. By default it is,
+            unless the rule judges by probability.
+        bitmask: int32 [B, ceil(V / 32)], for the first token; see `verify`. Not for `generate`.
+        rule: from `specjax.rules`. By default the one that gives plain decoding's very tokens.
+        memory: an earlier `result.memory` from the same kind of drafter, to go on from.
+        adaptive: whether to run only as much of each tree as is expected to pay.
+        cost: what a pass costs, from `tune`. By default the target's or the platform's.
+        implementation: for the round's own operations; a model has its own.
+    """
+    _targets.require_target("target", target)
+    vocab_size = _targets.vocab_size(target)
+    prompts, lengths = _requests.read_prompts(prompts, prompt_lengths, vocab_size)
+    batch = len(prompts)
+    requests = Requests(
+        lengths,
+        _requests.read_budgets(max_new_tokens, batch),
+        _requests.read_eos(eos_token_ids, target, vocab_size),
+        None if stop_sequences is None else read_stops(stop_sequences, batch, vocab_size),
+    )
+    context = _targets.limit(target, "max_context")
+    held = _requests.choose_capacity(capacity, prompts.shape[1], lengths, requests.budgets, context)
+    noise = read_noise(sampling, key, batch, vocab_size)
+    if constraint is not None:
+        constraint = bind(constraint, batch, vocab_size, requests.eos_token_ids)
+    if bitmask is not None:
+        bitmask = read_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
+
+    state = start(
+        target,
+        drafter,
+        vocab_size,
+        padded_to(prompts, held),
+        requests,
+        noise,
+        constraint=constraint,
+        graft=graft,
+        rule=rule,
+        logprobs=logprobs,
+        processed_logprobs=processed_logprobs,
+        memory=memory,
+        adaptive=adaptive,
+        cost=cost,
+        implementation=implementation,
+    )
+    state = prefill(target, drafter, state, bitmask)
+    if is_traced(state):
+        width = capacity if is_traced(requests.budgets) else int(requests.budgets.max())
+        state = dataclasses.replace(state, width=width)
+    return state
+
+
+def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: Any) -> Result:
+    """Decodes every request to its end, in one compiled loop. It takes `init`'s arguments.
+
+    The tokens are those that plain decoding gives, whatever the drafter proposes.
+    """
+    refuse_bitmask(options)
+    return run(target, drafter, init(target, drafter, prompts, **options)).result()
+
+
+# So that `help` and editors show the arguments.
+generate.__signature__ = inspect.signature(init).replace(return_annotation=Result)  # type: ignore[attr-defined]
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
+def run(target: Target, drafter: Drafter | None, state: State) -> State:
+    return jax.lax.while_loop(
+        lambda state: state.running.any(), lambda state: step(target, drafter, state)[0], state
+    )
+
+
+def refuse_bitmask(options: dict[str, Any]) -> None:
+    if options.get("bitmask") is not None:
+        raise ValueError("a bitmask covers one round: use init, propose and verify, or constraint=")
+
+
+jitted_step = jax.jit(step, donate_argnums=2)

@@ -1,0 +1,62 @@
+"""Measures what a pass costs on this machine."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import _targets
+from specjax._protocols import Target
+from specjax._sampling.ranking import argmax
+from specjax._state.tree_budget import Cost
+from specjax._util.checks import static_int
+
+_NODES = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64, 128)
+_COMPILED_ONE_BY_ONE = (1, 4, 16, 32, 128)
+_REPEATS = 7
+
+
+def tune(target: Target, *, context: int = 400) -> Cost:
+    """Times passes of several sizes over `context` cached tokens, for `generate`'s `cost`."""
+    _targets.require_target("target", target)
+    one_shape = getattr(target, "skips_padding", False)
+    positions = _targets.limit(target, "max_context")
+    widest = min(_NODES[-1], _targets.limit(target, "max_block"), positions)
+    if widest < 2:
+        raise ValueError("a target that takes one node at a time leaves nothing to tune")
+    sizes = [n for n in (_NODES if one_shape else _COMPILED_ONE_BY_ONE) if n < widest] + [widest]
+    start = min(static_int("context", context, 0), positions - widest)
+    cache, granted = _allocate(target, start + widest)
+    if not granted.all():
+        raise ValueError(
+            f"the target's pool must hold {start + widest} tokens to tune at context={context}"
+        )
+
+    # Sizes take turns, so that a slow spell on the machine falls on all of them alike.
+    seconds = np.empty((1 + _REPEATS, len(sizes)))
+    for repeat in seconds:
+        for i, count in enumerate(sizes):
+            began = time.perf_counter()
+            cache, best = _one_pass(target, cache, start, count, widest if one_shape else count)
+            best.block_until_ready()
+            repeat[i] = time.perf_counter() - began
+    # The first turn compiled. More nodes never take less time, whatever the noise says.
+    typical = np.median(seconds[1:], axis=0)
+    return Cost(np.array(sizes), np.minimum.accumulate(typical[::-1])[::-1].copy())
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _allocate(target: Target, slots: int) -> tuple[Any, jax.Array]:
+    return _targets.reserve(target, target.init_cache(1, slots), jnp.full(1, slots, jnp.int32))
+
+
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
+def _one_pass(target: Target, cache: Any, start: int, count: int, width: int) -> Any:
+    first, valid = jnp.full(1, start, jnp.int32), jnp.full(1, count, jnp.int32)
+    block = _targets.chain(jnp.zeros((1, width), jnp.int32), first, valid)
+    output, cache = _targets.forward(target, cache, block)
+    cache = target.commit(cache, block, block.depths, jnp.zeros(1, jnp.int32))
+    return cache, argmax(output.logits, block.valid)

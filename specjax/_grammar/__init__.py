@@ -1,0 +1,1 @@
+"""Constrained decoding inside the round. `specjax.constraints` compiles the automata."""

@@ -1,1 +1,0 @@
-"""The layers and caches that the built-in models and the draft heads share."""

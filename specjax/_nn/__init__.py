@@ -1,0 +1,1 @@
+"""The layers and the KV cache that the built-in models and the draft heads share."""

@@ -1,0 +1,130 @@
+"""Page tables: who owns which page of a pool, and where a request's slots lie in it.
+
+A cache is `[B, layers, 2, kv_heads, S, D]`, keys before values. A pool is a cache of one row that
+all requests share, with a table int32 `[B, W]` of each one's pages and then -1. The table is the
+whole record: a page is free if no row names it, so none can leak.
+
+A request's slots wrap around where its row, or its row of the table, ends.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax._backends import native
+from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.indexing import take, within
+from specjax.ops._slots import read_slots, write_slots
+
+SLOT_AXIS = 4
+
+
+def owned(table: jax.Array) -> jax.Array:
+    return (table >= 0).sum(1, dtype=jnp.int32)
+
+
+def is_free(table: jax.Array, pages: int) -> jax.Array:
+    """bool [pages]."""
+    return jnp.ones(pages, bool).at[table].set(False, mode="drop", wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, static_argnames=("pages", "implementation"))
+def resize(
+    table: jax.Array, wanted: jax.Array, pages: int, implementation: Implementation
+) -> tuple[jax.Array, jax.Array]:
+    """Leaves each request `wanted` [B] pages. Returns the table, and bool [B]: who got them.
+
+    All shrink first. Then each in turn gets everything that it lacks, or nothing.
+    """
+    batch, width = table.shape
+    wanted = wanted.clip(0, width)
+    table = jnp.where(jnp.arange(width)[None] < wanted[:, None], table, -1)
+    held = owned(table)
+    lacking = wanted - held
+
+    def grow(table: jax.Array) -> tuple[jax.Array, jax.Array]:
+        free = is_free(table, pages)
+        count = _first_fit(lacking, free.sum())
+        # Lowest first, so that a request's pages tend to be neighbours in memory.
+        rank = jnp.where(free, jnp.cumsum(free) - 1, pages)
+        ids = jnp.arange(pages, dtype=jnp.int32)
+        queue = jnp.full_like(ids, -1).at[rank].set(ids, mode="drop")[None]
+        turn = jnp.cumsum(count) - count
+        fresh = read_slots(
+            queue, turn * 0, turn, size=width, count=count, implementation=implementation
+        )
+        rows = jnp.arange(batch, dtype=jnp.int32)
+        table = write_slots(table, rows, held, fresh, count=count, implementation=implementation)
+        return table, count == lacking
+
+    return jax.lax.cond(lacking.any(), grow, lambda table: (table, lacking == 0), table)
+
+
+def _first_fit(lacking: jax.Array, free: jax.Array) -> jax.Array:
+    """How many pages each request gets. Unless the pool is short, the loop does not run."""
+
+    def refuse_one(count: jax.Array) -> jax.Array:
+        overdrawn = jnp.argmax(jnp.cumsum(count) > free)
+        return jnp.where(jnp.arange(len(count)) == overdrawn, 0, count)
+
+    return jax.lax.while_loop(lambda count: count.sum() > free, refuse_one, lacking)
+
+
+def period(cache: jax.Array, table: jax.Array | None, page_size: int) -> int:
+    """How many slots a request has before they wrap around."""
+    return cache.shape[SLOT_AXIS] if table is None else table.shape[1] * page_size
+
+
+def locate(
+    cache: jax.Array, table: jax.Array | None, page_size: int, start: jax.Array, nodes: jax.Array
+) -> jax.Array:
+    """Where slots `start` [B] + `nodes` [B, T] lie on the cache's slot axis; -1 without a page."""
+    length = period(cache, table, page_size)
+    slots = (start[:, None] % length + nodes) % length
+    if table is None:
+        return slots
+    page = take(table, slots // page_size)
+    in_pool = within(page, cache.shape[SLOT_AXIS] // page_size)
+    return jnp.where(in_pool, page * page_size + slots % page_size, -1)
+
+
+def index(cache: jax.Array, layers: jax.Array, places: jax.Array) -> tuple[jax.Array, ...]:
+    """Selects `[B, len(layers), 2, kv_heads, T, D]`, for `places` [B, T] from `locate`.
+
+    Every leading axis gets an index, because XLA would transpose the cache to slice one.
+    """
+    rows, _, kinds, heads, _ = jnp.indices((len(cache), 1, *cache.shape[2:4], 1), jnp.int32, True)
+    return rows, layers.reshape(1, -1, 1, 1, 1), kinds, heads, places[:, None, None, None]
+
+
+def commit(
+    cache: jax.Array,
+    table: jax.Array | None,
+    start: jax.Array,
+    path: jax.Array,
+    count: jax.Array,
+    page_size: int,
+    implementation: Implementation,
+) -> jax.Array:
+    """`commit_kv` through a table or around a ring. A move that lacks a page is dropped."""
+    start, path = start.astype(jnp.int32), path.astype(jnp.int32)
+    step = jnp.broadcast_to(jnp.arange(path.shape[1], dtype=jnp.int32), path.shape)
+    sources, destinations = (locate(cache, table, page_size, start, at) for at in (path, step))
+    moves = (step < count[:, None]) & (path != step) & (start[:, None] >= 0) & (sources >= 0)
+    moves &= within(path, period(cache, table, page_size))
+    ends = (jnp.where(moves, at, -1).reshape(len(cache), -1) for at in (sources, destinations))
+    return dispatch(implementation, cache, *ends, xla=_move_xla, ffi=_move_ffi)
+
+
+def _move_xla(cache: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
+    layers = jnp.arange(cache.shape[1], dtype=jnp.int32)
+    rows = cache.at[index(cache, layers, sources)].get(mode="clip", wrap_negative_indices=False)
+    at = cache.at[index(cache, layers, destinations)]
+    return at.set(rows, mode="drop", wrap_negative_indices=False)
+
+
+def _move_ffi(cache: jax.Array, *ends: jax.Array) -> jax.Array:
+    result = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
+    return native.call("move_kv", result, cache, *ends, in_place={0: 0}, axis=np.int64(SLOT_AXIS))

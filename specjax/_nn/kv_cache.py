@@ -1,0 +1,144 @@
+"""The keys and values of the built-in models: dense or paged, whole or a window's ring."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import ops
+from specjax._backends.dispatch import Implementation
+from specjax._nn import block_table
+from specjax._nn.attention import Placement, attention
+from specjax._nn.block_table import SLOT_AXIS
+from specjax._protocols import Block
+from specjax._util.records import record, static
+
+Tree = TypeVar("Tree")
+
+RING_BLOCK = 128
+"""The widest block that a ring has room for, and so the `max_block` of a model with windows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Paging:
+    """A pool of `pages` pages, each of which holds `page_size` slots of every layer."""
+
+    pages: int
+    page_size: int
+
+
+@record
+class KvCache:
+    """The keys and values of some layers that all look back equally far.
+
+    With a window, a request's slots form a ring. It is longer than the window by a block, so a
+    rejected draft overwrites only what no later node can see.
+
+    Attributes:
+        kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool.
+        table: int32 [B, W], each request's pages and then -1; None if dense.
+        window: how many positions a node sees, its own included.
+    """
+
+    kv: jax.Array
+    table: jax.Array | None
+    page_size: int = static()
+    window: int | None = static()
+    implementation: Implementation = static()
+
+    @classmethod
+    def empty(
+        cls,
+        batch: int,
+        slots: int,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: Any,
+        implementation: Implementation,
+        window: int | None = None,
+        paging: Paging | None = None,
+    ) -> "KvCache":
+        """If paged, no request has a page until `reserve` gives it one."""
+        if implementation == "xla" and jax.default_backend() == "cpu":
+            dtype = np.float32  # to update a bfloat16 buffer, XLA may widen all of it
+        if window is not None:
+            slots = min(slots, window - 1 + RING_BLOCK)
+        rows, table, page_size = batch, None, 0
+        if paging is not None:
+            pages, page_size = paging.pages, paging.page_size
+            table = jnp.full((batch, -(-slots // page_size)), -1, jnp.int32)
+            rows, slots = 1, page_size * (pages if window is None else min(pages, table.size))
+        kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
+        return cls(kv, table, page_size, window, implementation)
+
+    def place(self, block: Block, frequencies: Sequence[float]) -> Placement:
+        """What `attend` needs of a block, given the rotary `frequencies` [D / 2]."""
+        turns = np.array(frequencies, np.float32)[None, None]
+        angles = block.positions[..., None].astype(jnp.float32) * turns
+        visible, first = block.visible, None
+        if self.window is not None:
+            if (nodes := visible.shape[1]) > RING_BLOCK:
+                raise ValueError(f"a block must have at most {RING_BLOCK} nodes here, got {nodes}")
+            first = block.positions - (self.window - 1)
+            visible &= block.positions[:, None] >= first[..., None]
+        return Placement(block.start, block.valid, visible, jnp.cos(angles), jnp.sin(angles), first)
+
+    def attend(
+        self, layer: jax.Array, qkv: jax.Array, placement: Placement, **steps: Any
+    ) -> tuple["KvCache", jax.Array]:
+        """`attention` for one of its layers."""
+        kv, out = attention(
+            self.kv,
+            layer,
+            qkv,
+            placement,
+            table=self.table,
+            page_size=self.page_size,
+            implementation=self.implementation,
+            **steps,
+        )
+        return dataclasses.replace(self, kv=kv), out
+
+    def commit(self, start: jax.Array, path: jax.Array, count: jax.Array) -> "KvCache":
+        how = self.implementation
+        if self.table is None and self.window is None:
+            kv = ops.commit_kv(self.kv, start, path, count, axis=SLOT_AXIS, implementation=how)
+        else:
+            kv = block_table.commit(self.kv, self.table, start, path, count, self.page_size, how)
+        return dataclasses.replace(self, kv=kv)
+
+    @property
+    def pages(self) -> int:
+        return self.kv.shape[SLOT_AXIS] // self.page_size
+
+
+def reserve(tree: Tree, slots: jax.Array) -> tuple[Tree, jax.Array]:
+    """A target's `reserve`, for any cache that has paged `KvCache`s in it."""
+    caches = filter(_is_paged, jax.tree.leaves(tree, is_leaf=_is_paged))
+    longest = max(caches, key=lambda cache: (cache.table.shape[1], cache.pages))
+    wanted = -(-jnp.maximum(slots, 0).astype(jnp.int32) // longest.page_size)
+    table, granted = block_table.resize(
+        longest.table, wanted, longest.pages, longest.implementation
+    )
+
+    def follow(node: Any) -> Any:
+        if node is longest:
+            return dataclasses.replace(node, table=table)
+        if not _is_paged(node):
+            return node
+        # A ring takes no more pages than the longest cache does, so its own pool cannot run short.
+        ring, _ = block_table.resize(
+            node.table, block_table.owned(table), node.pages, node.implementation
+        )
+        return dataclasses.replace(node, table=ring)
+
+    return jax.tree.map(follow, tree, is_leaf=_is_paged), granted
+
+
+def _is_paged(node: Any) -> bool:
+    return isinstance(node, KvCache) and node.table is not None

@@ -1,0 +1,135 @@
+"""A target pass that awaits judgement, and what an acceptance rule may ask of it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from specjax import ops
+from specjax._backends.dispatch import looping_on_cpu
+from specjax._protocols import Block
+from specjax._sampling.draw import draw, log_probabilities
+from specjax._sampling.processors import process, unpack_bitmask
+from specjax._sampling.ranking import argmax
+from specjax._state.state import State
+from specjax._targets import logits_at
+from specjax._util.indexing import first_true, take
+
+# What stands in place of a token where none could be chosen.
+UNSOUND, DEAD_END, NO_PATH = -1, -2, -3
+
+
+class Ballot:
+    """The target's logits [B, T, V] for a block, and all else that decides what is emitted."""
+
+    def __init__(
+        self,
+        state: State,
+        block: Block,
+        logits: jax.Array,
+        *,
+        bitmask: jax.Array | None = None,
+        draft_probs: jax.Array | None = None,
+        after_prompt: bool = False,
+    ) -> None:
+        self.state, self.block, self.logits = state, block, logits
+        self.bitmask, self.draft_probs, self.after_prompt = bitmask, draft_probs, after_prompt
+        if state.constraint is not None:
+            self.automaton_states = state.constraint.node_states(block)
+
+    @property
+    def raw(self) -> bool:
+        """Whether each token is simply the best of the target's own logits."""
+        return self.state.noise is None and self.state.constraint is None and self.bitmask is None
+
+    def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """float32 [B, R, V]: the logits at `nodes` [B, R] after bias, penalties and masks.
+
+        And bool [B, R], the dead ends: where the masks took every token that was left.
+        """
+        state, block, nodes = self.state, self.block, nodes.clip(0)
+        logits = logits_at(self.logits, nodes).astype(jnp.float32)
+        if state.noise is not None:
+            lineage = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
+            logits = process(
+                logits,
+                state.noise.sampling,
+                text=state.text,
+                prompt_lengths=state.requests.prompt_lengths,
+                drafts=jnp.where(lineage, block.tokens[:, None], -1)[..., 1:],
+                eos_token_ids=state.requests.eos_token_ids,
+            )
+        masks = []
+        if state.constraint is not None:
+            masks.append(state.constraint.allowed(take(self.automaton_states, nodes)))
+        if self.bitmask is not None:
+            masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
+        if not masks:
+            return logits, jnp.zeros(nodes.shape, bool)
+        allowed = functools.reduce(jnp.logical_and, masks)
+        masked = jnp.where(allowed | jnp.isnan(logits), logits, -jnp.inf)
+        return masked, (masked == -jnp.inf).all(-1) & (logits != -jnp.inf).any(-1)
+
+    def log_probabilities(self, nodes: jax.Array) -> jax.Array:
+        """float32 [B, R, V]: the distribution that a token after each of `nodes` follows."""
+        noise = self.state.noise
+        return log_probabilities(
+            self.processed(nodes)[0], None if noise is None else noise.sampling
+        )
+
+    def tokens_after(self, nodes: jax.Array) -> jax.Array:
+        """int32 [B, R]: plain decoding's choice after each of `nodes`. A node of -1 is skipped."""
+        implementation = self.state.implementation
+        logits, dead_end = self.processed(nodes)
+        if self.state.noise is None:
+            token = argmax(logits, nodes >= 0, implementation=implementation)
+        else:
+            positions = take(self.block.positions, nodes) + 1
+            token = draw(logits, self.state.noise, positions, nodes >= 0, implementation)
+        return jnp.where(dead_end, DEAD_END, token)
+
+    def follow(self, tokens: jax.Array, forced: jax.Array | None = None) -> ops.Accepted:
+        """Greedy verification against the target's `tokens` [B, T].
+
+        Or, if `forced` [B, T] marks the nodes of a path, that path, whatever the target chose.
+        """
+        block, state = self.block, self.state
+        return ops.verify_greedy(
+            block.tokens,
+            block.parents,
+            tokens,
+            valid=block.valid if forced is None else forced,
+            forced=forced,
+            max_depth=state.max_depth,
+            implementation=state.implementation,
+        )
+
+    def same_tokens(self) -> ops.Accepted:
+        """Accepts a draft exactly when plain decoding, greedy or sampled, would have chosen it."""
+        return self.follow(self.choices())
+
+    def choices(self) -> jax.Array:
+        """int32 [B, T]: `tokens_after` each node on the accepted path, and maybe others."""
+        if self.raw:
+            return argmax(self.logits, self.block.valid, implementation=self.state.implementation)
+        return looping_on_cpu(
+            self.state.implementation, loop=self._along_the_path, at_once=self._at_every_node
+        )
+
+    def _at_every_node(self) -> jax.Array:
+        valid = self.block.valid
+        nodes = jnp.where(valid, jnp.arange(valid.shape[1], dtype=jnp.int32)[None], -1)
+        return jnp.where(valid, self.tokens_after(nodes), UNSOUND)
+
+    def _along_the_path(self) -> jax.Array:
+        block = self.block
+        node_ids = jnp.arange(block.valid.shape[1], dtype=jnp.int32)[None]
+
+        def descend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            node, chosen = carry[0][:, None], carry[1]
+            token = self.tokens_after(node)
+            child = first_true((block.parents == node) & (node >= 0) & (block.tokens == token))
+            return child, jnp.where(node_ids == node, token, chosen)
+
+        start = block.valid[:, 0].astype(jnp.int32) - 1, jnp.full_like(block.tokens, UNSOUND)
+        return jax.lax.while_loop(lambda carry: (carry[0] >= 0).any(), descend, start)[1]

@@ -1,1 +1,0 @@
-"""Requests that come and go in the rows of a running state."""

@@ -1,0 +1,1 @@
+"""Makes targets of other people's models."""
