@@ -24,7 +24,8 @@ PYTEST := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/programs" \
 	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) $(BIN)/pytest
 # This keeps neighbouring tests, which share programs, on one worker.
 PARALLEL := -n $(WORKERS) --dist worksteal
-KERNEL_TESTS ?= tests/ops tests/sglang
+KERNEL_TESTS ?= tests/ops tests/sglang tests/backends/test_threads.py \
+	$(addprefix tests/nn/test_,block_table.py delta_net.py model_kernels.py)
 WITHOUT_KERNELS := ops/test_rejection ops/test_tree_sampling sglang/test_target_only_sampling
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 
@@ -69,7 +70,7 @@ test-xgrammar:
 test-tunix: setup
 	test -d build/tunix || $(INSTALL) --no-deps --target build/tunix \
 		google-tunix==0.1.7 jaxtyping wadler-lindig
-	PYTHONPATH=build/tunix $(PYTEST) $(ARGS) tests/adapters/test_tunix.py
+	PYTHONPATH=build/tunix $(PYTEST) $(ARGS) tests/models/adapters/test_tunix.py
 
 # Compiling for a GPU takes only JAX's plugin and ptxas. A process can compile for only one card.
 # These tests read what ptxas prints, so they keep no compiled programs.
@@ -157,7 +158,7 @@ test-sanitized: $(INSTALLED) $(TOOLS)/.installed
 	UBSAN_OPTIONS=print_stacktrace=1 SPECJAX_LIBRARY_DIR="$(CURDIR)/build/sanitize" \
 	$(PYTEST) $(PARALLEL) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
 		$(WITHOUT_KERNELS:%=--ignore tests/%.py) \
-		tests/test_package.py::test_library_is_sanitized_exactly_under_asan
+		tests/backends/test_library.py::test_library_is_sanitized_exactly_under_asan
 
 $(INSTALLED): pyproject.toml $(TOOLS)/.installed
 	test -x $(BIN)/python || $(PYTHON) -m venv --without-pip $(VENV)

@@ -46,7 +46,7 @@ def check_implementation(implementation: str) -> None:
 
 def check_command(implementation: str) -> None:
     """It gives plain decoding's text with its default drafter, which reads the package's data."""
-    tiny = runpy.run_path(str(ROOT / "tests" / "tiny_text.py"))
+    tiny = runpy.run_path(str(ROOT / "tests" / "support" / "tiny_text.py"))
     with tempfile.TemporaryDirectory() as folder:
         tiny["write_byte_level_tokenizer"](Path(folder))
         tiny["write_model"](Path(folder))

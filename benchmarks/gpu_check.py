@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 SUITE = (
-    "tests/round/test_fused.py::test_every_ending",
-    "tests/round/test_fused.py::test_wild_proposals",
+    "tests/round/test_kernels.py::test_every_ending",
+    "tests/round/test_kernels.py::test_wild_proposals",
     "tests/ops",
     "tests/sglang",
 )

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors.numpy
-from kernel_cases import SIZES, Case, kernel_cases
+from support.kernel_cases import SIZES, Case, kernel_cases
 
 import specjax
 from specjax import drafters, models, testing

@@ -4,7 +4,7 @@ import os
 import jax
 import pytest
 
-pytest_plugins = ["pallas_plugin"]
+pytest_plugins = ["support.pallas_plugin"]
 
 
 def pytest_configure():

@@ -3,7 +3,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
-from tiny_text import write_byte_level_tokenizer, write_model
+from support.tiny_text import write_byte_level_tokenizer, write_model
 
 from specjax._cli import _cache, main
 

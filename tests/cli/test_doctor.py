@@ -4,7 +4,7 @@ import types
 
 import jax
 import pytest
-from kernel_cases import kernel_cases
+from support.kernel_cases import kernel_cases
 
 from specjax import ops, sglang
 from specjax._backends import native

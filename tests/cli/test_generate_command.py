@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from tiny_text import BOS, CONTEXT, FIRST_BYTE, byte_ids
+from support.tiny_text import BOS, CONTEXT, FIRST_BYTE, byte_ids
 
 import specjax
 from specjax import models

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Fixed, Toy, outputs
+from support.toys import Fixed, Toy, outputs
 
 import specjax
 from specjax import Status

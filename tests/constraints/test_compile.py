@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-import tiny_text
+from support import tiny_text
 
 from specjax import constraints
 from specjax.constraints import _byte_automaton

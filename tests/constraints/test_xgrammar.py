@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from toys import BUSHY, Scripted, Toy, decode, outputs
+from support.toys import BUSHY, Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import Proposal

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from toys import BUSHY, Scripted, Toy, decode
+from support.toys import BUSHY, Scripted, Toy, decode
 
 import specjax
 from specjax import Status, models

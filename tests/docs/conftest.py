@@ -5,7 +5,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from tiny_text import write_byte_level_tokenizer, write_model
+from support.tiny_text import write_byte_level_tokenizer, write_model
 
 from specjax import drafters, models
 from specjax.fitting._blank import Blank

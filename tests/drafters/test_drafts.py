@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Bigram, Fixed, counting, outputs
+from support.toys import Bigram, Fixed, counting, outputs
 
 import specjax
 from specjax import Context, drafters

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from toys import Toy
+from support.toys import Toy
 
 import specjax
 from specjax import Context, Output, Pass, Setup, drafters, models

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from serving_checks import serve
-from toys import BUSHY, ByPrompt
+from support.serving_checks import serve
+from support.toys import BUSHY, ByPrompt
 
 from specjax import Request, Sampling, drafters, models
 from specjax._util.records import record

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from gpu.offline import compile_offline, pretending
-from toys import Fixed
+from support.toys import Fixed
 
 import specjax
 from specjax import models

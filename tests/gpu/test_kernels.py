@@ -10,7 +10,7 @@ import pytest
 from gpu import ptx
 from gpu.emulated import emulate_pallas
 from gpu.offline import compile_offline
-from kernel_cases import blank, kernel_cases
+from support.kernel_cases import blank, kernel_cases
 
 from specjax import ops
 from specjax._backends.pallas import lanes

@@ -9,7 +9,7 @@ import pytest
 from gpu.emulated import emulate_pallas
 from gpu.offline import CAPABILITY
 from gpu.steps import any_tree, compile_step
-from toys import BUSHY, Scripted, Toy, decode
+from support.toys import BUSHY, Scripted, Toy, decode
 
 import specjax
 from specjax import Status, drafters

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import BUSHY, Scripted, outputs
+from support.toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, drafters, models

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from toys import BUSHY, Scripted, outputs
+from support.toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, drafters, models

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from recurrent_cases import random_paths, random_trees
 from safetensors.numpy import load_file, save_file
-from toys import BUSHY, Scripted, outputs
+from support.recurrent_cases import random_paths, random_trees
+from support.toys import BUSHY, Scripted, outputs
 
 import specjax
 from specjax import Block, models

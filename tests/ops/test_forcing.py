@@ -3,7 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from sampling_cases import lists, random_trees
+from support.sampling_cases import lists, random_trees
 
 from specjax.ops import Accepted, force_length, force_reference
 

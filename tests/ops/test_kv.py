@@ -1,8 +1,8 @@
-import index_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops
 

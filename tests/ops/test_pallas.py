@@ -2,11 +2,11 @@
 
 import types
 
-import index_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops, sglang, testing
 from specjax._backends.pallas import support

@@ -2,8 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distributions import assert_differs, assert_follows, joint
-from sampling_cases import BELOW_ONE, chain_oracle, first_three, generate, language, lists, pick
+from support.distributions import assert_differs, assert_follows, joint
+from support.sampling_cases import (
+    BELOW_ONE,
+    chain_oracle,
+    first_three,
+    generate,
+    language,
+    lists,
+    pick,
+)
 
 from specjax.ops import SparseProbs, verify_block, verify_rejection
 

@@ -1,7 +1,7 @@
-import index_cases as cases
 import jax
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops
 

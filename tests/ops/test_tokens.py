@@ -1,6 +1,6 @@
-import index_cases as cases
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops
 

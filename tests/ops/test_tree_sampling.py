@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distributions import assert_differs, assert_follows
-from sampling_cases import (
+from support.distributions import assert_differs, assert_follows
+from support.sampling_cases import (
     BELOW_ONE,
     first_three,
     generate,

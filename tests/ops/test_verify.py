@@ -2,9 +2,9 @@ import functools
 import itertools
 
 import chex
-import index_cases as cases
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops
 

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 import chex
-import index_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import kernel_cases
-from toys import BUSHY, Scripted, Toy, outputs
+from support import index_cases as cases
+from support.kernel_cases import kernel_cases
+from support.toys import BUSHY, Scripted, Toy, outputs
 
 import specjax
 from specjax import Sampling, drafters, models, ops, rules, sglang

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Scripted, Toy, decode, outputs
+from support.toys import Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters, rules

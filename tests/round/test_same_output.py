@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import BUSHY, Fixed, Scripted, Toy, decode, outputs
+from support.toys import BUSHY, Fixed, Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import drafters

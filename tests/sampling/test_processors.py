@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distributions import assert_follows
-from toys import Bigram
+from support.distributions import assert_follows
+from support.toys import Bigram
 
 import specjax
 from specjax import Output, Sampling

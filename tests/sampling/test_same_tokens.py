@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import BUSHY, Bigram, Scripted, Toy, counting, decode, outputs
+from support.toys import BUSHY, Bigram, Scripted, Toy, counting, decode, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters

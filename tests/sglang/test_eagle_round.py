@@ -8,10 +8,10 @@ often ranks the right token second, or not at all.
 import functools
 import types
 
-import index_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
+from support import index_cases as cases
 
 from specjax import sglang
 

@@ -1,8 +1,8 @@
 """Behaviour that the vectors do not cover."""
 
-import index_cases as cases
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import sglang
 

@@ -3,8 +3,8 @@ import functools
 import jax
 import numpy as np
 import pytest
-from distributions import assert_differs, assert_follows
-from sampling_cases import first_three, generate, language, random_trees, walk_oracle
+from support.distributions import assert_differs, assert_follows
+from support.sampling_cases import first_three, generate, language, random_trees, walk_oracle
 
 from specjax.sglang import tree_speculative_sampling_target_only as sample
 

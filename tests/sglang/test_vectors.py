@@ -9,10 +9,10 @@ import functools
 import inspect
 from pathlib import Path
 
-import index_cases as cases
 import jax
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import sglang
 

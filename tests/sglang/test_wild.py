@@ -1,10 +1,10 @@
 """Indices that SGLang leaves undefined: traced ones have one meaning, and concrete ones raise."""
 
-import index_cases as cases
 import jax
 import numpy as np
 import pytest
-from index_cases import HIGH, LOW, indices
+from support import index_cases as cases
+from support.index_cases import HIGH, LOW, indices
 
 from specjax import sglang
 

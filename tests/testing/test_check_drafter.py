@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Stateless, counting
+from support.toys import Stateless, counting
 
 import specjax
 from specjax import Proposal, Status, drafters

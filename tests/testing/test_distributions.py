@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from distributions import joint
+from support.distributions import joint
 
 from specjax.testing import assert_same_distribution
 from specjax.testing._distributions import chi_square_tail, p_value, two_sample_p_value

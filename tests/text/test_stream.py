@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_text import (
+from support.tiny_text import (
     VOCABULARY,
     byte_ids,
     write_byte_fallback_tokenizer,

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from tiny_text import VOCABULARY, byte_ids, write_byte_level_tokenizer, write_model
+from support.tiny_text import VOCABULARY, byte_ids, write_byte_level_tokenizer, write_model
 
 from specjax import Sampling, Status, drafters, models, text
 

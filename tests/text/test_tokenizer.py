@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from tiny_text import BOS, EOS, VOCABULARY, byte_ids, write_byte_level_tokenizer
+from support.tiny_text import BOS, EOS, VOCABULARY, byte_ids, write_byte_level_tokenizer
 
 from specjax._checkpoint.files import Checkpoint
 from specjax.text._tokenizer import Tokenizer

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 
-import index_cases as cases
 import jax
 import numpy as np
 import pytest
+from support import index_cases as cases
 
 from specjax import ops
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from wrapped_models import POSITIONS, TEXT, assert_computes, read, temporaries
+from support.wrapped_models import POSITIONS, TEXT, assert_computes, read, temporaries
 
 import specjax
 from specjax import drafters, models, testing

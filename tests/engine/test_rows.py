@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
-from serving_cases import (
+from support.serving_cases import (
     CAPACITY,
     FOLLOWER,
     OPENER,
@@ -21,8 +21,8 @@ from serving_cases import (
     owned_pages,
     request,
 )
-from serving_checks import SETTINGS, Pool, Serving, only
-from toys import Toy, decode, outputs
+from support.serving_checks import SETTINGS, Pool, Serving, only
+from support.toys import Toy, decode, outputs
 
 import specjax
 from specjax import Request, Setup, Status, drafters, rules

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from hypothesis import settings, stateful
 from hypothesis import strategies as st
-from serving_cases import ROWS, row_of
+from support.serving_cases import ROWS, row_of
 
 import specjax
 from specjax import Status

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny_text import VOCABULARY, write_byte_level_tokenizer
-from wrapped_models import TEXT, assert_computes
+from support.tiny_text import VOCABULARY, write_byte_level_tokenizer
+from support.wrapped_models import TEXT, assert_computes
 
 pytestmark = pytest.mark.thorough
 
@@ -18,7 +18,7 @@ WIDTH, HEADS = 8, 2
 
 @pytest.fixture(scope="module")
 def example():
-    path = Path(__file__).parents[2] / "examples/gpt2_linen.py"
+    path = Path(__file__).parents[3] / "examples/gpt2_linen.py"
     spec = importlib.util.spec_from_file_location("gpt2_linen", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from toys import outputs
+from support.toys import outputs
 
 import specjax
 from specjax import models

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from toys import Toy, mixed
+from support.toys import Toy, mixed
 
 import specjax
 from specjax import Output, Proposal, Request, Sampling, constraints

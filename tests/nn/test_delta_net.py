@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from recurrent_cases import random_paths, random_trees
+from support.recurrent_cases import random_paths, random_trees
 
 from specjax._backends import cpu
 from specjax._nn.delta_net import DeltaNet, DeltaState

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from serving_checks import serve
-from toys import Toy, outputs
+from support.serving_checks import serve
+from support.toys import Toy, outputs
 
 import specjax
 from specjax import drafters, fitting, models

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from mesh.cases import FOLDER, PROMPTS, alone
+from sharding.cases import FOLDER, PROMPTS, alone
 
 from specjax import models
 from specjax._sharding.shard_spec import split_heads

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from packing import weights_of
+from support.packing import weights_of
 
 from specjax import ops
 from specjax._backends import cpu

@@ -7,7 +7,7 @@ import threading
 import jax
 import numpy as np
 import pytest
-from serving_cases import (
+from support.serving_cases import (
     CAPACITY,
     FOLLOWER,
     OPENER,
@@ -20,7 +20,7 @@ from serving_cases import (
     owned_pages,
     request,
 )
-from toys import decode
+from support.toys import decode
 
 import specjax
 from specjax import Request, Sampling, Status

@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from mesh.cases import CAPACITY, FOLDER, PROMPTS, options
 from safetensors.numpy import load_file
-from toys import outputs
+from sharding.cases import CAPACITY, FOLDER, PROMPTS, options
+from support.toys import outputs
 
 import specjax
 from specjax import drafters, models

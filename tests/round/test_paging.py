@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages
-from toys import decode, outputs
+from support.serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages
+from support.toys import decode, outputs
 
 import specjax
 from specjax import Sampling, Status, rules

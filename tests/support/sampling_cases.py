@@ -1,7 +1,7 @@
 """A tiny language model, and NumPy versions of the sampling rules with their known mistakes."""
 
 import numpy as np
-from distributions import joint
+from support.distributions import joint
 
 BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 

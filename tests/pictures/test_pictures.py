@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import jax
 import numpy as np
 import pytest
-from toys import Fixed, counting
+from support.toys import Fixed, counting
 
 import specjax
 from specjax import Proposal, ops, pictures

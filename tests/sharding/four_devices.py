@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from mesh.cases import CAPACITY, FOLDER, GOLDEN, PROMPTS, alone, options
 from safetensors.numpy import load_file
-from toys import outputs
+from sharding.cases import CAPACITY, FOLDER, GOLDEN, PROMPTS, alone, options
+from support.toys import outputs
 
 import specjax
 from specjax import Status, drafters, models

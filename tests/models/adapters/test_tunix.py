@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from toys import BUSHY, Scripted
-from wrapped_models import TEXT, assert_computes, read, temporaries
+from support.toys import BUSHY, Scripted
+from support.wrapped_models import TEXT, assert_computes, read, temporaries
 
 import specjax
 from specjax import drafters, models, testing

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from recurrent_cases import random_paths, random_trees
+from support.recurrent_cases import random_paths, random_trees
 
 from specjax import Block, scan_path, scan_tree
 from specjax._nn.recurrent import Walk, states_held

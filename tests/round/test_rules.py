@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distributions import assert_differs, assert_follows, joint
-from toys import Bigram, Fixed, Scripted, counting, outputs
+from support.distributions import assert_differs, assert_follows, joint
+from support.toys import Bigram, Fixed, Scripted, counting, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters, rules

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from toys import Scripted, Toy, decode, outputs
+from support.toys import Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import drafters

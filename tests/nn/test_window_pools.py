@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import stateful
-from serving_cases import ROWS, row_of
-from serving_checks import SETTINGS, Pool, Serving, serve
-from toys import BUSHY, ByPrompt
+from support.serving_cases import ROWS, row_of
+from support.serving_checks import SETTINGS, Pool, Serving, serve
+from support.toys import BUSHY, ByPrompt
 
 import specjax
 from specjax import Request, Sampling, models

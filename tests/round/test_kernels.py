@@ -3,12 +3,12 @@
 import dataclasses
 
 import chex
-import index_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import BUSHY, Fixed, Scripted, Toy, decode, outputs
+from support import index_cases as cases
+from support.toys import BUSHY, Fixed, Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import Sampling, Status, drafters, rules
