@@ -19,7 +19,7 @@ from support.kernel_cases import SIZES, Case, kernel_cases
 
 import specjax
 from specjax import drafters, models, testing
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 
 
 def write_random_model(folder: Path, layers: int, heads: int, vocabulary: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from specjax._capabilities import DrafterCapabilities
 from specjax._protocols import Block, Drafter, Proposal, Setup
 from specjax._targets import check_pytree
 from specjax._util.checks import MAX_NODES, Arguments, static_int
@@ -14,29 +15,28 @@ from specjax._util.indexing import select
 
 def tree_shape(drafter: Drafter) -> tuple[int, int]:
     """Its nodes, and the most drafts on one path."""
-    check_pytree(
-        "drafter",
-        drafter,
-        ("init", "observe", "propose"),
-        ("nodes", "depth", "reads_prompt_logits", "taps"),
-    )
+    settings = "nodes", *DrafterCapabilities.static_names()
+    check_pytree("drafter", drafter, ("init", "observe", "propose"), settings)
     nodes = static_int("the drafter's nodes", getattr(drafter, "nodes", None), 1, MAX_NODES)
-    return nodes, static_int("the drafter's depth", getattr(drafter, "depth", nodes - 1), 0)
+    depth = DrafterCapabilities(drafter).depth
+    return nodes, nodes - 1 if depth is None else static_int("the drafter's depth", depth, 0)
 
 
 def taps_of(drafter: Drafter | None) -> tuple[int, ...]:
-    taps = getattr(drafter, "taps", ())
+    taps = DrafterCapabilities(drafter).taps
     if not isinstance(taps, tuple):
         raise TypeError(f"the drafter's taps must be a tuple of integers, got {taps!r}")
     return tuple(static_int("each of the drafter's taps", tap, 0) for tap in taps)
 
 
-def tapped(block: Block, drafter: Drafter | None) -> Block:
+def request_taps(block: Block, drafter: Drafter | None) -> Block:
     """The block, asking for the hidden states that the drafter reads."""
     return dataclasses.replace(block, taps=taps_of(drafter))
 
 
-def checked(proposal: Proposal, batch: int, vocab_size: int, nodes: int | None = None) -> Proposal:
+def check_proposal(
+    proposal: Proposal, batch: int, vocab_size: int, nodes: int | None = None
+) -> Proposal:
     if not isinstance(proposal, Proposal):
         raise TypeError(f"a proposal must be a specjax.Proposal, got {type(proposal).__name__}")
     arguments = Arguments(B=batch, V=vocab_size, **({"N": nodes} if nodes else {}))
@@ -64,7 +64,7 @@ def reset(drafter: Drafter, state: Any, which: jax.Array, setup: Setup) -> Any:
     A shape alone does not say which axis counts requests, but a second batch size does. An array
     that does not grow with the batch is shared by the requests, and is kept.
     """
-    if (own := getattr(drafter, "reset", None)) is not None:
+    if (own := DrafterCapabilities(drafter).reset) is not None:
         return own(state, which)
     doubled = dataclasses.replace(setup, batch=2 * setup.batch)
     fresh = jax.tree.leaves(drafter.init(setup))

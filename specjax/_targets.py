@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Output, Target
 from specjax._util.checks import INT32, Arguments, static_int
 
@@ -42,14 +43,14 @@ def check_pytree(
 
 
 def require_target(name: str, target: Any) -> None:
-    settings = "vocab_size", "max_context", "max_block", "chains_only", "skips_padding"
+    settings = TargetCapabilities.static_names()
     hint = ". To wrap a model, use specjax.models.from_linen, from_nnx or from_function"
     check_pytree(name, target, ("init_cache", "forward", "commit"), settings, hint)
 
 
 def limit(target: Target, name: str) -> int:
     """`max_context` or `max_block`; for a target that states none, the largest int32."""
-    stated = getattr(target, name, None)
+    stated = getattr(TargetCapabilities(target), name)
     return INT32.max if stated is None else static_int(f"the target's {name}", stated, 1)
 
 
@@ -64,7 +65,7 @@ def chunk_width(target: Target, batch: int, capacity: int, isolated: bool) -> in
 
 
 def is_paged(target: Target) -> bool:
-    return getattr(target, "reserve", None) is not None
+    return TargetCapabilities(target).reserve is not None
 
 
 def reserve(target: Any, cache: Any, slots: jax.Array) -> tuple[Any, jax.Array]:
@@ -78,7 +79,7 @@ def reserve(target: Any, cache: Any, slots: jax.Array) -> tuple[Any, jax.Array]:
 
 
 def vocab_size(target: Target) -> int:
-    stated = getattr(target, "vocab_size", None)
+    stated = TargetCapabilities(target).vocab_size
     if stated is not None:
         return static_int("the target's vocab_size", stated, 1)
     return _one_pass.eval_shape(target).shape[-1]
@@ -113,7 +114,7 @@ def forward(target: Target, cache: Any, block: Block) -> tuple[Output, Any]:
     logits, allowed = result[0].logits, [block.tokens.shape]
     if block.scored is not None:
         allowed.append(block.scored.shape)
-    stated = getattr(target, "vocab_size", None)
+    stated = TargetCapabilities(target).vocab_size
     if logits.ndim != 3 or logits.shape[:2] not in allowed or stated not in (None, logits.shape[2]):
         batch, nodes = block.tokens.shape
         raise ValueError(
@@ -157,7 +158,7 @@ def whole_path(chain: Block) -> jax.Array:
     return jnp.where(chain.valid, chain.depths, -1)
 
 
-def after(logits: jax.Array, path: jax.Array) -> jax.Array:
+def order_after(logits: jax.Array, path: jax.Array) -> jax.Array:
     """A `path` that was known beforehand, made to wait for its pass's `logits` [B, R, V].
 
     XLA orders by data alone, and copies a cache whose commit could run before attention has read

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import jax
 
 from specjax._backends import native
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 
 Implementation = Literal["xla", "ffi", "pallas"] | None
 T = TypeVar("T")

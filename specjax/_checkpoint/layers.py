@@ -7,7 +7,7 @@ import jax
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.reader import Reader
 from specjax._nn.layer import Layer
-from specjax._sharding.shard_spec import Split
+from specjax._sharding.shard_spec import ShardSpec
 
 
 def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None = None) -> Layer:
@@ -38,7 +38,7 @@ def read_gated_layer(reader: Reader, config: Config, prefix: str) -> Layer:
     heads, kv_heads = reader.heads(config.heads, config.kv_heads)
     attention, order = f"{prefix}self_attn.", _channel_order(config)
     rows = heads.each(2 * dim, order), kv_heads.each(dim, order), kv_heads * dim
-    gates, channels = heads.each(2 * dim, range(dim, 2 * dim)), Split.whole(dim, order)
+    gates, channels = heads.each(2 * dim, range(dim, 2 * dim)), ShardSpec.whole(dim, order)
     return Layer(
         attention_norm=reader.scale(f"{prefix}input_layernorm", hidden, config.norm_offset),
         qkv=reader.matrix(attention, ["q_proj", "k_proj", "v_proj"], hidden, *rows, bias=bias),

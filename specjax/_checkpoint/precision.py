@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._backends.pallas.support import compute_capability
+from specjax._backends.gpu.support import compute_capability
 
 _DTYPES = "bfloat16", "float16", "float32"
 _WEIGHTS_SHARE = 0.8  # of a device's free memory; caches and logits need the rest

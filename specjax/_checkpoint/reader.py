@@ -11,16 +11,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from specjax._backends.dispatch import Implementation, check_implementation, ffi_available
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.precision import default_dtype, read_dtype
-from specjax._checkpoint.weight_loaders import Matrix, Recipe, Sources, Vector, parts
-from specjax._nn.linear import Weights
+from specjax._checkpoint.weight_loaders import Matrix, Sources, Vector, WeightLoader, parts
+from specjax._nn.linear import Linear
 from specjax._nn.packing import Packer
-from specjax._sharding.shard_spec import DATA, MODEL, Split, split_heads
+from specjax._sharding.shard_spec import DATA, MODEL, ShardSpec, split_heads
 
-Size = int | Split
+Size = int | ShardSpec
 
 
 class Reader:
-    """A size that is a `Split` is shared out along the mesh's "model" axis; all else is replicated.
+    """A size that is a `ShardSpec` is shared out along the mesh's "model" axis; all else is replicated.
 
     Put what it returns into a model unchanged: `sources` finds each array's recipe by identity.
     """
@@ -42,7 +42,7 @@ class Reader:
         if self.implementation == "ffi":
             self._check_ffi()
         self._read: set[str] = set()
-        self._made: list[tuple[Any, Recipe]] = []
+        self._made: list[tuple[Any, WeightLoader]] = []
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -55,10 +55,10 @@ class Reader:
         weights = self.checkpoint.size // self.shards
         return default_dtype(next(filter(None, stated), None), self._device, weights)
 
-    def split(self, size: int) -> Split:
-        return Split.evenly(size, self.shards)
+    def split(self, size: int) -> ShardSpec:
+        return ShardSpec.evenly(size, self.shards)
 
-    def heads(self, heads: int, kv_heads: int) -> tuple[Split, Split]:
+    def heads(self, heads: int, kv_heads: int) -> tuple[ShardSpec, ShardSpec]:
         return split_heads(heads, kv_heads, self.shards)
 
     def matrix(
@@ -69,18 +69,18 @@ class Reader:
         *sizes: Size,
         bias: bool = False,
         gated: bool = False,
-    ) -> Weights:
+    ) -> Linear:
         """One matrix from several that share their input."""
-        layers, rows = tuple(prefix + name for name in names), tuple(map(Split.whole, sizes))
-        return self._make(Matrix(layers, rows, Split.whole(inputs), bias, gated))
+        layers, rows = tuple(prefix + name for name in names), tuple(map(ShardSpec.whole, sizes))
+        return self._make(Matrix(layers, rows, ShardSpec.whole(inputs), bias, gated))
 
     def scale(self, name: str, size: Size, offset: float = 0.0) -> jax.Array:
         """A norm's, as float32. Some models store it less an `offset` of 1."""
-        return self._make(Vector(f"{name}.weight", Split.whole(size), (), offset))
+        return self._make(Vector(f"{name}.weight", ShardSpec.whole(size), (), offset))
 
     def array(self, name: str, size: Size, *rest: int) -> jax.Array:
         """Any tensor, as float32."""
-        return self._make(Vector(name, Split.whole(size), rest, 0.0))
+        return self._make(Vector(name, ShardSpec.whole(size), rest, 0.0))
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
         """As it is stored, on the host."""
@@ -108,7 +108,7 @@ class Reader:
     def _packer(self) -> Packer:
         return Packer(self.dtype, packed=self.implementation == "ffi")
 
-    def _make(self, recipe: Recipe) -> Any:
+    def _make(self, recipe: WeightLoader) -> Any:
         sharding: Any = self._packer.sharding
         if self.mesh is not None:
             spec = PartitionSpec(MODEL) if recipe.shards > 1 else PartitionSpec()

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax._nn.linear import Weights
+from specjax._nn.linear import Linear
 from specjax._nn.packing import Packer, from_panels, unpacked
-from specjax._sharding.shard_spec import MODEL, Split
+from specjax._sharding.shard_spec import MODEL, ShardSpec
 
 Tensors = Mapping[str, Any]  # NumPy arrays, or `Stored` ones that are read as they are sliced
 Sharding = jax.sharding.Sharding | None
@@ -21,7 +21,7 @@ class Vector:
     """A float32 array: one tensor, plus `offset`."""
 
     name: str
-    rows: Split
+    rows: ShardSpec
     rest: tuple[int, ...]
     offset: float
 
@@ -42,11 +42,11 @@ class Vector:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """`Weights`: several layers that share their input, one below another."""
+    """`Linear`: several layers that share their input, one below another."""
 
     names: tuple[str, ...]
-    sizes: tuple[Split, ...]
-    inputs: Split
+    sizes: tuple[ShardSpec, ...]
+    inputs: ShardSpec
     bias: bool
     gated: bool
 
@@ -87,13 +87,13 @@ class Matrix:
             given = any(f"{name}.{kind}" in tensors for name in self.names)
             return _placed(shard, self.shards, sharding) if given else otherwise
 
-        return Weights(
+        return Linear(
             made("weight", matrix, old and old.matrix),
             made("bias", bias, old and old.bias),
             inputs,
             columns // 2 if self.gated else columns,
             self.gated,
-            summed_over=MODEL if summed else None,
+            row_parallel_axis=MODEL if summed else None,
         )
 
     def _parts(
@@ -120,7 +120,7 @@ class Matrix:
         )
 
 
-Recipe = Vector | Matrix
+WeightLoader = Vector | Matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,14 +134,14 @@ class Sources:
             else. `jit` compares `Sources` at every call, so nothing more is compared.
     """
 
-    recipes: tuple[Recipe | None, ...] = dataclasses.field(compare=False, repr=False)
+    recipes: tuple[WeightLoader | None, ...] = dataclasses.field(compare=False, repr=False)
     ignored: frozenset[str] = dataclasses.field(compare=False, repr=False)
     digest: int
 
 
 def parts(model: Any) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten`, with `Weights` left in one piece."""
-    return jax.tree.flatten(model, is_leaf=lambda node: isinstance(node, Weights))
+    """`jax.tree.flatten`, with `Linear` left in one piece."""
+    return jax.tree.flatten(model, is_leaf=lambda node: isinstance(node, Linear))
 
 
 def _placed(make: Callable[[int], np.ndarray], shards: int, sharding: Sharding) -> jax.Array:

@@ -10,7 +10,7 @@ import textwrap
 import jax
 
 from specjax._backends import cpu, native
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 from specjax._cli import _terminal
 
 _PACKAGES = "specjax", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "libtpu", "flax"

@@ -13,15 +13,15 @@ from specjax._grammar.constraint import Constraint, bind
 from specjax._grammar.jump_forward import SPARE_NODES
 from specjax._protocols import Target
 from specjax._round.forcing import ForcedLength
-from specjax._round.rules import Rule, read_rule
-from specjax._sampling.noise import Noise, read_noise
+from specjax._round.rules import Rule, parse_rule
+from specjax._sampling.noise import Noise, parse_noise
 from specjax._sampling.options import Sampling
 from specjax._state import requests as _requests
 from specjax._state.requests import Requests
 from specjax._state.state import State
-from specjax._state.stop_sequences import read_stops
+from specjax._state.stop_sequences import parse_stop_sequences
 from specjax._util.checks import MAX_NODES, Arguments, check_range, integers, is_traced, numpy_for
-from specjax._util.padding import padded_to
+from specjax._util.padding import pad_to
 from specjax._util.records import record
 
 _MAX_TABLE_CELLS = 1 << 29  # over all rows
@@ -85,16 +85,16 @@ def read_entry(target: Target, state: State, request: Request) -> Entry:
         raise TypeError(f"a request must be a specjax.Request, got {type(request).__name__}")
     vocab_size, (rows, capacity) = state.vocab_size, state.text.shape
     prompt, length = _read_prompt(request, vocab_size, capacity)
-    eos = _requests.read_eos(request.eos_token_ids, target, vocab_size)
+    eos = _requests.parse_eos(request.eos_token_ids, target, vocab_size)
     stops = () if request.stop_sequences is None else request.stop_sequences
     requests = Requests(
         length[None],
-        _requests.read_budgets(request.max_new_tokens, 1),
+        _requests.parse_budgets(request.max_new_tokens, 1),
         eos[None],
-        read_stops(stops, 1, vocab_size),
+        parse_stop_sequences(stops, 1, vocab_size),
     )
     sampling = Sampling() if request.sampling is None else request.sampling
-    noise = _with_bias(read_noise(sampling, request.key, 1, vocab_size), 1, vocab_size)
+    noise = _with_bias(parse_noise(sampling, request.key, 1, vocab_size), 1, vocab_size)
     constraint = None
     if request.constraint is not None:
         if isinstance(state.rule, ForcedLength):
@@ -102,14 +102,14 @@ def read_entry(target: Target, state: State, request: Request) -> Entry:
         constraint = _own_tables(bind([request.constraint], 1, vocab_size, eos), 1)
         _check_tables(rows, constraint, state.constraint)
     options = Options(requests, noise, constraint, _read_rule(request.rule, state))
-    return Entry(padded_to(prompt[None], capacity), options)
+    return Entry(pad_to(prompt[None], capacity), options)
 
 
 def no_requests(rows: int, vocab_size: int) -> tuple[Requests, Noise]:
     """Options for empty rows, in the shapes that most requests fit."""
     zeros = np.zeros(rows, np.int32)
-    eos = np.tile(_requests.read_eos((), None, vocab_size), (rows, 1))
-    requests = Requests(zeros, zeros, eos, read_stops((), rows, vocab_size))  # type: ignore[arg-type]
+    eos = np.tile(_requests.parse_eos((), None, vocab_size), (rows, 1))
+    requests = Requests(zeros, zeros, eos, parse_stop_sequences((), rows, vocab_size))  # type: ignore[arg-type]
     return requests, _with_bias(None, rows, vocab_size)
 
 
@@ -121,7 +121,9 @@ def matched(state: State, entry: Entry) -> tuple[State, Entry]:
         eos = jnp.tile(requests.eos_token_ids, (rows, 1))
         requests = dataclasses.replace(requests, eos_token_ids=eos)
     if requests.stop_sequences is None:
-        requests = dataclasses.replace(requests, stop_sequences=read_stops((), rows, vocab_size))
+        requests = dataclasses.replace(
+            requests, stop_sequences=parse_stop_sequences((), rows, vocab_size)
+        )
     if constraint is None and new.constraint is not None:
         constraint = bind([None] * rows, rows, vocab_size, np.zeros(0, np.int32))
         grafts = 1 < state.nodes <= MAX_NODES - SPARE_NODES and not state.rule._by_probability
@@ -158,7 +160,7 @@ def _read_rule(rule: Any, state: State) -> Rule:
         if jax.tree.leaves(state.rule):
             raise ValueError(f"the rule {name} has values for each request, so give rule= too")
         return state.rule
-    rule = read_rule(rule)._bind(1, state.max_depth, state.vocab_size)
+    rule = parse_rule(rule)._bind(1, state.max_depth, state.vocab_size)
     wanted: object = jax.tree.structure(state.rule)
     if wanted != jax.tree.structure(rule):
         raise ValueError(f"rule must be the batch's {name} in all but its values, got {rule!r:.80}")
@@ -166,7 +168,7 @@ def _read_rule(rule: Any, state: State) -> Rule:
 
 
 def _with_bias(noise: Noise | None, rows: int, vocab_size: int) -> Noise:
-    noise = noise or read_noise(Sampling(), None, rows, vocab_size)
+    noise = noise or parse_noise(Sampling(), None, rows, vocab_size)
     assert noise is not None
     if noise.sampling.logit_bias is not None:
         return noise

@@ -14,11 +14,18 @@ from specjax._engine.admission import Entry, Request, matched, read_entry
 from specjax._engine.row_pool import IDS, RowPool
 from specjax._engine.rows import init_rows, place
 from specjax._protocols import Drafter, Target
-from specjax._round.append import room
+from specjax._round.append import tokens_left
 from specjax._round.prefill import prefill
 from specjax._round.step import step
-from specjax._sharding.mesh import anywhere, gathered, mesh_of, on_host, per_shard, turns
-from specjax._state.state import State, copied, finish
+from specjax._sharding.mesh import (
+    all_gather_rows,
+    all_reduce_any,
+    mesh_of,
+    per_shard,
+    round_robin_order,
+    to_host,
+)
+from specjax._state.state import State, copy_tree, finish
 from specjax._status import Status, fault
 from specjax._util.checks import static_int
 
@@ -126,7 +133,7 @@ class Completions:
         self._arrived = 0
         self._pool = RowPool.create(len(state.status))
         # The pool takes its first free row, which on a mesh must not always be one device's.
-        self._turns = turns(len(state.status), mesh_of(state))
+        self._turns = round_robin_order(len(state.status), mesh_of(state))
         self._seated: dict[int, _Ticket] = {}  # by row
         self._next: _Ticket | None = None  # one that waits for pages
         self._ready: list[Completion] = []
@@ -156,7 +163,7 @@ class Completions:
     @property
     def memory(self) -> Any:
         """What the drafter has learned, for the `memory` argument of a later call; or None."""
-        return copied(self._state.memory)
+        return copy_tree(self._state.memory)
 
     def _turn(self) -> None:
         """Fills the rows and runs rounds. What has ended goes out before more is read."""
@@ -292,7 +299,7 @@ def _read(state: State, row: int) -> dict[str, Any]:
 
 
 def _on_host(array: jax.Array) -> np.ndarray:
-    return np.array(on_host(array))  # a copy: a view would keep the state from being donated
+    return np.array(to_host(array))  # a copy: a view would keep the state from being donated
 
 
 _bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
@@ -300,17 +307,17 @@ _bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
 
 @functools.partial(jax.jit, static_argnums=2)
 def _row_of(outputs: Any, row: int, mesh: Any) -> Any:
-    return jax.tree.map(lambda rows: rows[row], gathered(outputs, mesh))
+    return jax.tree.map(lambda rows: rows[row], all_gather_rows(outputs, mesh))
 
 
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
 def _advance(target: Target, drafter: Drafter | None, state: State, rounds: int) -> State:
     """Runs rounds until a request ends, but no more than `rounds`."""
-    before, busy = state.running, anywhere(state.running.any())
+    before, busy = state.running, all_reduce_any(state.running.any())
 
     def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
-        return (carry[0] < rounds) & busy & ~anywhere((carry[1].running != before).any())
+        return (carry[0] < rounds) & busy & ~all_reduce_any((carry[1].running != before).any())
 
     def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         return carry[0] + 1, step(target, drafter, carry[1])[0]
@@ -324,7 +331,7 @@ def _has_room(
     target: Target, state: State, which: jax.Array, length: jax.Array
 ) -> tuple[State, jax.Array]:
     """All true if the pool holds a new prompt too. The next round releases what this takes."""
-    slots = jnp.where(state.running, state.lengths + room(state).clip(max=_HEADROOM), 0)
+    slots = jnp.where(state.running, state.lengths + tokens_left(state).clip(max=_HEADROOM), 0)
     slots = jnp.where(which, (length + _HEADROOM).clip(max=state.text.shape[1]), slots)
     cache, granted = _targets.reserve(target, state.cache, slots)
     return dataclasses.replace(state, cache=cache), granted

@@ -15,17 +15,17 @@ from specjax._protocols import Drafter, Target
 from specjax._round.prefill import prefill
 from specjax._round.rules import Rule
 from specjax._round.step import step
-from specjax._sampling.noise import read_noise
+from specjax._sampling.noise import parse_noise
 from specjax._sampling.options import Sampling
-from specjax._sampling.processors import read_bitmask
+from specjax._sampling.processors import parse_bitmask
 from specjax._sharding.mesh import per_shard
 from specjax._state import requests as _requests
 from specjax._state.requests import Requests
 from specjax._state.state import Result, State
-from specjax._state.stop_sequences import read_stops
+from specjax._state.stop_sequences import parse_stop_sequences
 from specjax._state.tree_budget import Cost
 from specjax._util.checks import is_traced
-from specjax._util.padding import padded_to
+from specjax._util.padding import pad_to
 
 
 def init(
@@ -80,27 +80,27 @@ def init(
     """
     _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
-    prompts, lengths = _requests.read_prompts(prompts, prompt_lengths, vocab_size)
+    prompts, lengths = _requests.parse_prompts(prompts, prompt_lengths, vocab_size)
     batch = len(prompts)
     requests = Requests(
         lengths,
-        _requests.read_budgets(max_new_tokens, batch),
-        _requests.read_eos(eos_token_ids, target, vocab_size),
-        None if stop_sequences is None else read_stops(stop_sequences, batch, vocab_size),
+        _requests.parse_budgets(max_new_tokens, batch),
+        _requests.parse_eos(eos_token_ids, target, vocab_size),
+        None if stop_sequences is None else parse_stop_sequences(stop_sequences, batch, vocab_size),
     )
     context = _targets.limit(target, "max_context")
     held = _requests.choose_capacity(capacity, prompts.shape[1], lengths, requests.budgets, context)
-    noise = read_noise(sampling, key, batch, vocab_size)
+    noise = parse_noise(sampling, key, batch, vocab_size)
     if constraint is not None:
         constraint = bind(constraint, batch, vocab_size, requests.eos_token_ids)
     if bitmask is not None:
-        bitmask = read_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
+        bitmask = parse_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
 
     state = start(
         target,
         drafter,
         vocab_size,
-        padded_to(prompts, held),
+        pad_to(prompts, held),
         requests,
         noise,
         constraint=constraint,

@@ -15,12 +15,12 @@ from specjax._engine import start
 from specjax._engine.admission import Entry, Options, Request, matched, no_requests, read_entry
 from specjax._protocols import Drafter, Target
 from specjax._round import paging
-from specjax._round.append import end
+from specjax._round.append import finish_requests
 from specjax._round.prefill import prefill
-from specjax._round.rules import Rule, read_rule
+from specjax._round.rules import Rule, parse_rule
 from specjax._sharding.mesh import per_shard
 from specjax._state import requests as _requests
-from specjax._state.state import State, copied, require_same_drafter
+from specjax._state.state import State, copy_tree, require_same_drafter
 from specjax._state.tree_budget import Cost
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES, Arguments, check_range, integers, static_int
@@ -47,7 +47,7 @@ def init_rows(
     capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
     requests, noise = no_requests(rows, vocab_size)
     capacity = _requests.choose_capacity(capacity, 0, requests.prompt_lengths, None, context)
-    rule = read_rule(rule)._bind(1, MAX_NODES, vocab_size)
+    rule = parse_rule(rule)._bind(1, MAX_NODES, vocab_size)
     state = start.start(
         target,
         drafter,
@@ -90,7 +90,7 @@ def admit(
     entry = read_entry(target, state, request)
     if request.until is not None:
         raise ValueError("until is for generate_many; in a loop of your own, call finish")
-    state, entry = matched(state if donate else copied(state), entry)
+    state, entry = matched(state if donate else copy_tree(state), entry)
     state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), entry)
     return prefill(target, drafter, state, None)
 
@@ -105,7 +105,7 @@ def release(
     """
     require_same_drafter(drafter, state)
     which = Arguments(B=len(state.status)).flags("which", which, "B")
-    return _release(target, drafter, state if donate else copied(state), which)
+    return _release(target, drafter, state if donate else copy_tree(state), which)
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -132,7 +132,7 @@ def place(
         text=select(which, text, state.text),
         lengths=select(which, requests.prompt_lengths, state.lengths),
     )
-    return end(state, {Status.INVALID_INPUT: which & invalid})
+    return finish_requests(state, {Status.INVALID_INPUT: which & invalid})
 
 
 @functools.partial(jax.jit, donate_argnums=2)

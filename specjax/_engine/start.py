@@ -13,17 +13,17 @@ from specjax._drafting import tree_shape
 from specjax._grammar.constraint import Constraint
 from specjax._grammar.jump_forward import SPARE_NODES
 from specjax._protocols import Drafter, Setup, Target
-from specjax._round.append import end
+from specjax._round.append import finish_requests
 from specjax._round.forcing import TeacherForcing
-from specjax._round.rules import Rule, read_rule
+from specjax._round.rules import Rule, parse_rule
 from specjax._sampling import options
 from specjax._sampling.noise import Noise
 from specjax._sharding.mesh import local_batch, mesh_of, per_shard
 from specjax._state import stop_sequences
-from specjax._state.logprobs import Logprobs, read_logprobs
+from specjax._state.logprobs import Logprobs, parse_logprobs
 from specjax._state.requests import Requests
 from specjax._state.state import State
-from specjax._state.tree_budget import Cost, Pace, cost_table
+from specjax._state.tree_budget import Cost, TreeBudget, cost_table
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES
 from specjax._util.indexing import within
@@ -62,7 +62,7 @@ def start(
 ) -> State:
     """Checks the options that all requests share, sizes the round, and allocates its state."""
     check_implementation(implementation)
-    rule, logprobs = read_rule(rule), read_logprobs(logprobs, processed_logprobs, vocab_size)
+    rule, logprobs = parse_rule(rule), parse_logprobs(logprobs, processed_logprobs, vocab_size)
     costs = _read_costs(target, rule, adaptive, cost)
     if rule._by_probability and noise is None:
         raise ValueError(
@@ -159,7 +159,7 @@ def _allocate(
         logprobs=None
         if k is None
         else Logprobs.empty(batch, capacity, k, choices.processed_logprobs),
-        pace=None if costs is None else Pace.start(target, costs, batch, nodes),
+        pace=None if costs is None else TreeBudget.start(target, costs, batch, nodes),
         rounds=zeros,
         proposed=zeros,
         accepted_by_depth=jnp.zeros((batch, depth), jnp.int32),
@@ -171,7 +171,7 @@ def _allocate(
         implementation=setup.implementation,
     )
     # What came in as an argument must not go out as the same buffer: the state will be donated.
-    return jax.tree.map(jnp.copy, end(state, {Status.INVALID_INPUT: invalid}))
+    return jax.tree.map(jnp.copy, finish_requests(state, {Status.INVALID_INPUT: invalid}))
 
 
 def begun(

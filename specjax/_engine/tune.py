@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Target
 from specjax._sampling.ranking import argmax
 from specjax._state.tree_budget import Cost
@@ -22,7 +23,7 @@ _REPEATS = 7
 def tune(target: Target, *, context: int = 400) -> Cost:
     """Times passes of several sizes over `context` cached tokens, for `generate`'s `cost`."""
     _targets.require_target("target", target)
-    one_shape = getattr(target, "skips_padding", False)
+    one_shape = TargetCapabilities(target).skips_padding
     positions = _targets.limit(target, "max_context")
     widest = min(_NODES[-1], _targets.limit(target, "max_block"), positions)
     if widest < 2:

@@ -14,7 +14,7 @@ SPARE_NODES = LONGEST_RUN  # invalid nodes to widen a proposal by, so that a gra
 _CHANCE = 0.9
 
 
-def graft(constraint: Constraint, block: Block, chances: jax.Array | None) -> Proposal:
+def jump_forward(constraint: Constraint, block: Block, chances: jax.Array | None) -> Proposal:
     """A tree of as many nodes as `block`, whose drafts have `chances`.
 
     Dictated tokens are about as likely as the node that they hang from, their anchor, so they come

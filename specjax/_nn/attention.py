@@ -15,7 +15,7 @@ from specjax._nn.linear import rms_norm
 from specjax._util.masks import node_mask, slot_mask
 
 
-class Placement(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a block's nodes stand. The same for all layers that look back equally far."""
 
     start: jax.Array  # int32 [B]
@@ -30,7 +30,7 @@ def attention(
     cache: jax.Array,
     layer: jax.Array,
     qkv: jax.Array,
-    placement: Placement,
+    placement: AttentionMetadata,
     *,
     table: jax.Array | None = None,
     page_size: int = 0,
@@ -61,7 +61,7 @@ def _xla(
     table: jax.Array | None,
     layer: jax.Array,
     qkv: jax.Array,
-    placement: Placement,
+    placement: AttentionMetadata,
     query_norm: jax.Array | None,
     key_norm: jax.Array | None,
     *,
@@ -114,7 +114,7 @@ def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(a, b, cpu=widened, default=dot)
 
 
-def _reach(placement: Placement, slots: int) -> tuple[jax.Array, jax.Array]:
+def _reach(placement: AttentionMetadata, slots: int) -> tuple[jax.Array, jax.Array]:
     """bool [B, T, slots], what each node sees; and bool [B, 1], whether the block fits."""
     start, visible = placement.start[:, None], placement.visible
     room = slots - visible.shape[-1]
@@ -130,7 +130,7 @@ def _reach(placement: Placement, slots: int) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def rotate(x: jax.Array, placement: Placement) -> jax.Array:
+def rotate(x: jax.Array, placement: AttentionMetadata) -> jax.Array:
     """Turns `x` [B, T, heads, D] by each node's angles. Channel i pairs with i + D / 2."""
     low, high = jnp.split(x, 2, -1)
     cos, sin = placement.cos[:, :, None], placement.sin[:, :, None]
@@ -142,7 +142,7 @@ def _ffi(
     table: jax.Array | None,
     layer: jax.Array,
     qkv: jax.Array,
-    placement: Placement,
+    placement: AttentionMetadata,
     query_norm: jax.Array | None,
     key_norm: jax.Array | None,
     *,

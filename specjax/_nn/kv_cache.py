@@ -11,7 +11,7 @@ import numpy as np
 from specjax import ops
 from specjax._backends.dispatch import Implementation
 from specjax._nn import block_table
-from specjax._nn.attention import Placement, attention
+from specjax._nn.attention import AttentionMetadata, attention
 from specjax._nn.block_table import SLOT_AXIS
 from specjax._protocols import Block
 from specjax._util.records import record, static
@@ -76,7 +76,7 @@ class KvCache:
         kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
         return cls(kv, table, page_size, window, implementation)
 
-    def place(self, block: Block, frequencies: Sequence[float]) -> Placement:
+    def place(self, block: Block, frequencies: Sequence[float]) -> AttentionMetadata:
         """What `attend` needs of a block, given the rotary `frequencies` [D / 2]."""
         turns = np.array(frequencies, np.float32)[None, None]
         angles = block.positions[..., None].astype(jnp.float32) * turns
@@ -86,10 +86,12 @@ class KvCache:
                 raise ValueError(f"a block must have at most {RING_BLOCK} nodes here, got {nodes}")
             first = block.positions - (self.window - 1)
             visible &= block.positions[:, None] >= first[..., None]
-        return Placement(block.start, block.valid, visible, jnp.cos(angles), jnp.sin(angles), first)
+        return AttentionMetadata(
+            block.start, block.valid, visible, jnp.cos(angles), jnp.sin(angles), first
+        )
 
     def attend(
-        self, layer: jax.Array, qkv: jax.Array, placement: Placement, **steps: Any
+        self, layer: jax.Array, qkv: jax.Array, placement: AttentionMetadata, **steps: Any
     ) -> tuple["KvCache", jax.Array]:
         """`attention` for one of its layers."""
         kv, out = attention(

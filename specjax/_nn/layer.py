@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from specjax._backends.dispatch import Implementation
-from specjax._nn.attention import Placement
+from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
-from specjax._nn.linear import Weights, add_normed, linear
+from specjax._nn.linear import Linear, add_normed, linear
 from specjax._util.records import record
 
 
@@ -18,20 +18,20 @@ class Layer:
     """One layer's weights. Norm scales are float32, and None leaves a step out."""
 
     attention_norm: jax.Array | None
-    qkv: Weights
+    qkv: Linear
     query_norm: jax.Array | None
     key_norm: jax.Array | None
-    attention_out: Weights
+    attention_out: Linear
     mlp_norm: jax.Array
-    gate_up: Weights
-    down: Weights
+    gate_up: Linear
+    down: Linear
     attention_out_norm: jax.Array | None = None
     mlp_out_norm: jax.Array | None = None
-    attention_gate: Weights | None = None
+    attention_gate: Linear | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Arithmetic:
+class LayerConfig:
     """What a model's layers compute that their weights do not tell.
 
     Attributes:
@@ -43,7 +43,7 @@ class Arithmetic:
     gelu: bool = False
     score_scale: float | None = None
 
-    def project(self, x: jax.Array, weights: Weights, live: jax.Array, **steps: Any) -> jax.Array:
+    def project(self, x: jax.Array, weights: Linear, live: jax.Array, **steps: Any) -> jax.Array:
         return linear(
             x, weights, live, epsilon=self.epsilon, implementation=self.implementation, **steps
         )
@@ -52,7 +52,7 @@ class Arithmetic:
         self,
         x: jax.Array,
         hidden: jax.Array,
-        weights: Weights,
+        weights: Linear,
         live: jax.Array,
         norm: jax.Array | None = None,
     ) -> jax.Array:
@@ -70,8 +70,8 @@ def run_layer(
     index: jax.Array,
     x: jax.Array,
     cache: KvCache,
-    placement: Placement,
-    arithmetic: Arithmetic,
+    placement: AttentionMetadata,
+    arithmetic: LayerConfig,
     residual: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache]:
     """Attention and the MLP on `x`, float32 [B, T, H]. `index` is the layer's within `cache`.

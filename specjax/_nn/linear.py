@@ -16,7 +16,7 @@ PANEL = 32
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Weights:
+class Linear:
     """A matrix in the layout that `ops/_packing.py` gave it.
 
     `matrix` is `[columns, inputs]` for XLA. For the CPU kernel it is `[columns / 32, inputs / n,
@@ -24,7 +24,7 @@ class Weights:
     `ops/_squeeze.py` describes. A gated matrix alternates gate and value columns: in two halves if
     plain, in runs of 16 if packed. `bias` is float32 `[columns]`, in the same order.
 
-    `summed_over` names a mesh axis whose devices each hold a part of the inputs.
+    `row_parallel_axis` names a mesh axis whose devices each hold a part of the inputs.
     """
 
     matrix: jax.Array
@@ -32,7 +32,7 @@ class Weights:
     inputs: int = dataclasses.field(metadata={"static": True})
     outputs: int = dataclasses.field(metadata={"static": True})
     gated: bool = dataclasses.field(metadata={"static": True})
-    summed_over: str | None = dataclasses.field(default=None, metadata={"static": True})
+    row_parallel_axis: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def packed(self) -> bool:
@@ -56,7 +56,7 @@ class Weights:
 
 def linear(
     x: jax.Array,
-    weights: Weights,
+    weights: Linear,
     live: jax.Array,
     *,
     norm: jax.Array | None = None,
@@ -76,7 +76,7 @@ def linear(
         if implementation == "ffi":
             raise ValueError("implementation='ffi' needs weights that were packed for it")
         implementation = implementation or "xla"
-    rows, axis = live.size, weights.summed_over
+    rows, axis = live.size, weights.row_parallel_axis
     if axis is not None and residual is not None:
         residual = jnp.where(jax.lax.axis_index(axis) == 0, residual, 0)
     out = dispatch(
@@ -94,7 +94,7 @@ def linear(
     return out.reshape(*live.shape, weights.outputs)
 
 
-def embed(weights: Weights, tokens: jax.Array) -> jax.Array:
+def embed(weights: Linear, tokens: jax.Array) -> jax.Array:
     """The matrix's columns for `tokens`, as float32 `[..., inputs]`."""
     index = tokens.reshape(-1).clip(0, weights.outputs - 1).astype(jnp.int32)
     if weights.squeezed:
@@ -137,7 +137,7 @@ def add_normed(
 
 def _xla(
     x: jax.Array,
-    weights: Weights,
+    weights: Linear,
     live: jax.Array,
     norm: jax.Array | None,
     residual: jax.Array | None,
@@ -175,7 +175,7 @@ def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def _ffi(
     x: jax.Array,
-    weights: Weights,
+    weights: Linear,
     live: jax.Array,
     norm: jax.Array | None,
     residual: jax.Array | None,

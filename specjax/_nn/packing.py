@@ -25,7 +25,7 @@ _REGION = 256 << 20
 
 
 class Packer:
-    """Makes the arrays of `Weights`, packed for the CPU kernel or plain for XLA.
+    """Makes the arrays of `Linear`, packed for the CPU kernel or plain for XLA.
 
     Packed matrices lie one after another on huge pages, and JAX uses them where they lie. With
     small pages the prefetcher stalls on address translation.

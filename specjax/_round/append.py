@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from specjax import ops
 from specjax._backends.dispatch import looping_on_cpu
 from specjax._protocols import Block
-from specjax._round.logits import DEAD_END, NO_PATH, UNSOUND, Ballot
+from specjax._round.logits import DEAD_END, NO_PATH, NON_FINITE, NodeLogits
 from specjax._state.logprobs import Logprobs
 from specjax._state.state import State
 from specjax._state.stop_sequences import first_stop
@@ -29,7 +29,7 @@ class Verdict(NamedTuple):
     own_token: jax.Array  # int32 [B]: the last token before any teacher forcing, or -1
 
 
-def settle(ballot: Ballot, tree: Block) -> tuple[State, Verdict]:
+def settle(ballot: NodeLogits, tree: Block) -> tuple[State, Verdict]:
     """Judges a round's pass, which ran a prefix of `tree`, emits, and counts what happened."""
     accepted, own_tokens = ballot.state.rule._accept(ballot)
     state, kept = emit(ballot, accepted, own_tokens)
@@ -44,13 +44,13 @@ def settle(ballot: Ballot, tree: Block) -> tuple[State, Verdict]:
     return state, Verdict(kept, committed, take(kept.path, last), take(own_tokens, last)[:, 0])
 
 
-def room(state: State) -> jax.Array:
+def tokens_left(state: State) -> jax.Array:
     """int32 [B]: how many more tokens each request may emit."""
     return jnp.minimum(_budget_left(state), state.text.shape[1] - state.lengths)
 
 
 def emit(
-    ballot: Ballot, accepted: ops.Accepted, own_tokens: jax.Array
+    ballot: NodeLogits, accepted: ops.Accepted, own_tokens: jax.Array
 ) -> tuple[State, ops.Accepted]:
     """Appends `accepted` up to the first token that ends each request, and returns that much.
 
@@ -72,10 +72,10 @@ def emit(
         + (jnp.arange(state.max_depth)[None] < drafts[:, None]),
         drafted=jnp.where(offset < 0, state.drafted, offset < drafts[:, None]),
     )
-    return annotated(ballot, end(state, reasons), kept), kept
+    return annotated(ballot, finish_requests(state, reasons), kept), kept
 
 
-def annotated(ballot: Ballot, state: State, kept: ops.Accepted) -> State:
+def annotated(ballot: NodeLogits, state: State, kept: ops.Accepted) -> State:
     """With the constraint and the logprobs brought up to the tokens that were `kept`."""
     constraint = state.constraint
     if constraint is not None:
@@ -89,7 +89,7 @@ def annotated(ballot: Ballot, state: State, kept: ops.Accepted) -> State:
 def endings(last: jax.Array, hit_eos: jax.Array, hit_stop: jax.Array) -> dict[Status, jax.Array]:
     """Reasons for `end`, from the `last` token that was kept, or what stands in its place."""
     return {
-        Status.NON_FINITE: last == UNSOUND,
+        Status.NON_FINITE: last == NON_FINITE,
         Status.DEAD_END: last == DEAD_END,
         Status.NO_PATH: last == NO_PATH,
         Status.EOS: hit_eos,
@@ -97,7 +97,7 @@ def endings(last: jax.Array, hit_eos: jax.Array, hit_stop: jax.Array) -> dict[St
     }
 
 
-def end(state: State, reasons: dict[Status, jax.Array]) -> State:
+def finish_requests(state: State, reasons: dict[Status, jax.Array]) -> State:
     """Ends running requests for the first of `reasons` that holds, or for lack of room."""
     reasons = reasons | {
         Status.LENGTH: _budget_left(state) <= 0,
@@ -111,7 +111,7 @@ def end(state: State, reasons: dict[Status, jax.Array]) -> State:
 
 def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Status, jax.Array]]:
     """What comes up to each request's end, and the reasons for `end`."""
-    requests, most = state.requests, room(state)
+    requests, most = state.requests, tokens_left(state)
     stop = jnp.full_like(most, -1)
     if requests.stop_sequences is not None:
         span = state.text, requests.prompt_lengths, state.lengths
@@ -131,7 +131,7 @@ def _cut(state: State, accepted: ops.Accepted) -> tuple[ops.Accepted, dict[Statu
     return first_entries(kept.tokens, kept.count - (last < 0), kept.path), reasons
 
 
-def _with_logprobs(ballot: Ballot, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
+def _with_logprobs(ballot: NodeLogits, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
     state = ballot.state
 
     def score(logprobs: Logprobs, j: jax.Array | int, count: int) -> Logprobs:

@@ -9,14 +9,14 @@ import numpy as np
 
 from specjax import ops
 from specjax._protocols import text_at
-from specjax._round.append import room
-from specjax._round.logits import NO_PATH, Ballot
-from specjax._round.rules import Rule, read_rule
+from specjax._round.append import tokens_left
+from specjax._round.logits import NO_PATH, NodeLogits
+from specjax._round.rules import Rule, parse_rule
 from specjax._sampling.noise import Noise
 from specjax._state.state import State
 from specjax._util.checks import Arguments, check_range, integers, static_int
 from specjax._util.indexing import first_true
-from specjax._util.padding import bucket, padded_to
+from specjax._util.padding import bucket, pad_to
 from specjax._util.records import record, static
 
 
@@ -29,7 +29,7 @@ class _Wrapper(Rule):
 
     @property
     def _by_probability(self) -> bool:
-        return read_rule(self.rule)._by_probability
+        return parse_rule(self.rule)._by_probability
 
     def _out_of_range(self, vocab_size: int) -> jax.Array | bool:
         return self.rule._out_of_range(vocab_size)
@@ -41,7 +41,7 @@ class _Wrapper(Rule):
         if isinstance(self.rule, _Wrapper):
             names = type(self).__name__, type(self.rule).__name__
             raise ValueError("{} cannot be combined with {}".format(*names))
-        return read_rule(self.rule)._bind(batch, depth, vocab_size)
+        return parse_rule(self.rule)._bind(batch, depth, vocab_size)
 
 
 @record
@@ -63,13 +63,13 @@ class ForcedLength(_Wrapper):
         static_int("the forced length, for this drafter,", self.length, 1, depth + 1)
         return dataclasses.replace(self, rule=self._bound_rule(batch, depth, vocab_size))
 
-    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
         if ballot.state.constraint is not None or ballot.bitmask is not None:
             raise ValueError("ForcedLength cannot be combined with a constraint or a bitmask")
         real, own = self.rule._accept(ballot)
         if ballot.after_prompt:
             return real, own
-        block, length = ballot.block, room(ballot.state).clip(max=self.length)
+        block, length = ballot.block, tokens_left(ballot.state).clip(max=self.length)
         end = first_true(block.valid & (block.depths == length[:, None] - 1))
         # The rule's result is read, so that the compiler cannot leave its cost out.
         read = jnp.where(real.tokens.max(1) > NO_PATH, end, -1)
@@ -103,13 +103,13 @@ class TeacherForcing(_Wrapper):
                 integers(Arguments(), f"reference[{i}]", row, "L")
                 for i, row in enumerate(reference)
             ]
-            reference = [padded_to(row, max(map(len, rows))) for row in rows]
+            reference = [pad_to(row, max(map(len, rows))) for row in rows]
         reference = integers(Arguments(B=batch), "reference", reference, "B L")
         check_range("reference", reference, -1, vocab_size - 1, "-1 or an id, so ")
-        reference = padded_to(reference, bucket(reference.shape[1], 128))
+        reference = pad_to(reference, bucket(reference.shape[1], 128))
         return TeacherForcing(reference, self._bound_rule(batch, depth, vocab_size))
 
-    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
         state, (accepted, own) = ballot.state, self.rule._accept(ballot)
         expected = text_at(
             self.reference, state.lengths - state.requests.prompt_lengths, own.shape[1]

@@ -16,10 +16,10 @@ from specjax._targets import logits_at
 from specjax._util.indexing import first_true, take
 
 # What stands in place of a token where none could be chosen.
-UNSOUND, DEAD_END, NO_PATH = -1, -2, -3
+NON_FINITE, DEAD_END, NO_PATH = -1, -2, -3
 
 
-class Ballot:
+class NodeLogits:
     """The target's logits [B, T, V] for a block, and all else that decides what is emitted."""
 
     def __init__(
@@ -119,7 +119,7 @@ class Ballot:
     def _at_every_node(self) -> jax.Array:
         valid = self.block.valid
         nodes = jnp.where(valid, jnp.arange(valid.shape[1], dtype=jnp.int32)[None], -1)
-        return jnp.where(valid, self.tokens_after(nodes), UNSOUND)
+        return jnp.where(valid, self.tokens_after(nodes), NON_FINITE)
 
     def _along_the_path(self) -> jax.Array:
         block = self.block
@@ -131,5 +131,5 @@ class Ballot:
             child = first_true((block.parents == node) & (node >= 0) & (block.tokens == token))
             return child, jnp.where(node_ids == node, token, chosen)
 
-        start = block.valid[:, 0].astype(jnp.int32) - 1, jnp.full_like(block.tokens, UNSOUND)
+        start = block.valid[:, 0].astype(jnp.int32) - 1, jnp.full_like(block.tokens, NON_FINITE)
         return jax.lax.while_loop(lambda carry: (carry[0] >= 0).any(), descend, start)[1]

@@ -16,11 +16,19 @@ import jax.numpy as jnp
 
 from specjax._protocols import Block, Target, text_at
 from specjax._round import tree as _screen
-from specjax._round.append import end
+from specjax._round.append import finish_requests
 from specjax._state.state import State
 from specjax._status import Status
-from specjax._targets import after, chain, chunk_width, forward_at, is_paged, reserve, whole_path
-from specjax._util.control_flow import when
+from specjax._targets import (
+    chain,
+    chunk_width,
+    forward_at,
+    is_paged,
+    order_after,
+    reserve,
+    whole_path,
+)
+from specjax._util.control_flow import cond_in_place
 
 
 class _Grant(NamedTuple):
@@ -91,7 +99,7 @@ def _share(
 
     cache, slots = _ask(target, _Grant(state.cache, _held(state)), asking, most)
     short = (asking & (slots < most)).any()
-    state, slots = when(short, ration, (dataclasses.replace(state, cache=cache), slots))
+    state, slots = cond_in_place(short, ration, (dataclasses.replace(state, cache=cache), slots))
     returning = asking & ~_resident(state) & (slots >= least)
     return dataclasses.replace(state, resident=_resident(state) | returning), slots, returning
 
@@ -109,7 +117,11 @@ def _serve_the_longest(
         refused = (leader & (slots < least)).any()
         victim = refused & _best(-state.lengths, resident & ~leader)
         state = dataclasses.replace(state, cache=cache, resident=_resident(state) & ~victim)
-        return refused, end(state, {Status.OUT_OF_PAGES: refused & leader & ~victim.any()}), slots
+        return (
+            refused,
+            finish_requests(state, {Status.OUT_OF_PAGES: refused & leader & ~victim.any()}),
+            slots,
+        )
 
     return jax.lax.while_loop(lambda carry: carry[0], attempt, (True, state, least))[1:]
 
@@ -154,7 +166,9 @@ def _read_again(target: Target, state: State, returning: jax.Array) -> State:
         count = (state.committed - start).clip(max=width)
         block = chain(text_at(state.text, start, width), start, count)
         logits, _, cache = forward_at(target, cache, block, count[:, None] - 1)
-        return target.commit(cache, block, after(logits, whole_path(block)), count), start + count
+        return target.commit(
+            cache, block, order_after(logits, whole_path(block)), count
+        ), start + count
 
     first = state.cache, jnp.where(returning, 0, state.committed)
     cache, _ = jax.lax.while_loop(lambda carry: (carry[1] < state.committed).any(), read, first)

@@ -6,14 +6,23 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from specjax._drafting import tapped
+from specjax._capabilities import DrafterCapabilities
+from specjax._drafting import request_taps
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._round import paging
 from specjax._round.append import emit
-from specjax._round.logits import Ballot
+from specjax._round.logits import NodeLogits
 from specjax._sharding.mesh import per_shard
 from specjax._state.state import State
-from specjax._targets import after, chain, chunk_width, forward, forward_at, logits_at, whole_path
+from specjax._targets import (
+    chain,
+    chunk_width,
+    forward,
+    forward_at,
+    logits_at,
+    order_after,
+    whole_path,
+)
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -35,10 +44,10 @@ def _unread(state: State) -> jax.Array:
 
 def _shows_logits(drafter: Drafter | None, state: State) -> bool:
     """A crowd's small trees would not repay them, so a drafter that can do without must."""
-    if drafter is None or not getattr(drafter, "reads_prompt_logits", True):
+    if drafter is None or not DrafterCapabilities(drafter).reads_prompt_logits:
         return False
     crowded = state.pace is not None and state.pace.declined is not None
-    return not (crowded and getattr(drafter, "_can_spare_prompt_logits", False))
+    return not (crowded and DrafterCapabilities(drafter)._can_spare_prompt_logits)
 
 
 def _run_chunk(
@@ -48,7 +57,7 @@ def _run_chunk(
     batch, capacity = state.text.shape
     width = chunk_width(target, batch, capacity, state.rule._by_probability)
     start, count = state.committed, unread.clip(max=width)
-    block = tapped(chain(text_at(state.text, start, width), start, count), drafter)
+    block = request_taps(chain(text_at(state.text, start, width), start, count), drafter)
     last = count[:, None] - 1
     if _shows_logits(drafter, state):
         output, cache = forward(target, state.cache, block)
@@ -60,11 +69,11 @@ def _run_chunk(
     # A prompt's last token is a tree of one node, for the requests that this chunk completes.
     completes = ((count > 0) & (count == unread)).astype(jnp.int32)
     root = chain(text_at(state.text, start + count - 1, 1), start + count - 1, completes)
-    ballot = Ballot(state, root, logits, bitmask=bitmask, after_prompt=True)
+    ballot = NodeLogits(state, root, logits, bitmask=bitmask, after_prompt=True)
     state, _ = emit(ballot, *state.rule._accept(ballot))
 
     path = whole_path(block)
-    cache = target.commit(cache, block, after(logits, path), count)
+    cache = target.commit(cache, block, order_after(logits, path), count)
     tokens = jnp.where(block.valid, text_at(state.text, start + 1, width), -1)
     seen = Pass(block, output, path, count, tokens, state.text, prompt=True)
     draft = None if drafter is None else drafter.observe(state.draft, seen)

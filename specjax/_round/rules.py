@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._round.logits import DEAD_END, Ballot
+from specjax._round.logits import DEAD_END, NodeLogits
 from specjax._sampling.noise import Noise, fork, uniform
 from specjax._state.state import State
 from specjax._util.indexing import take
-from specjax._util.padding import padded_to
+from specjax._util.padding import pad_to
 from specjax._util.records import record
 from specjax.ops._tree_sampling import checked_threshold
 
@@ -48,7 +48,7 @@ class Rule:
     def _drafter_noise(self, state: State) -> Noise | None:
         return state.noise
 
-    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
         """What is accepted, and its tokens as they were before any teacher forcing."""
         accepted = ballot.same_tokens()
         return accepted, accepted.tokens
@@ -70,7 +70,7 @@ class _ByProbability(Rule):
         # New noise each round: what a rule made of the old drafts says something about theirs.
         return fork(state.noise, 2 * state.rounds) if state.noise and self._judges_chains else None
 
-    def _accept(self, ballot: Ballot) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
         state, valid = ballot.state, ballot.block.valid
         if ballot.after_prompt or state.noise is None:
             return super()._accept(ballot)  # with no draft, every rule is the default one
@@ -87,11 +87,11 @@ class _ByProbability(Rule):
         tokens = jnp.where(take(dead_ends, path) == 1, DEAD_END, tokens)
         width = state.max_depth + 1
         count = jnp.where(valid[:, 0], count.clip(max=width), 0)
-        accepted = ops.Accepted(padded_to(tokens, width), count, padded_to(path, width))
+        accepted = ops.Accepted(pad_to(tokens, width), count, pad_to(path, width))
         return accepted, accepted.tokens
 
     def _judge(
-        self, ballot: Ballot, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
         raise NotImplementedError
 
@@ -104,7 +104,7 @@ class _OnChains(_ByProbability):
         return True
 
     def _judge(
-        self, ballot: Ballot, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
         block, drawn_from = ballot.block, ballot.draft_probs
         return self._verify(
@@ -152,7 +152,7 @@ class TargetOnly(_ByProbability):
         return ~((both >= 0) & (both <= 1)).all(0)
 
     def _judge(
-        self, ballot: Ballot, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
         block = ballot.block
         coins = uniforms(block.tokens.shape[1] + 1)
@@ -161,7 +161,7 @@ class TargetOnly(_ByProbability):
         )
 
 
-def read_rule(rule: Any) -> Rule:
+def parse_rule(rule: Any) -> Rule:
     if rule is None:
         return SameTokens()
     if not isinstance(rule, Rule):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from specjax._backends.dispatch import check_implementation
 from specjax._protocols import Block, Proposal, Target
 from specjax._round import append, kernels, tree
-from specjax._round.logits import Ballot
+from specjax._round.logits import NodeLogits
 from specjax._state.state import Info, State
-from specjax._util.control_flow import when
+from specjax._util.control_flow import cond_in_place
 
 NO_TREE: Any = None  # until the round puts the whole tree in the info of a prefix
 
@@ -22,7 +22,7 @@ Branch = Callable[[State], tuple[State, Info]]
 class Stages(NamedTuple):
     screened: Callable[[State, Proposal], Block]
     paced: Callable[[Target, State, Proposal], tuple[State, Block, jax.Array | None]]
-    settle: Callable[[Ballot, Block], tuple[State, append.Verdict]]
+    settle: Callable[[NodeLogits, Block], tuple[State, append.Verdict]]
     switch: Callable[[jax.Array, Sequence[Branch], State], tuple[State, Info]]
 
 
@@ -59,5 +59,5 @@ def _switch_by_loops(
     logits = jnp.zeros((len(state.status), state.vocab_size), jnp.float32)
     outcome = state, Info(tokens, tokens[:, 0], tokens, NO_TREE, logits, tokens[:, 0])
     for i, branch in enumerate(branches):
-        outcome = when(chosen == i, functools.partial(take, branch), outcome)
+        outcome = cond_in_place(chosen == i, functools.partial(take, branch), outcome)
     return outcome

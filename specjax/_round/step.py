@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._drafting import checked, tapped
-from specjax._grammar.jump_forward import SPARE_NODES, graft
+from specjax._drafting import check_proposal, request_taps
+from specjax._grammar.jump_forward import SPARE_NODES, jump_forward
 from specjax._protocols import Block, Context, Drafter, Pass, Proposal, Target
 from specjax._round import paging
 from specjax._round import tree as _screen
-from specjax._round.logits import Ballot
+from specjax._round.logits import NodeLogits
 from specjax._round.stages import NO_TREE, stages
-from specjax._sampling.processors import read_bitmask
-from specjax._sharding.mesh import agreed, per_shard
+from specjax._sampling.processors import parse_bitmask
+from specjax._sharding.mesh import broadcast_from_rank_0, per_shard
 from specjax._state.state import Info, State, require_same_drafter
 from specjax._state.tree_budget import tree_sizes
 from specjax._targets import forward, logits_at
@@ -59,14 +59,14 @@ def verify(
             them out: token t is bit `t % 32` of word `t // 32`.
     """
     require_same_drafter(drafter, state)
-    proposal = checked(proposal, len(state.status), state.vocab_size)
+    proposal = check_proposal(proposal, len(state.status), state.vocab_size)
     batch, nodes = proposal.tokens.shape
     if not 1 <= nodes <= state.nodes:
         raise ValueError(
             f"proposal must have from 1 to the state's {state.nodes} nodes, got {nodes}"
         )
     if bitmask is not None:
-        bitmask = read_bitmask(bitmask, "B N W", state.vocab_size, B=batch, N=nodes)
+        bitmask = parse_bitmask(bitmask, "B N W", state.vocab_size, B=batch, N=nodes)
     proposal, bitmask = _screen.fitted(proposal, target, state, bitmask)
     block = stages(state).screened(state, proposal)
     size = _screen.smallest_size(target, state, block)
@@ -109,10 +109,10 @@ def _run(
     draft_probs: jax.Array | None,
     bitmask: jax.Array | None,
 ) -> tuple[State, Info]:
-    block = tapped(_screen.prefix(tree, nodes), drafter)
+    block = request_taps(_screen.prefix(tree, nodes), drafter)
     with jax.named_scope("target"):
         output, cache = forward(target, state.cache, block)
-    ballot = Ballot(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
+    ballot = NodeLogits(state, block, output.logits, bitmask=bitmask, draft_probs=draft_probs)
     state, verdict = stages(state).settle(ballot, tree)
     (tokens, count, path), committed = verdict.kept, verdict.committed
     cache = target.commit(cache, block, committed, count)
@@ -127,7 +127,7 @@ def _run(
 def _draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     require_same_drafter(drafter, state)
     state, proposal = _ask(drafter, state)
-    proposal = agreed(target, proposal)
+    proposal = broadcast_from_rank_0(target, proposal)
     if state.grafts:
         proposal = _graft(state, proposal)
     return state, _screen.fitted(proposal, target, state)[0]
@@ -142,7 +142,7 @@ def _ask(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     context = Context(state.text, state.lengths, wanted, noise, state.rule._judges_chains)
     with jax.named_scope("drafter"):
         draft, proposal = drafter.propose(state.draft, context)
-        proposal = checked(proposal, len(wanted), state.vocab_size, drafter.nodes)
+        proposal = check_proposal(proposal, len(wanted), state.vocab_size, drafter.nodes)
         proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
     return dataclasses.replace(state, draft=draft), proposal
 
@@ -150,4 +150,4 @@ def _ask(drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
 def _graft(state: State, proposal: Proposal) -> Proposal:
     assert state.constraint is not None
     proposal = _screen.widened(proposal, SPARE_NODES)
-    return graft(state.constraint, stages(state).screened(state, proposal), proposal.chances)
+    return jump_forward(state.constraint, stages(state).screened(state, proposal), proposal.chances)

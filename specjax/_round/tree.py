@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Proposal, Target, text_at
-from specjax._round.append import room
+from specjax._round.append import tokens_left
 from specjax._state.state import State
 from specjax._state.tree_budget import tree_sizes
 from specjax._util.indexing import first_true, follow, within
@@ -30,7 +31,7 @@ def fitted(
     Arrays [B, N, ...] in `along` keep step with the nodes.
     """
     nodes = min(state.nodes, proposal.tokens.shape[1])
-    if not (getattr(target, "chains_only", False) or state.rule._judges_chains):
+    if not (TargetCapabilities(target).chains_only or state.rule._judges_chains):
         return jax.tree.map(lambda field: field[:, :nodes], (proposal, along))
     node = jnp.arange(proposal.tokens.shape[1], dtype=jnp.int32)
     parents = jnp.where(proposal.valid & (proposal.parents < node[None]), proposal.parents, -1)
@@ -59,7 +60,7 @@ def screened(state: State, proposal: Proposal) -> Block:
     block = Block.from_tree(
         tokens, proposal.parents, state.committed, valid, implementation=state.implementation
     )
-    levels = room(state).clip(max=state.max_depth + 1)
+    levels = tokens_left(state).clip(max=state.max_depth + 1)
     return pruned(block, block.depths < levels[:, None])
 
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import LANES, Ref
-from specjax._backends.pallas.launch import launch, padded
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import LANES, Ref
+from specjax._backends.gpu.launch import launch, padded
 from specjax._util.checks import INT32
 from specjax._util.indexing import ints
 

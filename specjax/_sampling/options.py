@@ -57,7 +57,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def read_sampling(sampling: Sampling, batch: int, vocab_size: int, has_key: bool) -> Sampling:
+def parse_sampling(sampling: Sampling, batch: int, vocab_size: int, has_key: bool) -> Sampling:
     """With every option as [B], and the bias as [B, V] or None. Concrete bad values raise."""
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a specjax.Sampling, got {type(sampling).__name__}")

@@ -45,7 +45,7 @@ def process(
     return _at(logits, banned).set(-jnp.inf, mode="drop", wrap_negative_indices=False)
 
 
-def read_bitmask(bitmask: Any, shape: str, vocab_size: int, **sizes: int) -> jax.Array:
+def parse_bitmask(bitmask: Any, shape: str, vocab_size: int, **sizes: int) -> jax.Array:
     if getattr(bitmask, "dtype", None) not in (jnp.int32, jnp.uint32):
         raise TypeError(f"bitmask must be an int32 array, got {getattr(bitmask, 'dtype', bitmask)}")
     Arguments(W=-(-vocab_size // 32), **sizes).shape("bitmask", bitmask.shape, shape)

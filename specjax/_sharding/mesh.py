@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from specjax._capabilities import memory_of
 from specjax._sharding.shard_spec import DATA, MODEL
 from specjax._util.records import record, static
 
@@ -54,7 +55,7 @@ class PerDevice(OnMesh):
     @property
     def memory(self) -> Any:
         """Of a drafter's state."""
-        return PerDevice.of(getattr(self.tree, "memory", None), self.mesh)
+        return PerDevice.of(memory_of(self.tree), self.mesh)
 
 
 @record
@@ -77,7 +78,7 @@ def local_batch(batch: int, mesh: Mesh | None) -> int:
     return batch if mesh is None else -(-batch // mesh.shape.get(DATA, 1))
 
 
-def turns(batch: int, mesh: Mesh | None) -> np.ndarray:
+def round_robin_order(batch: int, mesh: Mesh | None) -> np.ndarray:
     """int [B]: each row's place in an order in which the devices take turns."""
     return np.argsort(np.argsort(np.arange(batch) % local_batch(batch, mesh), kind="stable"))
 
@@ -110,33 +111,33 @@ def per_shard(
     return decorate
 
 
-def gathered(tree: T, mesh: Mesh | None) -> T:
+def all_gather_rows(tree: T, mesh: Mesh | None) -> T:
     """Arrays with a row for each request, whole on every device."""
     return tree if mesh is None else _run(_Call(_same, (), (), True, mesh), {"tree": tree})
 
 
-def anywhere(flag: jax.Array) -> jax.Array:
+def all_reduce_any(flag: jax.Array) -> jax.Array:
     """Whether `flag` is true for any device's requests. It makes the devices keep step."""
     if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
         return flag
     return jax.lax.psum(flag.astype(jnp.int32), DATA) > 0
 
 
-def agreed(target: Any, tree: T) -> T:
+def broadcast_from_rank_0(target: Any, tree: T) -> T:
     """The first version of `tree` among the devices that share the target's heads.
 
     They must all run the same drafts, and a drafter may not repeat itself exactly: on a GPU, chance
     decides between two writes to one place in a table.
     """
-    parts = jax.tree.leaves(target, lambda node: hasattr(node, "summed_over"))
-    if not any(getattr(part, "summed_over", None) for part in parts):
+    parts = jax.tree.leaves(target, lambda node: hasattr(node, "row_parallel_axis"))
+    if not any(getattr(part, "row_parallel_axis", None) for part in parts):
         return tree
     first = jax.lax.axis_index(MODEL) == 0
     sums = jax.lax.psum(jax.tree.map(lambda leaf: jnp.where(first, leaf, 0), tree), MODEL)
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), sums, tree)
 
 
-def on_host(tree: Any) -> Any:
+def to_host(tree: Any) -> Any:
     """`jax.device_get`, also of arrays that span processes, which must then all call it."""
 
     def whole(leaf: Any) -> Any:

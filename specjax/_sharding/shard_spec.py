@@ -10,7 +10,7 @@ DATA, MODEL = "data", "model"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Split:
+class ShardSpec:
     """A size that is shared out. `heads * 64` counts rows, and `a + b` lays sections end to end.
 
     Attributes:
@@ -22,14 +22,14 @@ class Split:
     picks: np.ndarray
 
     @classmethod
-    def whole(cls, size: "int | Split", order: Iterable[int] | None = None) -> "Split":
+    def whole(cls, size: "int | ShardSpec", order: Iterable[int] | None = None) -> "ShardSpec":
         """One that every shard takes all of, or just what `order` lists."""
-        if isinstance(size, Split):
+        if isinstance(size, ShardSpec):
             return size
         return cls(size, np.array([np.arange(size) if order is None else list(order)], np.int32))
 
     @classmethod
-    def evenly(cls, size: int, shards: int) -> "Split":
+    def evenly(cls, size: int, shards: int) -> "ShardSpec":
         """Equal runs, of which the last are filled up with zeros."""
         picks = np.arange(size + -size % shards, dtype=np.int32).reshape(shards, -1)
         return cls(size, np.where(picks < size, picks, -1))
@@ -43,18 +43,18 @@ class Split:
         """How many each shard has."""
         return self.picks.shape[1]
 
-    def each(self, width: int, channels: Iterable[int]) -> "Split":
+    def each(self, width: int, channels: Iterable[int]) -> "ShardSpec":
         """The rows `channels`, in that order, of the `width` that each head is stored in."""
         heads = self.picks[..., None]
         rows = np.where(heads < 0, -1, heads * width + np.array(list(channels), np.int32))
-        return Split(self.size * width, rows.reshape(self.shards, -1))
+        return ShardSpec(self.size * width, rows.reshape(self.shards, -1))
 
-    def __mul__(self, width: int) -> "Split":
+    def __mul__(self, width: int) -> "ShardSpec":
         return self.each(width, range(width))
 
-    def __add__(self, other: "Split") -> "Split":
+    def __add__(self, other: "ShardSpec") -> "ShardSpec":
         later = np.where(other.picks < 0, -1, self.size + other.picks)
-        return Split(self.size + other.size, np.hstack([self.picks, later]))
+        return ShardSpec(self.size + other.size, np.hstack([self.picks, later]))
 
     def take(self, tensor: Any, shard: int, axis: int = 0) -> Any:
         """The shard's part of an array, or of a tensor that is read when its rows are sliced."""
@@ -69,10 +69,10 @@ class Split:
         return part
 
 
-def split_heads(heads: int, kv_heads: int, shards: int) -> tuple[Split, Split]:
+def split_heads(heads: int, kv_heads: int, shards: int) -> tuple[ShardSpec, ShardSpec]:
     """Keeps each query head beside its key head. A head of zeros adds nothing to the output."""
     if shards % kv_heads == 0 and heads % shards == 0:
         repeated = np.arange(shards, dtype=np.int32)[:, None] // (shards // kv_heads)
-        return Split.evenly(heads, shards), Split(kv_heads, repeated)
-    groups = Split.evenly(kv_heads, shards)
+        return ShardSpec.evenly(heads, shards), ShardSpec(kv_heads, repeated)
+    groups = ShardSpec.evenly(kv_heads, shards)
     return groups * (heads // kv_heads), groups

@@ -42,7 +42,7 @@ class Logprobs:
         return dataclasses.replace(self, **written)
 
 
-def read_logprobs(k: Any, processed: bool, vocab_size: int) -> int | None:
+def parse_logprobs(k: Any, processed: bool, vocab_size: int) -> int | None:
     if k is None and processed:
         raise ValueError("processed_logprobs needs logprobs=k, which may be 0")
     return None if k is None else static_int("logprobs", k, 0, vocab_size)

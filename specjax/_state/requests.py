@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax._capabilities import TargetCapabilities
 from specjax._util.checks import (
     INT32,
     MAX_NODES,
@@ -16,7 +17,7 @@ from specjax._util.checks import (
     numpy_for,
     static_int,
 )
-from specjax._util.padding import bucket, padded_to
+from specjax._util.padding import bucket, pad_to
 from specjax._util.records import on_mesh, record
 
 _SMALLEST_BUCKET = 128
@@ -34,7 +35,7 @@ class Requests:
     stop_sequences: jax.Array | None  # int32 [B, S, L], padded with -1
 
 
-def read_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[Any, Any]:
+def parse_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[Any, Any]:
     """int32 [B, P] and [B], on the host where they are concrete."""
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be lists of token ids, got {type(prompts).__name__}")
@@ -43,7 +44,7 @@ def read_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[An
         rows = [integers(Arguments(), f"prompts[{i}]", row, "P") for i, row in enumerate(prompts)]
         prompt_lengths = [len(row) for row in rows]
         width = max(prompt_lengths, default=0)
-        padded = [padded_to(row, width) for row in rows]
+        padded = [pad_to(row, width) for row in rows]
         prompts = padded if rows else np.zeros((0, 0), np.int32)
     prompts = integers(arguments, "prompts", prompts, "B P")
     batch, width = prompts.shape
@@ -62,7 +63,7 @@ def read_prompts(prompts: Any, prompt_lengths: Any, vocab_size: int) -> tuple[An
     return prompts, lengths
 
 
-def read_budgets(max_new_tokens: Any, batch: int) -> Any:
+def parse_budgets(max_new_tokens: Any, batch: int) -> Any:
     shape = "B" if isinstance(max_new_tokens, list | tuple) or np.ndim(max_new_tokens) else ""
     budgets = integers(Arguments(B=batch), "max_new_tokens", max_new_tokens, shape)
     check_range("max_new_tokens", budgets, 0, INT32.max)
@@ -74,10 +75,10 @@ def read_budgets(max_new_tokens: Any, batch: int) -> Any:
     return numpy_for(budgets).broadcast_to(budgets, batch)
 
 
-def read_eos(eos_token_ids: Any, target: Any, vocab_size: int) -> Any:
+def parse_eos(eos_token_ids: Any, target: Any, vocab_size: int) -> Any:
     """int32 [E], padded with -1. None means the target's, if it states any."""
     if eos_token_ids is None:
-        eos_token_ids = getattr(target, "eos_token_ids", None)
+        eos_token_ids = TargetCapabilities(target).eos_token_ids
     if eos_token_ids is None:
         eos_token_ids = ()
     elif isinstance(eos_token_ids, set | frozenset):
@@ -88,7 +89,7 @@ def read_eos(eos_token_ids: Any, target: Any, vocab_size: int) -> Any:
     check_range("eos_token_ids", ids, 0, vocab_size - 1, "an id in the vocabulary, ")
     # Padding is -1, so a traced negative id is moved to where it still counts as bad.
     ids = numpy_for(ids).where(ids < 0, vocab_size, ids)
-    return padded_to(ids, bucket(len(ids), 4))
+    return pad_to(ids, bucket(len(ids), 4))
 
 
 def choose_capacity(capacity: Any, width: int, lengths: Any, budgets: Any, context: int) -> int:

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax._backends.dispatch import Implementation
+from specjax._capabilities import memory_of
 from specjax._grammar.constraint import Constraint
 from specjax._protocols import Proposal
 from specjax._sampling.noise import Noise
-from specjax._sharding.mesh import gathered, mesh_of
+from specjax._sharding.mesh import all_gather_rows, mesh_of
 from specjax._state.logprobs import Logprobs
 from specjax._state.requests import Requests
-from specjax._state.tree_budget import Pace
+from specjax._state.tree_budget import TreeBudget
 from specjax._status import Status, raise_for_status
 from specjax._util.checks import Arguments, numpy_for
 from specjax._util.records import on_mesh, record, static
@@ -109,7 +110,7 @@ class State:
     rule: Any  # one of `specjax.rules`
     own_text: jax.Array | None  # like `text`, under teacher forcing
     logprobs: Logprobs | None
-    pace: Pace | None = on_mesh(per_device=True)
+    pace: TreeBudget | None = on_mesh(per_device=True)
     rounds: jax.Array
     proposed: jax.Array
     accepted_by_depth: jax.Array
@@ -133,16 +134,16 @@ class State:
 
     @property
     def memory(self) -> Any:
-        return getattr(self.draft, "memory", None)
+        return memory_of(self.draft)
 
     def result(self) -> Result:
         """The output so far. It stays valid after the state is donated."""
         if (mesh := mesh_of(self)) is not None:
             unread: Any = dict.fromkeys(("cache", "draft", "pace", "noise", "constraint", "rule"))
-            result = gathered(dataclasses.replace(self, **unread), mesh).result()
-            return dataclasses.replace(result, memory=copied(self.memory))
+            result = all_gather_rows(dataclasses.replace(self, **unread), mesh).result()
+            return dataclasses.replace(result, memory=copy_tree(self.memory))
         counts = self.status, self.rounds, self.proposed, self.accepted_by_depth
-        (status, rounds, proposed, by_depth), memory = copied((counts, self.memory))
+        (status, rounds, proposed, by_depth), memory = copy_tree((counts, self.memory))
         span, logprobs = _Span.of(self), self.logprobs
         return Result(
             tokens=span.cut(self.text, -1),
@@ -190,7 +191,7 @@ class _Span(NamedTuple):
 
 
 @jax.jit
-def copied(arrays: Any) -> Any:
+def copy_tree(arrays: Any) -> Any:
     return jax.tree.map(jnp.copy, arrays)
 
 

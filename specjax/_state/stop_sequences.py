@@ -10,10 +10,10 @@ import numpy as np
 from specjax._protocols import text_at
 from specjax._util.checks import Arguments, check_range, integers, is_traced, numpy_for
 from specjax._util.indexing import first_true, take
-from specjax._util.padding import bucket, padded_to
+from specjax._util.padding import bucket, pad_to
 
 
-def read_stops(stops: Any, batch: int, vocab_size: int) -> Any:
+def parse_stop_sequences(stops: Any, batch: int, vocab_size: int) -> Any:
     """int32 [B, S, L], padded with -1 to shapes that similar calls share."""
     if isinstance(stops, str) or not isinstance(stops, Iterable):
         raise TypeError(f"stop_sequences must be lists of token ids, got {type(stops).__name__}")
@@ -29,8 +29,8 @@ def read_stops(stops: Any, batch: int, vocab_size: int) -> Any:
     check_range("stop_sequences", table, -1, vocab_size - 1, "-1 or an id, so ")
     if not is_traced(table) and _has_gap(table).any():
         raise ValueError("stop_sequences must have -1 only after a sequence's last token")
-    table = padded_to(table, bucket(table.shape[2], 8)).swapaxes(1, 2)
-    return padded_to(table, bucket(table.shape[2], 4)).swapaxes(1, 2)
+    table = pad_to(table, bucket(table.shape[2], 8)).swapaxes(1, 2)
+    return pad_to(table, bucket(table.shape[2], 4)).swapaxes(1, 2)
 
 
 def out_of_range(stops: jax.Array, vocab_size: int) -> jax.Array:
@@ -72,9 +72,7 @@ def _table(groups: dict[str, Any], vocab_size: int, padding: bool) -> Any:
     ]
     most, longest = max(1, *map(len, rows)), max([1, *(len(ids) for row in rows for ids in row)])
     unused = np.zeros(0, np.int32)
-    padded = [
-        [padded_to(ids, longest) for ids in row + [unused] * (most - len(row))] for row in rows
-    ]
+    padded = [[pad_to(ids, longest) for ids in row + [unused] * (most - len(row))] for row in rows]
     return numpy_for(padded).array(padded, np.int32)
 
 

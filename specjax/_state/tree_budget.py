@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._capabilities import TargetCapabilities
 from specjax._drafting import chances_or_shares
 from specjax._protocols import Block, Target
 from specjax._util.checks import Arguments, is_traced
@@ -48,7 +49,7 @@ _MOST_ROWS = 2048
 def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
     """The time for every row count up to `_MOST_ROWS`, so that no cost changes a shape."""
     if cost is None:
-        cost = getattr(target, "cost", None)
+        cost = TargetCapabilities(target).cost
     if cost is None:
         cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     if not isinstance(cost, Cost):
@@ -69,22 +70,22 @@ def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
     return (table / seconds[0]).astype(np.float32)
 
 
-def is_crowded(target: Target, batch: int) -> bool:
+def is_compute_bound(target: Target, batch: int) -> bool:
     """Whether so many requests pay for a pass by the node that their trees will stay small."""
-    return getattr(target, "skips_padding", False) and batch >= _CROWD
+    return TargetCapabilities(target).skips_padding and batch >= _CROWD
 
 
 def tree_sizes(target: Target, batch: int, nodes: int) -> tuple[int, ...]:
     """The shapes of pass that a round compiles."""
     smaller: tuple[int, ...] = (1, 4, 16, 64, 256)
-    if getattr(target, "skips_padding", False):
+    if TargetCapabilities(target).skips_padding:
         # Padding costs no arithmetic, but it has logits, and a crowd's are most of a pass's memory.
-        smaller = (1, _CROWDS_TREE) if is_crowded(target, batch) else ()
+        smaller = (1, _CROWDS_TREE) if is_compute_bound(target, batch) else ()
     return (*(size for size in smaller if size < nodes), nodes)
 
 
 @record
-class Pace:
+class TreeBudget:
     """How often the drafter's first guesses have lately been right, against its own estimate.
 
     Checking a first guess needs only the emitted token, so it goes on while no draft is run.
@@ -100,13 +101,13 @@ class Pace:
     padding: float = static(0.0)  # for a crowd, the cost of one more node in every row's shape
 
     @classmethod
-    def start(cls, target: Target, costs: jax.Array, batch: int, nodes: int) -> "Pace":
+    def start(cls, target: Target, costs: jax.Array, batch: int, nodes: int) -> "TreeBudget":
         credit = jnp.float32(_BENEFIT_OF_DOUBT)
         guesses = jnp.full((batch, nodes), -1, jnp.int32)
         confidence = jnp.zeros(batch, jnp.float32)
         declined, padding = None, 0.0
-        if is_crowded(target, batch):
-            declined, padding = jnp.bool(False), batch * getattr(target, "_padding_cost", 0.0)
+        if is_compute_bound(target, batch):
+            declined, padding = jnp.bool(False), batch * TargetCapabilities(target)._padding_cost
         return cls(costs, credit, credit, jnp.int32(0), guesses, confidence, declined, padding)
 
     @property
@@ -142,7 +143,7 @@ class Pace:
 
     def choose(
         self, target: Target, block: Block, chances: jax.Array | None
-    ) -> tuple["Pace", jax.Array]:
+    ) -> tuple["TreeBudget", jax.Array]:
         """Notes the first guesses, and returns how many leading nodes the batch should run."""
         depths, (batch, nodes) = block.depths, block.valid.shape
         # For a drafter that estimates nothing, trust is the chance of each step down.
@@ -150,7 +151,7 @@ class Pace:
         chances = chances_or_shares(chances, depths, block.valid)
         gains = jnp.where(block.valid, jnp.where(depths == 0, 1, chances * discount), 0)
 
-        if getattr(target, "skips_padding", False):
+        if TargetCapabilities(target).skips_padding:
             sizes = np.arange(1, nodes + 1, dtype=np.int32)
             rows = block.valid.sum(0, dtype=jnp.int32).cumsum(dtype=jnp.int32)
         else:
@@ -166,7 +167,7 @@ class Pace:
             confidence=jnp.where(first, chances, 0).sum(1).clip(max=1),
         ), size
 
-    def running(self, block: Block) -> "Pace":
+    def running(self, block: Block) -> "TreeBudget":
         """Notes whether `block` kept any of the drafts that `choose` was offered."""
         if self.declined is None:
             return self
@@ -175,14 +176,14 @@ class Pace:
             self, declined=jnp.where(self.drafting, offered & ~kept, self.declined)
         )
 
-    def after(self, emitted: jax.Array) -> "Pace":
+    def after(self, emitted: jax.Array) -> "TreeBudget":
         """Learns from the first token [B] that each request emitted, or -1."""
         judged = (emitted >= 0) & (self.confidence > 0)
         hits = (judged & (self.guesses == emitted[:, None]).any(1)).sum(dtype=jnp.float32)
         learned = self.learned(hits, jnp.where(judged, self.confidence, 0).sum())
         return dataclasses.replace(learned, confidence=jnp.zeros_like(self.confidence))
 
-    def learned(self, hits: jax.Array, expected: jax.Array) -> "Pace":
+    def learned(self, hits: jax.Array, expected: jax.Array) -> "TreeBudget":
         """After a round whose first guesses had so many hits, and were `expected` to."""
         keep = jnp.where(expected > 0, jnp.float32(_MEMORY), 1)
         return dataclasses.replace(

@@ -9,7 +9,7 @@ def bucket(size: int, smallest: int) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
-def padded_to(ids: Any, width: int) -> Any:
+def pad_to(ids: Any, width: int) -> Any:
     """The last axis, cut or filled with -1."""
     ids = ids[..., :width]
     spare = [(0, 0)] * (ids.ndim - 1) + [(0, width - ids.shape[-1])]

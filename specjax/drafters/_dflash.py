@@ -10,7 +10,7 @@ import numpy as np
 from specjax import _targets
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.layers import read_layer
-from specjax._nn.linear import Weights, embed
+from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Head, HeadState, Stack
@@ -29,7 +29,7 @@ class DFlash(Head):
     """
 
     _: dataclasses.KW_ONLY
-    fuse: Weights
+    fuse: Linear
     hidden_norm: jax.Array
     block_size: int = static()
     mask_token: int = static()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
 from specjax._util.indexing import within
 from specjax._util.records import record, static
@@ -43,7 +44,7 @@ class DraftModel:
         _targets.require_target("model", model)
         self.model = model
         self.width, self.depth, self.nodes = read_shape(width, depth, nodes)
-        if width > 1 and getattr(model, "chains_only", False):
+        if width > 1 and TargetCapabilities(model).chains_only:
             raise ValueError(f"width must be 1 for a model that takes only chains, got {width}")
         if depth > 1 and self.nodes > (widest := _targets.limit(model, "max_block")):
             raise ValueError(
@@ -90,7 +91,7 @@ class DraftModel:
             logits, _, cache = _targets.forward_at(
                 self.model, state.cache, block, count[:, None] - 1
             )
-            path = _targets.after(logits, _targets.whole_path(block))
+            path = _targets.order_after(logits, _targets.whole_path(block))
             cache = self.model.commit(cache, block, path, jnp.minimum(count, end - start))
             logits = logits[:, 0, : state.logits.shape[1]].astype(jnp.float32)
             logits = jnp.where(count[:, None] > 0, logits, state.logits)
@@ -105,7 +106,7 @@ class DraftModel:
         def deepen(cache: Any, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
             block = _frontier_block(state, beam, start)
             logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
-            nothing = _targets.after(logits, block.parents[:, :1])
+            nothing = _targets.order_after(logits, block.parents[:, :1])
             cache = self.model.commit(cache, block, nothing, jnp.zeros_like(start))
             return cache, logits[..., : state.logits.shape[1]]
 

@@ -10,7 +10,7 @@ import numpy as np
 from specjax import ops
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.layers import read_layer
-from specjax._nn.linear import Weights, embed
+from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block
 from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Stack
@@ -27,7 +27,7 @@ class Eagle3(Stepwise):
     _: dataclasses.KW_ONLY
     tap_norms: tuple[jax.Array, ...]  # none, or one for each tap
     taps_norm: jax.Array | None  # over all taps together
-    fuse: Weights
+    fuse: Linear
     token_norm: jax.Array
     hidden_norm: jax.Array
     norm_before_residual: bool = static()

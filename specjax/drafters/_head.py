@@ -12,8 +12,8 @@ from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
 from specjax._nn.kv_cache import KvCache
-from specjax._nn.layer import Arithmetic, Layer, run_layer
-from specjax._nn.linear import Weights, rms_norm
+from specjax._nn.layer import Layer, LayerConfig, run_layer
+from specjax._nn.linear import Linear, rms_norm
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
 from specjax.drafters._growth import grow_tree, read_shape
@@ -32,14 +32,14 @@ class Stack:
         token_ids: int32 [D], the target's id for each of `output`'s columns; None if they agree.
     """
 
-    embedding: Weights
+    embedding: Linear
     layers: tuple[Layer, ...]
     state_norm: jax.Array | None
     output_norm: jax.Array | None
-    output: Weights
+    output: Linear
     token_ids: jax.Array | None
     config: Config = static()
-    arithmetic: Arithmetic = static()
+    arithmetic: LayerConfig = static()
 
     def empty_caches(self, batch: int, slots: int) -> Caches:
         config = self.config

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import _drafting, ops
+from specjax._capabilities import DrafterCapabilities, memory_of
 from specjax._drafting import reset
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup
 from specjax._util.checks import MAX_NODES, static_int
@@ -23,7 +24,7 @@ class _State:
 
     @property
     def memory(self) -> tuple[Any, ...] | None:
-        memories = tuple(getattr(part, "memory", None) for part in self.parts)
+        memories = tuple(memory_of(part) for part in self.parts)
         return memories if any(memory is not None for memory in memories) else None
 
 
@@ -61,7 +62,12 @@ class Merge:
 
     @property
     def reads_prompt_logits(self) -> bool:
-        return any(getattr(drafter, "reads_prompt_logits", True) for drafter in self.drafters)
+        return any(DrafterCapabilities(drafter).reads_prompt_logits for drafter in self.drafters)
+
+    @property
+    def _can_spare_prompt_logits(self) -> bool:
+        parts = map(DrafterCapabilities, self.drafters)
+        return all(part._can_spare_prompt_logits for part in parts if part.reads_prompt_logits)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -94,7 +100,9 @@ class Merge:
         parts, size = [], 1
         for drafter, part in zip(self.drafters, state.parts, strict=True):
             part, proposal = drafter.propose(part, context)
-            proposal = _drafting.checked(proposal, len(root), state.setup.vocab_size, drafter.nodes)
+            proposal = _drafting.check_proposal(
+                proposal, len(root), state.setup.vocab_size, drafter.nodes
+            )
             parts.append(part)
             pieces.append(_drafts(proposal, size - 1, state))
             size += drafter.nodes - 1
@@ -106,7 +114,7 @@ class Merge:
 
 
 def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
-    block = _drafting.tapped(seen.block, drafter)
+    block = _drafting.request_taps(seen.block, drafter)
     if not block.taps:
         return seen
     features = [seen.output.features[:, :, seen.block.taps.index(tap)] for tap in block.taps]

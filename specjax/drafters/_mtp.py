@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.layers import read_gated_layer
-from specjax._nn.linear import Weights, embed
+from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block
 from specjax._util.records import record
 from specjax.drafters._head import Caches, Stack
@@ -23,7 +23,7 @@ class Mtp(Stepwise):
     _: dataclasses.KW_ONLY
     token_norm: jax.Array
     hidden_norm: jax.Array
-    fuse: Weights
+    fuse: Linear
 
     def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
         return features[:, :, 0]

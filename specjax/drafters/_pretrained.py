@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.reader import Reader
 from specjax._checkpoint.torch_file import HeadCheckpoint
@@ -12,7 +13,7 @@ from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
 from specjax.drafters._growth import read_shape
 from specjax.drafters._mtp import Mtp, read_mtp
-from specjax.drafters._source import Lender, Source, read_taps
+from specjax.drafters._source import SharedEmbeddings, Source, read_taps
 
 AnyHead = Eagle3 | Mtp | DFlash
 
@@ -43,9 +44,11 @@ def from_pretrained(
     # What is wrong whatever the head is must not cost a download.
     read_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
     taps = None if taps is None else read_taps(taps)
-    lender, checkpoint = Lender.of(target), HeadCheckpoint(name)
+    lender, checkpoint = SharedEmbeddings.of(target), HeadCheckpoint(name)
     saved = checkpoint.config()
-    reader = Reader(checkpoint, lender.dtype, lender.implementation, getattr(target, "mesh", None))
+    reader = Reader(
+        checkpoint, lender.dtype, lender.implementation, TargetCapabilities(target).mesh
+    )
     reader.shards = 1  # a head is small, so every device of a mesh holds all of it
     try:
         head = read_head(Source(reader, saved, lender, taps))

@@ -10,39 +10,40 @@ import numpy as np
 
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
+from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import Config, parse
 from specjax._checkpoint.config.families import windows
 from specjax._checkpoint.reader import Reader
-from specjax._nn.layer import Arithmetic
-from specjax._nn.linear import Weights
+from specjax._nn.layer import LayerConfig
+from specjax._nn.linear import Linear
 from specjax._protocols import Target
 from specjax._util.checks import INT32, static_int
 from specjax.drafters._head import refuse_misfit
 
 
 @dataclasses.dataclass(frozen=True)
-class Lender:
+class SharedEmbeddings:
     """What a target states for heads; None for what it does not."""
 
     vocab_size: int
     layers: int | None
-    embedding: Weights | None
-    output: Weights | None  # its embedding, if it has no other
+    embedding: Linear | None
+    output: Linear | None  # its embedding, if it has no other
     config: Config | None  # a built-in model's
 
     @classmethod
-    def of(cls, target: Target) -> "Lender":
+    def of(cls, target: Target) -> "SharedEmbeddings":
         _targets.require_target("target", target)
-        embedding, head = (_matrix(getattr(target, name, None)) for name in ("embedding", "head"))
-        layers = getattr(target, "layers", None)
+        stated = TargetCapabilities(target)
+        embedding, head = _matrix(stated.embedding), _matrix(stated.head)
+        layers = stated.layers
         if not isinstance(layers, int):
             layers = len(layers) if isinstance(layers, Sized) else None
-        config = getattr(target, "config", None)
-        config = config if isinstance(config, Config) else None
+        config = stated.config if isinstance(stated.config, Config) else None
         return cls(_targets.vocab_size(target), layers, embedding, head or embedding, config)
 
     @property
-    def matrix(self) -> Weights | None:
+    def matrix(self) -> Linear | None:
         """Either of the two, for what they have in common."""
         return self.embedding or self.output
 
@@ -64,7 +65,7 @@ class Source:
 
     reader: Reader
     saved: dict[str, Any]
-    target: Lender
+    target: SharedEmbeddings
     given_taps: tuple[int, ...] | None = None
 
     def has(self, tensor: str) -> bool:
@@ -80,8 +81,8 @@ class Source:
         sliding = windows(values | known | {"use_sliding_window": True}, "qwen3")
         return dataclasses.replace(config, windows=sliding)
 
-    def arithmetic(self, config: Config) -> Arithmetic:
-        return Arithmetic(config.norm_eps, self.reader.implementation, config.gelu)
+    def arithmetic(self, config: Config) -> LayerConfig:
+        return LayerConfig(config.norm_eps, self.reader.implementation, config.gelu)
 
     def check(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
         """What the target does not state is checked when the head first runs."""
@@ -112,14 +113,14 @@ class Source:
             )
         return taps
 
-    def embedding(self, config: Config) -> Weights:
+    def embedding(self, config: Config) -> Linear:
         return self._own_or_lent("embed_tokens", config, config.vocab_size, self.target.embedding)
 
-    def output(self, config: Config, columns: int) -> Weights:
+    def output(self, config: Config, columns: int) -> Linear:
         lent = self.target.output if columns == config.vocab_size else None
         return self._own_or_lent("lm_head", config, columns, lent)
 
-    def lent(self, name: str, config: Config, weights: Weights | None) -> Weights:
+    def lent(self, name: str, config: Config, weights: Linear | None) -> Linear:
         if weights is None:
             raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
         refuse_misfit("hidden size", config.hidden_size, weights.inputs)
@@ -130,7 +131,7 @@ class Source:
             )
         return weights
 
-    def _own_or_lent(self, name: str, config: Config, rows: int, lent: Weights | None) -> Weights:
+    def _own_or_lent(self, name: str, config: Config, rows: int, lent: Linear | None) -> Linear:
         if self.has(f"{name}.weight"):
             return self.reader.matrix("", [name], config.hidden_size, rows)
         return self.lent(name, config, lent)
@@ -160,8 +161,8 @@ def layer_numbers(values: dict[str, Any], key: str, first: int) -> tuple[int, ..
     return tuple(number + first for number in numbers)
 
 
-def _matrix(value: Any) -> Weights | None:
+def _matrix(value: Any) -> Linear | None:
     """A built-in model's, or any target's array [V, H]."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 2:
-        return Weights(jnp.asarray(value), None, value.shape[1], value.shape[0], False)
-    return value if isinstance(value, Weights) else None
+        return Linear(jnp.asarray(value), None, value.shape[1], value.shape[0], False)
+    return value if isinstance(value, Linear) else None

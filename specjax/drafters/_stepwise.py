@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._nn.attention import Placement
+from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.indexing import take
@@ -105,7 +105,7 @@ def _all_levels(start: jax.Array, depth: jax.Array, live: jax.Array, visible: ja
 
 class _LevelPlacement(NamedTuple):
     valid: jax.Array  # bool [B, width]
-    whole: Placement
+    whole: AttentionMetadata
 
 
 @record

@@ -13,10 +13,10 @@ import safetensors.numpy
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.reader import Reader
 from specjax._checkpoint.weight_loaders import Matrix, parts
-from specjax._nn.linear import Weights
+from specjax._nn.linear import Linear
 from specjax.drafters import DFlash, Eagle3, Mtp
 from specjax.drafters._pretrained import AnyHead, read_head
-from specjax.drafters._source import Lender, Source
+from specjax.drafters._source import SharedEmbeddings, Source
 
 _OUTPUT = "lm_head.weight"
 _DFLASH_LAYERS = 2
@@ -42,7 +42,7 @@ class Blank:
         rng: np.random.Generator,
     ) -> None:
         self._rng, self._tensors = rng, dict[str, np.ndarray]()
-        config, lender = target.config, Lender.of(target)
+        config, lender = target.config, SharedEmbeddings.of(target)
         assert lender.output is not None
         rows = np.asarray(lender.output.columns(jax.device_put(token_ids)), np.float32)
         if kind is Eagle3:
@@ -54,7 +54,7 @@ class Blank:
             output = None
         else:
             self._saved = _dflash(config, taps, depth) if kind is DFlash else _mtp(config)
-            output = Weights(jax.device_put(rows), None, config.hidden_size, len(rows), False)
+            output = Linear(jax.device_put(rows), None, config.hidden_size, len(rows), False)
         if kind is Mtp:
             self.tensor("mtp.fc.weight", (config.hidden_size, 2 * config.hidden_size))
         reader = Reader(self, np.float32, "xla")  # type: ignore[arg-type]

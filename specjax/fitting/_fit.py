@@ -21,6 +21,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"fitting needs {error.name}: install specjax with its [fit] extra") from None
 
+from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import Config
 from specjax._protocols import Target
 from specjax._sampling.options import Sampling
@@ -191,7 +192,7 @@ def _commonest(texts: Texts, count: int, vocab_size: int) -> np.ndarray:
 def _config_of(kind: Any, target: Any) -> Config:
     if kind not in (Eagle3, Mtp, DFlash):
         raise TypeError(f"kind must be the class drafters.Eagle3, Mtp or DFlash, got {kind!r}")
-    if not isinstance(config := getattr(target, "config", None), Config):
+    if not isinstance(config := TargetCapabilities(target).config, Config):
         raise TypeError(
             f"target must come from models.from_pretrained, got {type(target).__name__}"
         )

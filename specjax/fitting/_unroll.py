@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._nn.attention import Placement, rotate
+from specjax._nn.attention import AttentionMetadata, rotate
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import rms_norm
 from specjax._protocols import Block
@@ -24,7 +24,7 @@ class _Tape(KvCache):
     """Appends each block. A block's `visible` has a column for every node so far."""
 
     def attend(
-        self, layer: jax.Array, qkv: jax.Array, placement: Placement, **steps: Any
+        self, layer: jax.Array, qkv: jax.Array, placement: AttentionMetadata, **steps: Any
     ) -> tuple["_Tape", jax.Array]:
         def turned(x: jax.Array, norm: str) -> jax.Array:
             return rotate(rms_norm(x, steps.get(norm), steps["epsilon"]), placement)

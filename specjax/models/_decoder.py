@@ -11,8 +11,8 @@ from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
 from specjax._nn.kv_cache import RING_BLOCK, KvCache
-from specjax._nn.layer import Arithmetic, Layer, run_layer
-from specjax._nn.linear import Weights, embed, rms_norm
+from specjax._nn.layer import Layer, LayerConfig, run_layer
+from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._protocols import Block, Output
 from specjax._state.tree_budget import Cost
 from specjax.models._paging import Pageable
@@ -33,10 +33,10 @@ class Decoder(Pageable):
     def __init__(
         self,
         config: Config,
-        embedding: Weights,
+        embedding: Linear,
         layers: list[Layer],
         norm: jax.Array,
-        head: Weights | None,
+        head: Linear | None,
         implementation: Implementation,
     ) -> None:
         self.config = config
@@ -85,9 +85,9 @@ class Decoder(Pageable):
         return 1e6 / max(weights, 5e8)
 
     @property
-    def arithmetic(self) -> Arithmetic:
+    def arithmetic(self) -> LayerConfig:
         config = self.config
-        return Arithmetic(config.norm_eps, self.implementation, config.gelu, config.score_scale)
+        return LayerConfig(config.norm_eps, self.implementation, config.gelu, config.score_scale)
 
     def init_cache(self, batch: int, slots: int) -> Any:
         """A `KvCache` for the layers that see everything, and one for those with a window."""

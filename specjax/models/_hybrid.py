@@ -8,8 +8,8 @@ import numpy as np
 
 from specjax._nn.delta_net import DeltaNet, DeltaState
 from specjax._nn.kv_cache import KvCache
-from specjax._nn.layer import Arithmetic, run_layer
-from specjax._nn.linear import Weights
+from specjax._nn.layer import LayerConfig, run_layer
+from specjax._nn.linear import Linear
 from specjax._protocols import Block
 from specjax._util.records import record
 from specjax.models._decoder import Decoder
@@ -20,12 +20,12 @@ class DeltaLayer:
     """One recurrent layer's weights. Norm scales are float32."""
 
     input_norm: jax.Array
-    into: Weights
+    into: Linear
     net: DeltaNet
-    out: Weights
+    out: Linear
     mlp_norm: jax.Array
-    gate_up: Weights
-    down: Weights
+    gate_up: Linear
+    down: Linear
     mlp_out_norm: jax.Array | None
 
 
@@ -81,7 +81,7 @@ _commit_net = jax.jit(DeltaNet.commit, static_argnames="implementation")
 
 @functools.partial(jax.jit, static_argnames="arithmetic")
 def _run_delta_layer(
-    layer: DeltaLayer, x: jax.Array, state: DeltaState, block: Block, arithmetic: Arithmetic
+    layer: DeltaLayer, x: jax.Array, state: DeltaState, block: Block, arithmetic: LayerConfig
 ) -> tuple[jax.Array, DeltaState, jax.Array]:
     live = block.valid
     projected = arithmetic.project(x, layer.into, live, norm=layer.input_norm)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Output
 from specjax._sharding.mesh import OnMesh, PerDevice, local_batch, per_shard
 from specjax._sharding.shard_spec import DATA
@@ -26,7 +27,7 @@ class Sharded(OnMesh):
         return cls(model, mesh, tuple(specs))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "tree" or name.startswith("_"):
+        if name == "tree" or (name.startswith("_") and name not in TargetCapabilities.declared()):
             raise AttributeError(name)
         return getattr(self.tree, name)
 
@@ -41,7 +42,7 @@ class Sharded(OnMesh):
 
     @property
     def reserve(self) -> Any:
-        if getattr(self.tree, "reserve", None) is None:
+        if TargetCapabilities(self.tree).reserve is None:
             return None
         return lambda cache, slots: _reserve(self, self.mesh, cache, jax.numpy.asarray(slots))
 

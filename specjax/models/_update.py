@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._checkpoint.weight_loaders import Recipe, Sources, parts
+from specjax._capabilities import TargetCapabilities
+from specjax._checkpoint.weight_loaders import Sources, WeightLoader, parts
 from specjax._nn.packing import Packer
 from specjax._sharding import mesh
 from specjax._util.checks import is_traced
@@ -31,19 +32,19 @@ def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
     if isinstance(model, Sharded):
         return Sharded(with_weights(model.tree, weights), model.mesh, model.specs)  # type: ignore[return-value]
     loaded: Any = model
-    sources = getattr(model, "sources", None)
+    sources = TargetCapabilities(model).sources
     if not isinstance(sources, Sources):
         raise TypeError(f"model must come from from_pretrained, got {type(model).__name__}")
     _check(weights, sources)
     packer = Packer(loaded.dtype, packed=loaded.implementation == "ffi")
 
-    def updated(old: Any, recipe: Recipe | None) -> Any:
+    def updated(old: Any, recipe: WeightLoader | None) -> Any:
         names = [] if recipe is None else [name for name in recipe.shapes if name in weights]
         if recipe is None or not names:
             return old
         # Whether an array is committed to its device is part of a program's signature.
         array = jax.tree.leaves(old)[0]
-        tensors = {name: mesh.on_host(weights[name]) for name in names}
+        tensors = {name: mesh.to_host(weights[name]) for name in names}
         return recipe.make(tensors, packer, array.sharding if array.committed else None, old)
 
     old, structure = parts(model)
@@ -71,5 +72,5 @@ def _check(weights: Any, sources: Sources) -> None:
     # A `state_dict` lists a tied matrix under both of its names.
     for head in (name for name in weights if name.endswith(_HEAD) and name not in shapes):
         embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
-        if not np.array_equal(*mesh.on_host((weights[head], weights.get(embedding)))):
+        if not np.array_equal(*mesh.to_host((weights[head], weights.get(embedding)))):
             raise ValueError(f"the model has no {head} of its own: it is tied to {embedding}")

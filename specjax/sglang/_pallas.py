@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import LANES, Ref
-from specjax._backends.pallas.launch import Padded, launch, padded
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import LANES, Ref
+from specjax._backends.gpu.launch import Padded, launch, padded
 from specjax._util.indexing import within
 from specjax.ops._pallas import slots, tree
 from specjax.sglang._expand import count_candidates

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._drafting import checked, tree_shape
+from specjax._drafting import check_proposal, tree_shape
 from specjax._engine.generate import init, jitted_step
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup, Target
 from specjax._util.records import record, static
@@ -126,7 +126,9 @@ class _Watched:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise AssertionError("propose must return (state, specjax.Proposal(...))")
         _or_assertion(require_same_types, "its state", "propose", record.state, result[0])
-        tree = _or_assertion(checked, result[1], len(context.text), record.vocab_size, self.nodes)
+        tree = _or_assertion(
+            check_proposal, result[1], len(context.text), record.vocab_size, self.nodes
+        )
         chances: Any = record.proposal.chances if tree.chances is None else tree.chances
         kept = Proposal(tree.tokens, tree.parents, tree.valid, chances.astype(jnp.float32))
         return _Record(result[0], kept, record.vocab_size), tree

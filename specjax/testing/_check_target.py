@@ -6,6 +6,7 @@ Each check adds one demand to those before it, so the first that fails names the
 import jax
 import numpy as np
 
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Target
 from specjax._sharding.mesh import mesh_of
 from specjax.testing._findings import broken
@@ -38,7 +39,7 @@ def check_target(target: Target, *, tolerance: float | None = None) -> None:
         checks = [_blindness, _memory, _chains, _lengths, _trees, _reuse, _scored, _many_rounds]
         for check in checks:
             check(probe)
-    if seen := getattr(target, "_lost_mask", lambda: None)():
+    if seen := TargetCapabilities(target)._lost_mask():
         raise broken(target, "window", seen)
 
 
@@ -85,7 +86,7 @@ def _lengths(probe: Probe) -> None:
 
 
 def _trees(probe: Probe) -> None:
-    if getattr(probe.target, "chains_only", False):
+    if TargetCapabilities(probe.target).chains_only:
         return
     requests = Requests(probe)
     requests.advance("chain", [_CHAIN[:2]] * BATCH, [2] * BATCH)
@@ -120,7 +121,7 @@ def _scored(probe: Probe) -> None:
 def _many_rounds(probe: Probe) -> None:
     requests, rng = Requests(probe), np.random.default_rng(0)
     shapes = [_CHAIN, _CHAIN[:3]]
-    if not getattr(probe.target, "chains_only", False):
+    if not TargetCapabilities(probe.target).chains_only:
         shapes += [_TREE, _TREE_WITH_GAPS]
     while min(requests.lengths) < probe.longest:
         trees = [shapes[i] for i in rng.integers(len(shapes), size=BATCH)]

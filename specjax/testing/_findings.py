@@ -90,7 +90,7 @@ _RULES = {
 
 def broken(target: object, rule: str, seen: str) -> AssertionError:
     statement, fix = _RULES[rule]
-    name = getattr(target, "_reported_as", type(target).__name__)
+    name = TargetCapabilities(target)._reported_as or type(target).__name__
     return AssertionError(
         f'{name} breaks the rule "{rule}": {statement}.\nSeen: {seen}.\nLikely fix: {fix}.'
     )

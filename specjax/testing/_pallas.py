@@ -8,7 +8,7 @@ from unittest import mock
 
 import jax
 
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
+from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Target
 from specjax.testing._findings import broken
 
@@ -185,7 +186,7 @@ def _init_cache(target: Target, batch: int, slots: int) -> Any:
 def _pass(target: Target, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
     before, granted = cache, True
     # As in a round, a request owns no more pages than it needs.
-    reserve = getattr(target, "reserve", None)
+    reserve = TargetCapabilities(target).reserve
     if reserve is not None:
         ends = jnp.where(block.valid, jnp.arange(block.valid.shape[1], dtype=jnp.int32) + 1, 0)
         cache, granted = reserve(cache, block.start + ends.max(1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax._engine.generate import jitted_step
 from specjax._protocols import Drafter, Target
-from specjax._sharding.mesh import on_host
+from specjax._sharding.mesh import to_host
 from specjax._state.state import Result, State, finish
 from specjax._status import Status
 from specjax.text._answer import Answer
@@ -33,12 +33,12 @@ class Generation:
         batched: bool,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
-        self._first = np.array(on_host(state.requests.prompt_lengths))
+        self._first = np.array(to_host(state.requests.prompt_lengths))
         self._accepted = np.zeros(state.accepted_by_depth.shape, np.int32)
         self._answers = [Answer(tokenizer, own) for own in stops]
         self._pieces: list[list[str]] = []
         self._given = 0
-        text = on_host(state.text)
+        text = to_host(state.text)
         self._take([row[first:] for row, first in zip(text, self._first, strict=True)])
         if self._running:
             # Now rather than in the first round, so that text flows evenly once it begins.
@@ -52,7 +52,7 @@ class Generation:
             if not self._running:
                 raise StopIteration
             self._state, info = self._step(self._target, self._drafter, self._state)
-            self._take(list(on_host(info.tokens)))
+            self._take(list(to_host(info.tokens)))
         self._given += 1
         return self._as_prompted(self._pieces[self._given - 1])
 
@@ -70,8 +70,8 @@ class Generation:
         state, answers = self._state, self._answers
         # A round may have run on past a stop string, even to an EOS or to the end of the budget.
         lengths = self._first + np.array([len(answer.tokens) for answer in answers], np.int32)
-        status = np.array(on_host(state.status))
-        eos_wins = (status == Status.EOS) & (lengths == on_host(state.lengths))
+        status = np.array(to_host(state.status))
+        eos_wins = (status == Status.EOS) & (lengths == to_host(state.lengths))
         status[np.array([answer.stopped for answer in answers]) & ~eos_wins] = Status.STOP
         lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
         trimmed = {"lengths": lengths, "status": status, "accepted_by_depth": accepted}
@@ -79,7 +79,7 @@ class Generation:
 
     def _take(self, tokens: Sequence[np.ndarray]) -> None:
         """Reads each request's new tokens, padded with -1, and ends those that hit a stop."""
-        status, accepted = on_host((self._state.status, self._state.accepted_by_depth))
+        status, accepted = to_host((self._state.status, self._state.accepted_by_depth))
         running, piece = status == Status.RUNNING, []
         for row, (answer, new) in enumerate(zip(self._answers, tokens, strict=True)):
             before = len(answer.tokens)

@@ -8,7 +8,7 @@ from support.kernel_cases import kernel_cases
 
 from specjax import ops, sglang
 from specjax._backends import native
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 from specjax._cli import _doctor, main
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from specjax import Status, drafters, testing
-from specjax._backends.pallas.support import OLDEST_JAX
+from specjax._backends.gpu.support import OLDEST_JAX
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^( *)```(?:python3?|py)\n(.*?)^\1```$", re.M | re.S)

@@ -20,7 +20,7 @@ import specjax
 from specjax import Context, Output, Pass, Setup, drafters, models
 from specjax._cli import _cache
 from specjax._cli._loading import load_drafter
-from specjax._sampling.noise import Noise, read_noise
+from specjax._sampling.noise import Noise, parse_noise
 from specjax._targets import chain
 from specjax._util.records import record, static
 from specjax.fitting._unroll import unroll_blocks, unroll_steps
@@ -99,7 +99,7 @@ def test_drafts_equal_the_references_round_after_round(case, implementation, mon
     monkeypatch.setattr(Noise, "gumbel", scripted)
     head, text, features, expected = load(case, implementation, width=1, depth=DEPTH)
     assert type(head) is KINDS[case]
-    sampling = read_noise(specjax.Sampling(1.0), jax.random.key(0), 2, VOCAB).sampling
+    sampling = parse_noise(specjax.Sampling(1.0), jax.random.key(0), 2, VOCAB).sampling
     run, state = jax.jit(lambda *arguments: observe_and_propose(*arguments)), start(head)
     for _ in range(2):
         first = np.zeros(2, np.int32)

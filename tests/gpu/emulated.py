@@ -9,7 +9,7 @@ import numpy as np
 from gpu import ptx
 from gpu.offline import compile_offline
 
-from specjax._backends.pallas import launch, support
+from specjax._backends.gpu import launch, support
 
 _real_kernel = launch._kernel
 _numbers = itertools.count()

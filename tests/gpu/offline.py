@@ -12,7 +12,7 @@ import jax
 from gpu.hlo import Module
 from jax.experimental import topologies
 
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 
 # One for each process: Mosaic keeps the first that it assembles for.
 CAPABILITY = os.environ.get("CAPABILITY", "8.0")

@@ -13,8 +13,8 @@ from gpu.offline import compile_offline
 from support.kernel_cases import blank, kernel_cases
 
 from specjax import ops
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.launch import launch
 from specjax._util.indexing import ints
 
 SMALL, LARGE = kernel_cases("small"), kernel_cases("large")

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 from gpu.offline import CAPABILITY, compile_offline
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.launch import launch
 from specjax._util.indexing import ints
 
 CACHE, SLOTS = jax.ShapeDtypeStruct((64, 256), jnp.float32), ints(3)

@@ -6,7 +6,7 @@ import pytest
 from specjax import Block, Proposal
 from specjax._grammar.automaton import Automaton, forcing
 from specjax._grammar.constraint import Constraint, bind
-from specjax._grammar.jump_forward import SPARE_NODES, graft
+from specjax._grammar.jump_forward import SPARE_NODES, jump_forward
 
 VOCAB, EOS = 12, 11
 EOS_IDS = np.int32([EOS, -1, -1, -1])
@@ -116,7 +116,7 @@ def test_bad_transitions_are_refused(transitions, error, message):
 @jax.jit
 def grafted_block(constraint, proposal):
     block = Block.from_tree(proposal.tokens, proposal.parents, [0], proposal.valid)
-    tree = graft(constraint, block, proposal.chances)
+    tree = jump_forward(constraint, block, proposal.chances)
     return tree, Block.from_tree(tree.tokens, tree.parents, [0], tree.valid)
 
 

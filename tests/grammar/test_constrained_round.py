@@ -9,7 +9,7 @@ from support.toys import BUSHY, Bigram, Fixed, Scripted, Toy, counting, decode, 
 import specjax
 from specjax import Sampling, Status, drafters
 from specjax._grammar.automaton import forcing
-from specjax._sampling.noise import read_noise
+from specjax._sampling.noise import parse_noise
 from specjax.constraints import Automaton
 
 pytestmark = pytest.mark.thorough
@@ -39,7 +39,7 @@ def masked_decoding(sampled):
     noise = np.zeros((len(PROMPTS), 64, VOCAB))
     if sampled:
         positions = np.tile(np.arange(64), (len(PROMPTS), 1))
-        gumbel = read_noise(WARM, KEY, len(PROMPTS), VOCAB).gumbel
+        gumbel = parse_noise(WARM, KEY, len(PROMPTS), VOCAB).gumbel
         noise = WARM.temperature * np.asarray(
             jax.jit(lambda: gumbel(positions, jnp.arange(VOCAB)[None, None]))()
         )

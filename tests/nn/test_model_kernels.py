@@ -12,8 +12,8 @@ from support.packing import weights_of
 
 from specjax import ops
 from specjax._backends import cpu
-from specjax._nn.attention import Placement, attention
-from specjax._nn.linear import Weights, add_normed, embed, linear
+from specjax._nn.attention import AttentionMetadata, attention
+from specjax._nn.linear import Linear, add_normed, embed, linear
 from specjax._nn.packing import Packer, unpacked
 from specjax._sampling.ranking import argmax, top_k
 from specjax.drafters._candidates import tally
@@ -107,9 +107,9 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
     assert first.shape == (3, 5, 4160)
     assert (following.ctypes.data - first.ctypes.data < 0.77 * 96 * 320 * 2) != varied
     assert unpacked(first, 70, 320, False).tobytes() == matrix.tobytes()
-    weights = Weights(jnp.asarray(first), None, 320, 70, False)
+    weights = Linear(jnp.asarray(first), None, 320, 70, False)
     assert (
-        np.asarray(jax.jit(Weights.columns)(weights, jnp.arange(70))).tobytes() == matrix.tobytes()
+        np.asarray(jax.jit(Linear.columns)(weights, jnp.arange(70))).tobytes() == matrix.tobytes()
     )
 
     tokens = np.array([*range(70), 69, 0, 0, 3])
@@ -150,7 +150,7 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
     qkv[:, 3, heads:] = qkv[:, 7] = np.nan  # a leaf, and padding
     angles = rng.standard_normal((3, nodes, dim // 2), np.float32)
     norms = {name: rng.standard_normal(dim, np.float32) for name in ("query_norm", "key_norm")}
-    placement = Placement(start, valid, visible, np.cos(angles), np.sin(angles))
+    placement = AttentionMetadata(start, valid, visible, np.cos(angles), np.sin(angles))
     after, out = jax.device_get(
         jit_attention(
             cache, np.int32(1), qkv, placement, **norms, epsilon=1e-5, implementation=kernels
@@ -204,7 +204,7 @@ def test_attention_through_a_wild_table_and_around_a_ring(kernels, page_size, dt
         pool[..., 0, :] = np.nan  # what a missing page might be mistaken for
         qkv = rounded(rng.normal(size=(batch, nodes, heads + 2, dim)), dtype).astype(np.float32)
         cos = np.ones((batch, nodes, dim // 2), np.float32)
-        placement = Placement(start, valid, visible, cos, 0 * cos, first)
+        placement = AttentionMetadata(start, valid, visible, cos, 0 * cos, first)
         options = {"table": table, "page_size": page_size, "scale": 0.2, "implementation": kernels}
         after, out = jax.device_get(jit_attention(pool, np.int32(1), qkv, placement, **options))
 

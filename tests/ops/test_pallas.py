@@ -9,7 +9,7 @@ import pytest
 from support import index_cases as cases
 
 from specjax import ops, sglang, testing
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 from specjax._sampling.ranking import argmax
 
 

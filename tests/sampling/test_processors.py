@@ -9,7 +9,7 @@ from support.toys import Bigram
 
 import specjax
 from specjax import Output, Sampling
-from specjax._sampling.noise import read_noise
+from specjax._sampling.noise import parse_noise
 from specjax._util.records import record
 
 pytestmark = pytest.mark.thorough
@@ -53,7 +53,7 @@ def test_processors_agree_with_transformers_and_the_draw_with_them():
         np.testing.assert_allclose(ours, probs, atol=1e-6)
 
         # The draw takes short cuts; this one does not.
-        noise = read_noise(sampling, key, batch, vocab)
+        noise = parse_noise(sampling, key, batch, vocab)
         gumbel = noise.gumbel(jnp.full((batch, 1), 30), jnp.arange(vocab)[None, None])[:, 0]
         np.testing.assert_array_equal(result.tokens[:, 0], (jnp.log(probs) + gumbel).argmax(1))
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 
 LOW, HIGH = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 EXTREMES = [LOW, LOW + 1, -1025, -2, -1, 1024, 2**30, HIGH - 1, HIGH]

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from specjax._backends.pallas import support
+from specjax._backends.gpu import support
 from specjax.testing import interpret_pallas
 
 

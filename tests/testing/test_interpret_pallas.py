@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from specjax import ops
-from specjax._backends.pallas import lanes, support
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes, support
+from specjax._backends.gpu.launch import launch
 from specjax.testing import interpret_pallas
 
 pytestmark = pytest.mark.skipif(

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import Ref
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import Ref
+from specjax._backends.gpu.launch import launch
+from specjax._capabilities import TargetCapabilities
 from specjax._drafting import chances_or_shares
 from specjax._protocols import Block, Proposal, Target
-from specjax._round.append import room
+from specjax._round.append import tokens_left
 from specjax._round.kernels.views import fields, one_request, pace_scalars, with_scalars
 from specjax._state.state import State
-from specjax._state.tree_budget import Pace, tree_sizes
+from specjax._state.tree_budget import TreeBudget, tree_sizes
 from specjax._util.indexing import ints, within
 from specjax.ops._pallas import tree
 
@@ -57,7 +58,7 @@ def _screen(state: State, proposal: Proposal) -> tuple[_Sound, dict[str, Any]]:
         valid = is_root | (lanes.load(drafts.valid.at[b], 0) != 0)
         valid &= request.running & within(tokens, state.vocab_size)
         parents, valid, depths = tree.prune(lanes.load(drafts.parents.at[b]), valid, nodes)
-        valid &= depths < jnp.minimum(room(request), state.max_depth + 1)
+        valid &= depths < jnp.minimum(tokens_left(request), state.max_depth + 1)
         depths = lanes.where(valid, depths, -1)
         for row, vector in zip(sound, (tokens, parents, depths), strict=False):
             lanes.store(row.at[b], vector)
@@ -85,7 +86,9 @@ def _screen(state: State, proposal: Proposal) -> tuple[_Sound, dict[str, Any]]:
     return launch(screen, batch, (given, drafts), outputs)
 
 
-def _gains(pace: Pace, stated: jax.Array | None, depths: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gains(
+    pace: TreeBudget, stated: jax.Array | None, depths: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Each node's chance, and its gain, as in `Pace.choose`."""
 
     def share(depth: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -113,7 +116,7 @@ def _lay_out(
     """Every program works out the batch's tree size for itself, and then writes a few nodes."""
     batch, parts, pace = len(state.status), -(-nodes // _NODES_OF_A_PROGRAM), state.pace
     sizes = (nodes,) if pace is None or target is None else tree_sizes(target, batch, nodes)
-    skips_padding = getattr(target, "skips_padding", False)
+    skips_padding = TargetCapabilities(target).skips_padding
 
     def lay_out(program: jax.Array, given: Ref, sound: _Sound, block: Block, size: Ref) -> None:
         b, part = lanes.divide(program, parts)
@@ -143,7 +146,7 @@ def _lay_out(
 
 
 def _choose(
-    pace: Pace, gains: Ref, sizes: tuple[int, ...] | None, nodes: int
+    pace: TreeBudget, gains: Ref, sizes: tuple[int, ...] | None, nodes: int
 ) -> tuple[jax.Array, jax.Array]:
     """How many leading nodes to run, as in `Pace.choose`, and the last of them that is valid.
 

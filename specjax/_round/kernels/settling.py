@@ -7,25 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from specjax import ops
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import Ref
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import Ref
+from specjax._backends.gpu.launch import launch
 from specjax._protocols import Block
 from specjax._round import append as _emit
-from specjax._round.append import Verdict, end, endings, room
+from specjax._round.append import Verdict, endings, finish_requests, tokens_left
 from specjax._round.kernels.views import fields, one_request, pace_scalars, with_scalars
-from specjax._round.logits import Ballot
+from specjax._round.logits import NodeLogits
 from specjax._round.rules import SameTokens
 from specjax._sampling import argmax_kernel
 from specjax._state.state import State
-from specjax._state.tree_budget import Pace
+from specjax._state.tree_budget import TreeBudget
 from specjax._util.indexing import ints
 from specjax.ops._pallas import verify
 
 _UPDATED = "status", "text", "drafted", "lengths", "committed", "rounds", "proposed"
 
 
-def settle(ballot: Ballot, tree: Block) -> tuple[State, Verdict]:
+def settle(ballot: NodeLogits, tree: Block) -> tuple[State, Verdict]:
     """`_emit.settle`. Only the default rule is fused: the others run operation by operation."""
     if not isinstance(ballot.state.rule, SameTokens):
         return _emit.settle(ballot, tree)
@@ -84,7 +84,7 @@ def _request(state: State, b: jax.Array, refs: Ref, verdict: Ref) -> None:
     tokens, accepted, path = verify.walk(drafts, parents, chosen, valid, None, state.max_depth + 1)
 
     # A request that is invalid for its negative budget has less than no room.
-    count, stop = room(request).clip(0, accepted), jnp.int32(-1)
+    count, stop = tokens_left(request).clip(0, accepted), jnp.int32(-1)
     if (stops := refs["stop_sequences"]) is not None:
         stop = _first_stop(stops.at[b], request, b, tokens, count)
         count = lanes.where(stop >= 0, stop + 1, count)
@@ -105,7 +105,7 @@ def _request(state: State, b: jax.Array, refs: Ref, verdict: Ref) -> None:
     lanes.loop(count, append)
     if state.max_depth:
         lanes.loop(drafted, tally)
-    ended = end(dataclasses.replace(request, lengths=request.lengths + count), reasons)
+    ended = finish_requests(dataclasses.replace(request, lengths=request.lengths + count), reasons)
     refs["status"][b], refs["lengths"][b] = ended.status, ended.lengths
     refs["committed"][b] += count
     refs["rounds"][b] += lanes.where(runs, jnp.int32(1), 0)
@@ -155,7 +155,7 @@ def _leading(holds: Ref) -> jax.Array:
     return jax.lax.while_loop(lambda c: c[1], lambda c: (c[0] + 1, holds(c[0] + 1)), start)[0]
 
 
-def _learn(pace: Pace, refs: Ref) -> None:
+def _learn(pace: TreeBudget, refs: Ref) -> None:
     """`Pace.after`. A request's first token is the one that was chosen after its root."""
 
     def judge(b: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from specjax._backends.pallas.lanes import Ref
+from specjax._backends.gpu.lanes import Ref
 from specjax._state.state import State
-from specjax._state.tree_budget import Pace
+from specjax._state.tree_budget import TreeBudget
 
 _SCALARS = "hits", "expected", "clock"
 
@@ -28,11 +28,11 @@ def fields(record: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names}
 
 
-def pace_scalars(pace: Pace) -> dict[str, jax.Array]:
+def pace_scalars(pace: TreeBudget) -> dict[str, jax.Array]:
     """Each as an array [1], which a kernel can index."""
     return {name: getattr(pace, name).reshape(1) for name in _SCALARS}
 
 
-def with_scalars(pace: Pace, scalars: dict[str, Ref]) -> Pace:
+def with_scalars(pace: TreeBudget, scalars: dict[str, Ref]) -> TreeBudget:
     """The reverse of `pace_scalars`, from arrays or refs."""
     return dataclasses.replace(pace, **{name: scalars[name][0] for name in _SCALARS})

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import LANES, Ref
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import LANES, Ref
+from specjax._backends.gpu.launch import launch
 from specjax._util.indexing import within
 
 _LARGEST_TILE = 8 * LANES

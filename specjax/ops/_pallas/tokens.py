@@ -2,9 +2,9 @@
 
 import jax
 
-from specjax._backends.pallas import lanes
-from specjax._backends.pallas.lanes import Ref
-from specjax._backends.pallas.launch import launch
+from specjax._backends.gpu import lanes
+from specjax._backends.gpu.lanes import Ref
+from specjax._backends.gpu.launch import launch
 from specjax._util.indexing import ints, within
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._backends.pallas import lanes, support
+from specjax._backends.gpu import lanes, support
 
 
 @dataclasses.dataclass(frozen=True)
