@@ -1,5 +1,7 @@
 """The rules that `check_target` tests, each with what usually mends it."""
 
+from specjax._capabilities import TargetCapabilities
+
 _RULES = {
     "interface": (
         "a target is a pytree of weights with init_cache, forward and commit",
