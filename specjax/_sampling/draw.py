@@ -29,13 +29,13 @@ def draw(
     sampled = (greedy >= 0) & (noise.sampling.temperature > 0)[:, None]
 
     def drawn() -> jax.Array:
-        _, best = contenders(logits, 1, noise, positions, sampled, implementation)
+        _, best = gumbel_top_k(logits, 1, noise, positions, sampled, implementation)
         return jnp.where(sampled, best[..., 0], greedy)
 
     return jax.lax.cond(sampled.any(), drawn, lambda: greedy)
 
 
-def contenders(
+def gumbel_top_k(
     logits: jax.Array,
     count: int,
     noise: Noise,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax._sampling.options import Sampling, parse_sampling
-from specjax._util.random import BELOW_ONE, seeds_of
+from specjax._util.random import BELOW_ONE, request_seeds
 from specjax._util.records import record
 
 
@@ -58,7 +58,7 @@ def _mix(x: jax.Array) -> jax.Array:
 
 def parse_noise(sampling: Sampling | None, key: Any, batch: int, vocab_size: int) -> Noise | None:
     """The checked options with each request's seeds, or None if there are no options."""
-    seeds = np.zeros((batch, 2), np.uint32) if key is None else seeds_of(key, batch)
+    seeds = np.zeros((batch, 2), np.uint32) if key is None else request_seeds(key, batch)
     if sampling is None:
         return None
     return Noise(jnp.asarray(seeds), parse_sampling(sampling, batch, vocab_size, key is not None))

@@ -30,11 +30,11 @@ def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Arra
         raise ValueError(f"exactly one of key and uniforms must be given, got {got}")
     if key is None:
         return checked_uniforms(Arguments(B=batch), "uniforms", uniforms, f"B {columns}")
-    keys = jax.random.wrap_key_data(seeds_of(key, batch), impl="threefry2x32")
+    keys = jax.random.wrap_key_data(request_seeds(key, batch), impl="threefry2x32")
     return jax.vmap(lambda key: jax.random.uniform(key, (columns,), jnp.float32))(keys)
 
 
-def seeds_of(key: Any, batch: int) -> jax.Array:
+def request_seeds(key: Any, batch: int) -> jax.Array:
     """uint32 [B, 2], from a key of any kind for each request or from `fold_in(key, i)`.
 
     Drawn from directly under `vmap`, an `rbg` key would give values that depend on its neighbours.

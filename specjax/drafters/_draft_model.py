@@ -12,7 +12,7 @@ from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
 from specjax._util.indexing import within
 from specjax._util.records import record, static
-from specjax.drafters._growth import grow_tree, read_shape
+from specjax.drafters._growth import grow_tree, parse_tree_shape
 
 
 @record
@@ -43,7 +43,7 @@ class DraftModel:
     ) -> None:
         _targets.require_target("model", model)
         self.model = model
-        self.width, self.depth, self.nodes = read_shape(width, depth, nodes)
+        self.width, self.depth, self.nodes = parse_tree_shape(width, depth, nodes)
         if width > 1 and TargetCapabilities(model).chains_only:
             raise ValueError(f"width must be 1 for a model that takes only chains, got {width}")
         if depth > 1 and self.nodes > (widest := _targets.limit(model, "max_block")):

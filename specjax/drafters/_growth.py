@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from specjax import ops
 from specjax._backends.dispatch import Implementation
 from specjax._protocols import Context, Proposal
-from specjax._sampling.draw import contenders, log_probabilities
+from specjax._sampling.draw import gumbel_top_k, log_probabilities
 from specjax._sampling.noise import Noise
 from specjax._sampling.ranking import top_k
 from specjax._util.checks import INT32, MAX_NODES, static_int
@@ -47,7 +47,7 @@ class _Renumbered(Noise):
         return super().gumbel(positions, self.token_ids[tokens])
 
 
-def read_shape(width: int, depth: int, nodes: int | None) -> tuple[int, int, int]:
+def parse_tree_shape(width: int, depth: int, nodes: int | None) -> tuple[int, int, int]:
     width = static_int("width", width, 1, MAX_NODES - 1)
     depth = static_int("depth", depth, 1, MAX_NODES - 1)
     nodes = 1 + width * depth if nodes is None else nodes
@@ -139,7 +139,7 @@ def _children(
     def under_noise() -> tuple[jax.Array, jax.Array]:
         positions = jnp.broadcast_to(position, live.shape)
         rivals = min(max(count, _RIVALS), logits.shape[-1])
-        scores, drawn = contenders(logits, rivals, noise, positions, sampled, implementation)
+        scores, drawn = gumbel_top_k(logits, rivals, noise, positions, sampled, implementation)
         chosen, shares = sampled[..., None], jax.nn.softmax(scores)[..., :count]
         return jnp.where(chosen, drawn[..., :count], tokens), jnp.where(chosen, shares, probs)
 

@@ -16,7 +16,7 @@ from specjax._nn.layer import Layer, LayerConfig, run_layer
 from specjax._nn.linear import Linear, rms_norm
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
-from specjax.drafters._growth import grow_tree, read_shape
+from specjax.drafters._growth import grow_tree, parse_tree_shape
 
 # For each layer a `KvCache`, or something that places and attends like one.
 Caches = tuple[Any, ...]
@@ -119,7 +119,7 @@ class Head:
             depth: the most drafts on one path.
             nodes: the tree's size, the root included. By default `1 + width * depth`.
         """
-        width, depth, nodes = read_shape(
+        width, depth, nodes = parse_tree_shape(
             self.width if width is None else width, self.depth if depth is None else depth, nodes
         )
         return dataclasses.replace(self, width=width, depth=depth, nodes=nodes)

@@ -11,7 +11,7 @@ from specjax._checkpoint.torch_file import HeadCheckpoint
 from specjax._protocols import Target
 from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
-from specjax.drafters._growth import read_shape
+from specjax.drafters._growth import parse_tree_shape
 from specjax.drafters._mtp import Mtp, read_mtp
 from specjax.drafters._source import SharedEmbeddings, Source, read_taps
 
@@ -42,7 +42,7 @@ def from_pretrained(
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
     """
     # What is wrong whatever the head is must not cost a download.
-    read_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
+    parse_tree_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
     taps = None if taps is None else read_taps(taps)
     lender, checkpoint = SharedEmbeddings.of(target), HeadCheckpoint(name)
     saved = checkpoint.config()
