@@ -1,7 +1,6 @@
 """Finds a hub model's files, in the local cache where possible and else by downloading them."""
 
 import contextlib
-import json
 from pathlib import Path
 
 _TIMEOUT_SECONDS = 10
@@ -14,23 +13,23 @@ class UnreachableError(ConnectionError):
 class Repository:
     """One commit of a model on the Hugging Face hub: the cached one, or else the newest.
 
-    This reads the cache's folders itself, because importing the hub's client takes half a second
-    and the client asks the network even about files that it has.
+    The cache is tried first, because `hf_hub_download` asks the hub even about a cached file.
     """
 
     def __init__(self, name: str) -> None:
         try:
-            from huggingface_hub import constants
+            import huggingface_hub
         except ImportError:
             raise ImportError(
                 f"{name!r} is not a folder, and loading from the hub needs huggingface_hub:"
                 " install specjax with its [hub] extra"
             ) from None
-        self._name = name
-        self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-        main = self._cache / "refs" / "main"
-        self._commit = main.read_text().strip() if main.is_file() else None
+        self._client, self._name = huggingface_hub, name
+        self._commit: str | None = None
         self._listing: set[str] | OSError | None = None
+        # Every download starts with one of these, so they tell which commit is cached.
+        for filename in ("config.json", "tokenizer.json"):
+            self._look_in_cache(filename)
 
     @property
     def is_cached(self) -> bool:
@@ -39,47 +38,43 @@ class Repository:
 
     def has(self, filename: str) -> bool:
         """Whether the model has this file. Downloads nothing."""
-        if self._cached("snapshots", filename):
-            return True
-        if self._cached(".no_exist", filename):
-            return False
-        if (listing := self._cached_listing()) is not None:
-            return filename in listing
+        if (cached := self._look_in_cache(filename)) is not None:
+            return isinstance(cached, Path)
+        # Newer clients store the list of files when they download a whole model.
+        with contextlib.suppress(Exception):  # an older client, or no such list
+            files = self._client.get_cached_repo_tree(self._name, revision=self._commit)
+            return any(file.path == filename for file in files)
         if filename in self._list():
             return True
-        self._record_absence(filename)
+        # A download that fails makes the client cache the absence, so the next run need not ask.
+        with contextlib.suppress(Exception):
+            self._client.hf_hub_download(self._name, filename, revision=self._commit)
         return False
 
     def fetch(self, filename: str) -> Path:
         """The local path of a file that the model has."""
-        if path := self._cached("snapshots", filename):
-            return path
-        from huggingface_hub import hf_hub_download
-
+        if isinstance(cached := self._look_in_cache(filename), Path):
+            return cached
         # Without a network this fails at once, where a download would retry for half a minute.
         self._list()
         try:
-            path = Path(hf_hub_download(self._name, filename, revision=self._commit))
+            path = self._client.hf_hub_download(self._name, filename, revision=self._commit)
         except Exception as error:
             raise self._explain(error, f"download {filename} of") from error
-        # Every later file must come from the same commit, even if the branch moves meanwhile.
+        return self._pin_commit(Path(path), filename)
+
+    def _look_in_cache(self, filename: str) -> object:
+        """The file's path, None if the cache knows nothing, or the client's marker of absence."""
+        try:
+            found = self._client.try_to_load_from_cache(self._name, filename, revision=self._commit)
+        except ValueError:  # not a valid hub id, which `_list` reports
+            return None
+        return self._pin_commit(Path(found), filename) if isinstance(found, str) else found
+
+    def _pin_commit(self, path: Path, filename: str) -> Path:
+        """Makes every later file come from this file's commit, even if the branch moves."""
         self._commit = path.parents[len(Path(filename).parts) - 1].name
         return path
-
-    def _cached(self, folder: str, filename: str) -> Path | None:
-        if self._commit is None:
-            return None
-        path = self._cache / folder / self._commit / filename
-        return path if path.is_file() else None
-
-    def _cached_listing(self) -> set[str] | None:
-        """The list of files that newer clients leave behind when they download a whole model."""
-        try:
-            return set(
-                json.loads((self._cache / f"trees/{self._commit}.json").read_bytes())["files"]
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
 
     def _list(self) -> set[str]:
         """The model's files. The hub is asked once, so a dead network costs one timeout."""
@@ -95,15 +90,6 @@ class Repository:
         if isinstance(self._listing, OSError):
             raise self._listing
         return self._listing
-
-    def _record_absence(self, filename: str) -> None:
-        """Leaves the marker that the hub's client would, so that the next run need not ask."""
-        if self._commit is None:
-            return
-        marker = self._cache / ".no_exist" / self._commit / filename
-        with contextlib.suppress(OSError):  # A shared cache may be read-only.
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
 
     def _explain(self, error: Exception, action: str) -> OSError:
         """One line for a client error, whose classes depend on the HTTP library of its release."""

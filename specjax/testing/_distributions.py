@@ -1,7 +1,5 @@
 """Pearson's chi-square test of sampled token sequences."""
 
-import math
-
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -30,7 +28,7 @@ def assert_same_distribution(
 
 
 def p_value(samples: ArrayLike, probs: ArrayLike) -> float:
-    """How likely `probs` [V] * L is to give a misfit as bad as that of `samples` [n, L].
+    """How likely `probs` [V] * L is to give a fit as bad as that of `samples` [n, L].
 
     One sample that is impossible, or no token at all, makes it 0.
     """
@@ -44,7 +42,7 @@ def p_value(samples: ArrayLike, probs: ArrayLike) -> float:
     expected = probs.ravel() / probs.sum() * len(drawn)
     if observed[expected == 0].any():
         return 0.0
-    return _misfit(observed[None], expected[None])
+    return _chi_square_p_value(observed[None], expected[None])
 
 
 def two_sample_p_value(samples: ArrayLike, others: ArrayLike) -> float:
@@ -54,17 +52,7 @@ def two_sample_p_value(samples: ArrayLike, others: ArrayLike) -> float:
     kinds, kind = np.unique(both, axis=0, return_inverse=True)
     halves = np.split(kind.ravel(), [len(both) - len(second)])
     observed = np.stack([np.bincount(half, minlength=len(kinds)) for half in halves])
-    return _misfit(observed, np.outer(observed.sum(1), observed.sum(0)) / len(both))
-
-
-def chi_square_tail(statistic: float, freedom: int) -> float:
-    """P(X >= statistic) for a chi-square X, by the finite series for whole degrees of freedom."""
-    if statistic <= 0:
-        return 1.0
-    x, odd = statistic / 2, freedom % 2
-    powers = (i + odd / 2 for i in range(freedom // 2))
-    series = sum(math.exp(a * math.log(x) - x - math.lgamma(a + 1)) for a in powers)
-    return series + odd * math.erfc(math.sqrt(x))
+    return _chi_square_p_value(observed, np.outer(observed.sum(1), observed.sum(0)) / len(both))
 
 
 def _sequences(samples: ArrayLike, length: int | None = None) -> np.ndarray:
@@ -77,8 +65,10 @@ def _sequences(samples: ArrayLike, length: int | None = None) -> np.ndarray:
     return rows
 
 
-def _misfit(observed: np.ndarray, expected: np.ndarray) -> float:
+def _chi_square_p_value(observed: np.ndarray, expected: np.ndarray) -> float:
     """The p-value of counts [sets, outcomes], for one set of samples or for two."""
+    from scipy.stats import chi2  # type: ignore[import-untyped]  # slow to import
+
     # The statistic is chi-square only where counts are large, so the rarest outcomes become one.
     order = np.argsort(expected.min(0))
     least = expected.min(0)[order]
@@ -89,4 +79,4 @@ def _misfit(observed: np.ndarray, expected: np.ndarray) -> float:
         np.column_stack([counts[:, order[:rare]].sum(1), counts[:, order[rare:]]])
         for counts in (observed, expected)
     )
-    return chi_square_tail(((observed - expected) ** 2 / expected).sum(), expected.shape[1] - 1)
+    return float(chi2.sf(((observed - expected) ** 2 / expected).sum(), expected.shape[1] - 1))

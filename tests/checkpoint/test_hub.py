@@ -37,6 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(200, body, {})
         if hub.gated:
             return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        if download[2] not in files:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         body = files[download[2]]
         self.answer(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
 
@@ -117,7 +119,8 @@ def test_listing_left_by_the_client_saves_the_request(hub, tmp_path):
     Checkpoint(NAME).file("config.json")
     trees = tmp_path / "models--someone--model/trees"
     trees.mkdir(exist_ok=True)
-    (trees / f"{FIRST}.json").write_text('{"files": {"config.json": {}}}')
+    listing = {"format_version": 1, "files": {"config.json": {"size": 8, "blob_id": "0" * 40}}}
+    (trees / f"{FIRST}.json").write_text(json.dumps(listing))
     hub.requests.clear()
     assert Checkpoint(NAME).file("chat_template.jinja") is None
     assert hub.requests == []
@@ -144,6 +147,11 @@ def test_partly_downloaded_model_offline(hub):
     hub.stop()
     with pytest.raises(ConnectionError, match=r"only partly downloaded.*cannot be reached"):
         Checkpoint(NAME).tensor("a", (3,))
+
+
+def test_name_that_the_client_refuses(hub):
+    with pytest.raises(OSError, match=r"^'a--b' is neither a folder nor a downloaded model"):
+        Checkpoint("a--b").json("config.json")
 
 
 def test_unknown_model(hub):

@@ -1,5 +1,6 @@
 """What only the GPU kernels have. The other files here run them beside `xla` and `ffi`."""
 
+import functools
 import types
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import index_cases as cases
+from support.kernel_cases import kernel_cases
 
 from specjax import ops, sglang, testing
 from specjax._backends.gpu import support
@@ -72,3 +74,10 @@ def test_an_old_jax_cannot_interpret(monkeypatch):
     pretend(monkeypatch, (0, 10, 2), "cpu", "cpu")
     with pytest.raises(RuntimeError, match=r"needs jax 0\.11\.2"), testing.interpret_pallas():
         pass
+
+
+@pytest.mark.pallas
+def test_each_operation_that_has_a_kernel_launches_it():
+    for name, (function, arrays, _) in kernel_cases("small").items():
+        jaxpr = jax.make_jaxpr(functools.partial(function, implementation="pallas"))(*arrays)
+        assert "name=specjax_" in str(jaxpr), name

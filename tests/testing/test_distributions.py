@@ -3,7 +3,7 @@ import pytest
 from support.distributions import joint
 
 from specjax.testing import assert_same_distribution
-from specjax.testing._distributions import chi_square_tail, p_value, two_sample_p_value
+from specjax.testing._distributions import _chi_square_p_value, p_value, two_sample_p_value
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,9 @@ from specjax.testing._distributions import chi_square_tail, p_value, two_sample_
     [(3.841, 1, 0.05), (9.210, 2, 0.01), (20.515, 5, 0.001), (124.342, 100, 0.05)],
 )
 def test_tail_matches_the_printed_tables(statistic, freedom, tail):
-    assert chi_square_tail(statistic, freedom) == pytest.approx(tail, rel=1e-3)
+    expected = np.full((1, freedom + 1), 100.0)
+    observed = expected + np.sqrt(statistic * 100 / (freedom + 1))
+    assert _chi_square_p_value(observed, expected) == pytest.approx(tail, rel=1e-3)
 
 
 def test_p_values_of_a_true_sampler_are_uniform_even_with_rare_cells():
