@@ -21,7 +21,7 @@ from specjax import drafters, models
 from specjax._checkpoint.files import Checkpoint
 from specjax._util.records import record
 from specjax.drafters._chances import Evidence, gather_evidence, log_chances
-from specjax.drafters._recycle import windows_of
+from specjax.drafters._recycle import context_windows
 from specjax.drafters._successors import WINDOW, Entries, look_up
 from specjax.text._tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ RUNS = [("360M", 0.0, 1.0), ("135M", 0.0, 1.0), ("360M", 0.7, 0.9), ("135M", 1.0
 HIDDEN, STEPS, BATCH = 12, 2000, 256
 
 
-class Watch(NamedTuple):
+class RecorderState(NamedTuple):
     inner: Any
     entries: Entries
 
@@ -41,25 +41,27 @@ class Watch(NamedTuple):
 
 
 @record
-class Watched(drafters.Recycle):
-    """Keeps what it knew of each node of the last pass, before it learned from that pass."""
+class Recorder(drafters.Recycle):
+    """Records the table entries of the last pass's nodes, from before that pass updated them."""
 
     def init(self, setup: specjax.Setup) -> Any:
         state, zeros = super().init(setup), jnp.zeros((setup.batch, self.nodes, WINDOW), jnp.int32)
-        return Watch(state, look_up(state.memory.table, zeros, zeros[..., 0], state.request))
+        return RecorderState(
+            state, look_up(state.memory.table, zeros, zeros[..., 0], state.request)
+        )
 
     def observe(self, state: Any, seen: specjax.Pass) -> Any:
         inner, entries = state
         if not seen.prompt:
-            windows = windows_of(seen.block, seen.text)
+            windows = context_windows(seen.block, seen.text)
             entries = look_up(inner.memory.table, windows, seen.block.positions, inner.request)
-        return Watch(super().observe(inner, seen), entries)
+        return RecorderState(super().observe(inner, seen), entries)
 
     def propose(self, state: Any, context: specjax.Context) -> Any:
         return state, super().propose(state.inner, context)[1]
 
 
-def watched_step(target: specjax.Target, drafter: Watched, state: specjax.State) -> Any:
+def recording_step(target: specjax.Target, drafter: Recorder, state: specjax.State) -> Any:
     after, info = specjax.step(target, drafter, state)
     depths = specjax.ops.build_tree(info.tree.parents).depths
     evidence = gather_evidence(
@@ -72,10 +74,10 @@ def collect(size: str, temperature: float, top_p: float) -> list[tuple[Evidence,
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     target, drafter, tokenizer = (
         models.from_pretrained(name),
-        Watched(14),
+        Recorder(14),
         Tokenizer(Checkpoint(name)),
     )
-    step = jax.jit(watched_step, donate_argnums=2)
+    step = jax.jit(recording_step, donate_argnums=2)
     prompts = (HERE / "recycle_prompts.txt").read_text().splitlines()
     examples, memory = [], None
     for i in np.random.default_rng(0).permutation(len(prompts)):

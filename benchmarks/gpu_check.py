@@ -54,7 +54,7 @@ def parts(arguments: argparse.Namespace) -> list[Part]:
 
 
 def run(words: list[str], seconds: float, environment: dict[str, str]) -> tuple[str, str, str]:
-    """A verdict, stdout and stderr. What was printed before the time ran out is kept."""
+    """A status, stdout and stderr. What was printed before the time ran out is kept."""
     process = subprocess.Popen(
         [sys.executable, "-u", *words],
         cwd=ROOT,
@@ -106,26 +106,26 @@ def main() -> int:
     if arguments.rehearse:
         environment["JAX_PLATFORMS"] = "cpu"
         report = ["# A rehearsal on the CPU interpreter", "Its times say nothing about a GPU."]
-    deadline, verdicts = time.monotonic() + arguments.seconds, []
+    deadline, statuses = time.monotonic() + arguments.seconds, []
     for part in parts(arguments):
         print(f"{part.title}... ", end="", flush=True)
         began = time.monotonic()
-        verdict, out, errors = run(part.words, (deadline - began) * part.share, environment)
-        if not (verdicts or arguments.rehearse or re.search(r"^  gpu ", out, re.MULTILINE)):
+        status, out, errors = run(part.words, (deadline - began) * part.share, environment)
+        if not (statuses or arguments.rehearse or re.search(r"^  gpu ", out, re.MULTILINE)):
             sys.exit(f"\n{out}{errors}\n{NO_GPU}")
-        verdicts.append(verdict)
-        outcome = f"{verdict} ({time.monotonic() - began:.0f} s)"
+        statuses.append(status)
+        outcome = f"{status} ({time.monotonic() - began:.0f} s)"
         print(outcome)
         unavailable = re.search(r"^  pallas +unavailable: (.*)", out, re.MULTILINE)
         if unavailable and not arguments.rehearse:
             report.append(f"Only `xla` is checked. `pallas` is skipped: {unavailable[1]}.")
             print(report[-1])
         report += [f"## {part.title}: {outcome}", out.strip() if part.is_markdown else fenced(out)]
-        if verdict != "passed" and errors.strip():
+        if status != "passed" and errors.strip():
             report.append(fenced(errors, 40))
         arguments.report.write_text("\n\n".join(report) + "\n", encoding="utf-8")
     print(f"The report is in {arguments.report}")
-    return int(set(verdicts) != {"passed"})
+    return int(set(statuses) != {"passed"})
 
 
 if __name__ == "__main__":

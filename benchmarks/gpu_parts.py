@@ -23,7 +23,7 @@ from specjax._backends.gpu import support
 
 
 def write_random_model(folder: Path, layers: int, heads: int, vocabulary: int) -> None:
-    """A Llama whose attention matters to its output, so that a misplaced cache row shows."""
+    """A Llama whose attention matters to its output, so that a misplaced KV entry shows."""
     width, rng = 64 * heads, np.random.default_rng(0)
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -98,16 +98,16 @@ def rounds(names: list[str], model: str | None, tiny: bool) -> bool:
         plain = generate(targets["xla"], None, implementation="xla")
         for name in names:
             run = functools.partial(generate, targets[name], drafter, implementation=name)
-            result, verdict = run(), "yes"
+            result, outcome = run(), "yes"
             try:
                 result.raise_for_status()
                 testing.assert_same_output(result, plain)
             except (AssertionError, RuntimeError) as error:
-                all_same, verdict = False, f"NO: {error}"
+                all_same, outcome = False, f"NO: {error}"
             passes = np.asarray(result.rounds).clip(1)
             milliseconds = 1e3 * median_seconds(run, repeats) / passes.max()
             row(
-                title, name, verdict, f"{np.mean((budget - 1) / passes):.2f}", f"{milliseconds:.3f}"
+                title, name, outcome, f"{np.mean((budget - 1) / passes):.2f}", f"{milliseconds:.3f}"
             )
     return all_same
 
@@ -125,17 +125,17 @@ def repeated(case: Case, implementation: str) -> Callable[[Any, int], Any]:
         return arrays, None
 
     @jax.jit
-    def loop(arrays: Any, turns: int) -> Any:
+    def loop(arrays: Any, iterations: int) -> Any:
         shapes = jax.eval_shape(body, 0, (arrays, None))[1]
         start = list(arrays), jax.tree.map(jax.numpy.zeros_like, shapes)
-        arrays, result = jax.lax.fori_loop(0, turns, body, start)
+        arrays, result = jax.lax.fori_loop(0, iterations, body, start)
         return result if case.updates is None else arrays[case.updates]
 
     return loop
 
 
 def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
-    size, turns, repeats = ("small", 1, 1) if tiny else ("usual", 200, 5)
+    size, iterations, repeats = ("small", 1, 1) if tiny else ("usual", 200, 5)
     print(f"Microseconds a turn of a compiled loop, at {SIZES[size]}.")
     print("The first row is about what the loop itself costs, which every row includes.\n")
     header("Operation", *names, "Same result")
@@ -153,11 +153,13 @@ def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
         for name in names:
             loop = repeated(case, name)
             results.append(jax.device_get(loop(arrays, 1)))
-            times.append(median_seconds(functools.partial(loop, arrays, turns), repeats) / turns)
+            times.append(
+                median_seconds(functools.partial(loop, arrays, iterations), repeats) / iterations
+            )
         same = all(jax.tree.leaves(jax.tree.map(np.array_equal, results[0], results[-1])))
         all_same &= same
-        verdict = "not compared" if len(names) == 1 else "yes" if same else "NO"
-        row(title, *(f"{1e6 * seconds:.1f}" for seconds in times), verdict)
+        outcome = "not compared" if len(names) == 1 else "yes" if same else "NO"
+        row(title, *(f"{1e6 * seconds:.1f}" for seconds in times), outcome)
     return all_same
 
 

@@ -1,4 +1,4 @@
-"""What grafting saves on JSON, over 20 schemas.
+"""What jump-forward decoding (`graft=`) saves on JSON, over 20 schemas.
 
     python benchmarks/json_grafting.py HuggingFaceTB/SmolLM2-360M-Instruct
 
@@ -153,9 +153,9 @@ def main() -> int:
     tokenizer = Tokenizer(Checkpoint(arguments.model))
     ways = {
         "plain": (None, False),
-        "grafting": (None, True),
+        "jump-forward": (None, True),
         "Recycle": (drafters.Recycle(), False),
-        "Recycle, grafting": (drafters.Recycle(), True),
+        "both": (drafters.Recycle(), True),
     }
 
     runs: dict[str, list[Run]] = {name: [] for name in ways}

@@ -173,7 +173,7 @@ def summarise(runs: dict[str, list[Run]]) -> dict[str, dict[str, Any]]:
             pairs = [(a.tokens, b.tokens) for a, b in zip(runs["plain"], runs[mode], strict=True)]
             shared = sum(shared_length(*pair) for pair in pairs)
             summary[mode]["identical_to_plain"] = sum(a == b for a, b in pairs)
-            # Two texts are unrelated once they part, so later tokens say nothing.
+            # Two texts are unrelated once they diverge, so later tokens say nothing.
             parted = sum(a != b for a, b in pairs)
             summary[mode]["agreement_with_plain"] = shared / (shared + parted)
     return summary

@@ -63,7 +63,7 @@ def dispatch(
 def looping_on_cpu(
     implementation: Implementation, *, loop: Callable[[], T], at_once: Callable[[], T]
 ) -> T:
-    """A CPU pays for arithmetic. An accelerator pays for each turn of a loop, in launches."""
+    """Runs `loop` on a CPU, to save arithmetic, and `at_once` elsewhere, to save launches."""
     if implementation == "ffi":
         return loop()
     if implementation == "pallas":

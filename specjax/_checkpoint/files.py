@@ -82,7 +82,7 @@ class Checkpoint:
         return self.stored(name, shape)[:].reshape(shape)
 
     def stored(self, name: str, shape: Sequence[int]) -> Stored:
-        """The same, not yet read."""
+        """Like `tensor`, but returns a handle that reads on demand."""
         if name not in self._locations:
             raise ValueError(f"{self.name} has no tensor {name!r}")
         return self._locations[name].find(name, tuple(shape))

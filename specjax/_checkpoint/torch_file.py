@@ -1,7 +1,7 @@
 """Reads the `pytorch_model.bin` in which many heads are published, without PyTorch.
 
 It is an uncompressed zip of each tensor's bytes and a pickle that describes them. A pickle can call
-any function that it names, so here it is given stand-ins for those that make tensors, and no other.
+any function that it names, so only the functions that make tensors are allowed, as stubs.
 """
 
 import collections
@@ -67,14 +67,14 @@ class _Tensor(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        stand_ins = {f"torch.{kind}": dtype for kind, dtype in _STORAGES.items()} | {
+        allowed = {f"torch.{kind}": dtype for kind, dtype in _STORAGES.items()} | {
             "collections.OrderedDict": collections.OrderedDict,
             "torch._utils._rebuild_tensor_v2": lambda *fields: _Tensor(*fields[:4]),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
         }
-        if (stand_in := stand_ins.get(f"{module}.{name}")) is None:
+        if (replacement := allowed.get(f"{module}.{name}")) is None:
             raise pickle.UnpicklingError(f"it would call {module}.{name}")
-        return stand_in
+        return replacement
 
     def persistent_load(self, storage: Any) -> Any:
         return storage

@@ -41,7 +41,7 @@ class Answers:
 
 
 @contextlib.contextmanager
-def opened(path: Path, jobs: Mapping[int, Job]) -> Iterator[Answers]:
+def open_answers(path: Path, jobs: Mapping[int, Job]) -> Iterator[Answers]:
     """Creates the file, or goes on with one that answers these jobs. Any other is left as it is."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file; {_ELSEWHERE}")
@@ -73,19 +73,19 @@ def _lock(file: BinaryIO, path: Path) -> None:
 
 
 def _read(file: BinaryIO, path: Path, jobs: Mapping[int, Job]) -> tuple[set[int], int]:
-    """What is answered, and the size of the file less a last line that a kill cut short."""
+    """The indices of the answered jobs, and the file's size without a partial last line."""
     done: set[int] = set()
     whole = 0
     for number, line in enumerate(file, start=1):
         if not line.endswith(b"\n"):
             # A crash of the machine can leave zeros where the last write was to go.
             line = line.rstrip(b"\0") if done else line
-            if _is_torn(line):
+            if _is_partial_line(line):
                 break
         elif not line.strip():
             whole += len(line)
             continue
-        record = _record(line, f"{path}, line {number}")
+        record = _parse_record(line, f"{path}, line {number}")
         if problem := _mismatch(record, jobs.get(record["index"])):
             raise ValueError(
                 f"{path} is from a different run: {problem}. Restore that, or {_ELSEWHERE}"
@@ -96,20 +96,20 @@ def _read(file: BinaryIO, path: Path, jobs: Mapping[int, Job]) -> tuple[set[int]
     return done, whole
 
 
-def _is_torn(line: bytes) -> bool:
-    """Whole JSON is not: it may be another run's answer, or a file that is not ours at all."""
-    return _MARK.startswith(line[: len(_MARK)]) and _parsed(line) is None
+def _is_partial_line(line: bytes) -> bool:
+    """Whether a kill cut this line short. Complete JSON may be someone else's, and is kept."""
+    return _MARK.startswith(line[: len(_MARK)]) and _parse_json(line) is None
 
 
-def _parsed(line: bytes) -> Any:
+def _parse_json(line: bytes) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
 
 
-def _record(line: bytes, where: str) -> dict[str, Any]:
-    if isinstance(record := _parsed(line), dict):
+def _parse_record(line: bytes, where: str) -> dict[str, Any]:
+    if isinstance(record := _parse_json(line), dict):
         if isinstance(version := record.get("specjax"), int) and version > _VERSION:
             raise ValueError(f"{where}: a newer specjax wrote this; upgrade, or {_ELSEWHERE}")
         if all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):

@@ -11,8 +11,8 @@ import numpy as np
 
 from specjax._cli import _answers, _constraint, _inputs, _prompts, _terminal
 from specjax._cli._arguments import DEFAULT_ROWS
-from specjax._cli._jobs import Job, digest, read_job
-from specjax.text._answer import Answer, read_stop_strings
+from specjax._cli._jobs import Job, digest, parse_job
+from specjax.text._answer import Answer, parse_stop_strings
 from specjax.text._tokenizer import Tokenizer
 
 _POLL_EVERY = 8  # rounds that a request may run on after a stop string
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         _inputs.check_sampling(arguments)
     constraint = _constraint.load(arguments)
 
-    with _answers.opened(arguments.output, jobs) as answers:
+    with _answers.open_answers(arguments.output, jobs) as answers:
         left = [job for job in jobs.values() if job.place not in answers.done]
         if answers.done:
             _terminal.note(f"{arguments.output} already has {len(answers.done)} of {len(jobs)}.")
@@ -50,7 +50,7 @@ def _read_jobs(
     lines: list[tuple[int, str]], arguments: argparse.Namespace, encode: _inputs.PromptEncoder
 ) -> tuple[dict[int, Job], dict[int, np.ndarray]]:
     """The good lines and their prompts' ids, by place. The bad ones are reported."""
-    read_stop_strings(arguments.stop, encode.tokenizer)  # A bad flag is no line's fault.
+    parse_stop_strings(arguments.stop, encode.tokenizer)  # report a bad flag once, not per line
     shared: dict[str, Any] = {"model": _inputs.model_name(arguments.model)}
     if arguments.raw:
         shared["raw"] = True
@@ -62,7 +62,7 @@ def _read_jobs(
     jobs, tokens = {}, {}
     for place, (line, text) in enumerate(lines):
         try:
-            job = read_job(place, line, text, arguments, shared, encode)
+            job = parse_job(place, line, text, arguments, shared, encode)
             tokens[place] = np.array(encode(job.prompt), np.int32)
             jobs[place] = job
         except ValueError as error:
@@ -113,7 +113,7 @@ def _answer(
         for completion in completions:
             job, status = completion.id, completion.status
             advance()
-            # A full context ends an answer as a spent budget does, and the text so far is good.
+            # Like max_new_tokens, a full context is no error: the text so far is valid.
             if completion.error is not None and status != specjax.Status.CACHE_FULL:
                 _report(arguments, job.line, completion.error)
                 continue
@@ -133,14 +133,14 @@ def _report(arguments: argparse.Namespace, line: int, error: str) -> None:
 def _progress(done: int, total: int) -> Iterator[Callable[[], None]]:
     from rich import console, progress
 
-    class Screen(console.Console):
+    class Console(console.Console):
         def show_cursor(self, show: bool = True) -> bool:
             return False  # Ctrl-C ends the process at once, and would leave the cursor hidden.
 
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     hidden = not sys.stderr.isatty()
     with progress.Progress(
-        *columns, console=Screen(stderr=True), disable=hidden, speed_estimate_period=600
+        *columns, console=Console(stderr=True), disable=hidden, speed_estimate_period=600
     ) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda: bar.advance(task)

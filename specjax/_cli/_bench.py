@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         _terminal.progress(f"Prompt {index + 1} of {len(prompts)}: {prompt.category}")
         # A machine's speed drifts, so they take turns to go first.
         turn = index % len(decoders)
-        # One seed for all prompts would repeat the noise, which flatters a drafter that learns.
+        # One seed for all prompts would repeat the noise, which would favour Recycle's tables.
         runs = {
             name: decoder.measure(tokens, seed + index)
             for name, decoder in decoders[turn:] + decoders[:turn]

@@ -30,11 +30,11 @@ class Decoder:
     _memory: Any = None
 
     def measure(self, prompt: list[int], seed: int = 0) -> Run:
-        """Runs the prompt, then the whole compiled loop, timing each."""
+        """Times the prefill, and then the whole compiled decode loop."""
         with compilations() as compiled:
             state, prefill_seconds = self._prefill(prompt, seed)
         if compiled:
-            # This starts from the same memory, so the drafter has not seen the prompt before.
+            # Time it again without compiling. The drafter's memory is from before the first try.
             del state
             state, prefill_seconds = self._prefill(prompt, seed)
         run = generate.run.lower(self.target, self.drafter, state).compile()
@@ -86,7 +86,7 @@ class Decoder:
             sampling=self.sampling,
             key=key,
             constraint=self.constraint,
-            graft=self.drafter is not None,  # plain decoding speculates in no way
+            graft=self.drafter is not None,  # the plain baseline has no jump-forward either
             memory=self._memory,
             cost=self.cost,
             adaptive=self.adaptive,
@@ -104,7 +104,7 @@ class Decoder:
             self._memory = result.memory
         # Indexed on the host: indexing a JAX array would compile a program of its own.
         status = specjax.Status(np.asarray(result.status)[0])
-        # A full context ends an answer as a spent budget does, and the text so far is good.
+        # Like max_new_tokens, a full context is no error: the text so far is valid.
         if status != specjax.Status.CACHE_FULL:
             result.raise_for_status()
         tokens = np.asarray(result.tokens)[0, : np.asarray(result.lengths)[0]].tolist()

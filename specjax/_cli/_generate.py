@@ -7,7 +7,7 @@ import sys
 
 from specjax._cli import _batch, _constraint, _inputs, _prompts, _terminal
 from specjax._cli._run import Difference, Run, ratio, speed
-from specjax.text._answer import read_stop_strings
+from specjax.text._answer import parse_stop_strings
 from specjax.text._tokenizer import Tokenizer
 
 _ENDINGS = {
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     _inputs.check_drafter_name(arguments.drafter)
     text = _read_prompt(arguments.prompt)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
-    prompt, stops = encode(text), read_stop_strings(arguments.stop, encode.tokenizer)
+    prompt, stops = encode(text), parse_stop_strings(arguments.stop, encode.tokenizer)
     constraint = _constraint.load(arguments)
     seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
     if arguments.temperature and arguments.seed is None:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         answer = decoder.stream(*request, _terminal.write)
     finally:
         _terminal.write("\n")
-    _terminal.note(_statistics("plain" if drafter is None else "speculative", answer))
+    _terminal.note(_format_statistics("plain" if drafter is None else "speculative", answer))
     if constraint is not None and answer.status != "EOS":
         what = "--regex" if arguments.json_schema is None else "--json-schema"
         _terminal.note(f"specjax: warning: the output is unfinished, and may not satisfy {what}")
@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.compare:
         _terminal.progress("Decoding again without speculation...")
         plain = dataclasses.replace(decoder, drafter=None).stream(*request, lambda piece: None)
-        _terminal.note(_statistics("plain", plain))
+        _terminal.note(_format_statistics("plain", plain))
         difference = decoder.first_difference(prompt, plain, answer)
-        _terminal.note(_verdict(plain, answer, difference, encode.tokenizer))
+        _terminal.note(_format_comparison(plain, answer, difference, encode.tokenizer))
 
 
 def _read_prompt(argument: str) -> str:
@@ -82,7 +82,7 @@ def _read_prompt(argument: str) -> str:
     return text
 
 
-def _statistics(label: str, run: Run) -> str:
+def _format_statistics(label: str, run: Run) -> str:
     rate, _, per_round, _ = speed([run])
     line = f"{label}: {len(run.tokens)} token{'' if len(run.tokens) == 1 else 's'}"
     if rate:
@@ -90,7 +90,9 @@ def _statistics(label: str, run: Run) -> str:
     return line + _ENDINGS.get(run.status, "")
 
 
-def _verdict(plain: Run, answer: Run, difference: Difference | None, tokenizer: Tokenizer) -> str:
+def _format_comparison(
+    plain: Run, answer: Run, difference: Difference | None, tokenizer: Tokenizer
+) -> str:
     gain = ratio(*(speed([run]).decode_tokens_per_second for run in (answer, plain)))
     line = f"{gain:.2f}x the speed of plain decoding; " if gain else ""
     if difference is None:

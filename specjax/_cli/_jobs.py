@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from specjax._cli import _arguments, _inputs, _prompts
-from specjax.text._answer import read_stop_strings
+from specjax.text._answer import parse_stop_strings
 from specjax.text._chat_template import Message, is_chat
 
 
@@ -15,7 +15,7 @@ class Job(NamedTuple):
     line: int
     id: Any
     prompt: str | list[Message]
-    settings: dict[str, Any]  # all but the prompt that the answer depends on
+    settings: dict[str, Any]  # everything but the prompt that affects the answer
 
     @property
     def digest(self) -> str:
@@ -26,7 +26,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def read_job(
+def parse_job(
     place: int,
     line: int,
     text: str,
@@ -45,7 +45,7 @@ def read_job(
     def option(name: str, default: Any) -> Any:
         if name not in record:
             return default if getattr(arguments, name) is None else getattr(arguments, name)
-        return _checked(name, record[name])
+        return _parse_option(name, record[name])
 
     settings = shared | {"max_new_tokens": option("max_new_tokens", None)}
     sampling = {
@@ -55,12 +55,12 @@ def read_job(
         "seed": option("seed", 0),
     }
     if "seed" not in record:
-        # Not the sum: two runs whose seeds differ by one would share all but one of their keys.
+        # A hash, not seed + index: with a sum, runs with adjacent seeds would share most keys.
         sampling["seed"] = int(digest([sampling["seed"], place]), 16) % 2**31
     if sampling["temperature"]:
         settings |= sampling
     try:
-        stops = read_stop_strings(record.get("stop", arguments.stop), encode.tokenizer)
+        stops = parse_stop_strings(record.get("stop", arguments.stop), encode.tokenizer)
     except TypeError as error:
         raise ValueError(str(error)) from None
     if stops:
@@ -68,8 +68,8 @@ def read_job(
     return Job(place, line, record.get("id"), prompt, settings)
 
 
-def _checked(name: str, value: Any) -> Any:
-    """By the flag's own rule. Spreadsheets and pandas write 64 as "64" or 64.0."""
+def _parse_option(name: str, value: Any) -> Any:
+    """Validates a value like its flag. Spreadsheets and pandas write 64 as "64" or 64.0."""
     whole = isinstance(value, float) and value.is_integer()
     try:
         return _arguments.LINE_OPTIONS[name](str(int(value) if whole else value))

@@ -54,7 +54,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank. There is at least one."""
+    """The lines that are not blank, with their numbers. Raises if there are none."""
     # Not `splitlines`, which also breaks at separators that a JSON string may hold. Files that
     # were joined have byte order marks in the middle.
     lines = (line.lstrip("\ufeff").strip() for line in read_text(path).split("\n"))

@@ -14,7 +14,7 @@ class Run(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """Where two outputs part, and by how much the target prefers the plain one's token there.
+    """Where two outputs diverge, and the target's logit gap between their tokens there.
 
     There is no gap when sampling: the noise, top-k and top-p decide as much as the logits do.
     """

@@ -7,19 +7,19 @@ import sys
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out control characters. It has no state, so it can be applied piece by piece."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def one_line(text: str) -> str:
-    return harmless(" ".join(text.split()))
+    return escape_controls(" ".join(text.split()))
 
 
 def write(text: str) -> None:
-    """Sends text to stdout at once: unchanged and as UTF-8 to a file or pipe, tamed to a person."""
+    """Writes and flushes stdout: as UTF-8 to a file or pipe, and escaped to a terminal."""
     if sys.stdout.isatty():
-        data = harmless(text).encode(sys.stdout.encoding, "replace")
+        data = escape_controls(text).encode(sys.stdout.encoding, "replace")
     else:
         data = text.encode(errors="replace")
     sys.stdout.buffer.write(data)

@@ -14,7 +14,7 @@ from specjax._state.state import State
 from specjax._util.indexing import take
 from specjax._util.padding import pad_to
 from specjax._util.records import record
-from specjax.ops._tree_sampling import checked_threshold
+from specjax.ops._tree_sampling import parse_threshold
 
 
 class Rule:
@@ -144,7 +144,7 @@ class TargetOnly(_ByProbability):
 
     def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
         return TargetOnly(
-            **{name: checked_threshold(name, x, batch) for name, x in vars(self).items()}
+            **{name: parse_threshold(name, x, batch) for name, x in vars(self).items()}
         )
 
     def _out_of_range(self, vocab_size: int) -> jax.Array:

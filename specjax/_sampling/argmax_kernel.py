@@ -1,4 +1,4 @@
-"""The best token in a row of logits."""
+"""A Pallas kernel for the argmax of each token's logits."""
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,12 @@ def best_token(row: Ref) -> jax.Array:
     (size,) = row.shape
     chunk = min(max(size // LANES, 1) * LANES, _CHUNK)
 
-    def compare(turn: jax.Array, best: Best) -> Best:
+    def compare(step: jax.Array, best: Best) -> Best:
         values, starts, found = best
         if size < LANES:
-            start, logits = turn, lanes.load(row, -jnp.inf)
+            start, logits = step, lanes.load(row, -jnp.inf)
         else:
-            start = jnp.minimum(turn * chunk, size - chunk)  # the last overlaps the one before it
+            start = jnp.minimum(step * chunk, size - chunk)  # the last chunk overlaps, to fit
             logits = lanes.load_window(row, start, chunk).astype(jnp.float32)
         is_finite = (logits > -jnp.inf) & (logits < jnp.inf)
         kind = lanes.where(logits == logits, lanes.where(is_finite, _FINITE, _NOTHING), _NAN)

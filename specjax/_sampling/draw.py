@@ -11,7 +11,7 @@ from specjax._sampling.options import Sampling
 from specjax._sampling.ranking import argmax, top_k
 from specjax._util.indexing import take
 
-_HEAD = 64  # what truncation keeps nearly always lies among this many best tokens
+_PREFILTER_SIZE = 64  # top-k, top-p and min-p nearly always keep fewer tokens than this
 
 
 def draw(
@@ -21,18 +21,18 @@ def draw(
     live: jax.Array,
     implementation: Implementation,
 ) -> jax.Array:
-    """A token [B, R] from each `live` row of `logits` [B, R, V], or -1 if the row is unsound.
+    """Samples a token [B, R] from `logits` [B, R, V] where `live`; -1 for invalid logits.
 
     `positions` [B, R] are those that the drawn tokens will have.
     """
     greedy = argmax(logits, live, implementation=implementation)
     sampled = (greedy >= 0) & (noise.sampling.temperature > 0)[:, None]
 
-    def drawn() -> jax.Array:
+    def sample() -> jax.Array:
         _, best = gumbel_top_k(logits, 1, noise, positions, sampled, implementation)
         return jnp.where(sampled, best[..., 0], greedy)
 
-    return jax.lax.cond(sampled.any(), drawn, lambda: greedy)
+    return jax.lax.cond(sampled.any(), sample, lambda: greedy)
 
 
 def gumbel_top_k(
@@ -43,72 +43,78 @@ def gumbel_top_k(
     live: jax.Array,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    """The scores and ids [B, R, count] of the best tokens under the noise: first, the draw.
+    """The scores and ids [B, R, count] of the top tokens with Gumbel noise added.
 
-    It looks at the `_HEAD` likeliest tokens, and at all only in a row where truncation keeps more.
+    The first is the sampled token. Only the `_PREFILTER_SIZE` likeliest tokens are considered,
+    unless top-k, top-p and min-p keep more than those.
     """
     best_of = functools.partial(top_k, implementation=implementation)
     sampling, vocab_size = noise.sampling, logits.shape[-1]
-    head, ids = best_of(logits, min(max(_HEAD, count), vocab_size), live)
-    peak = head[..., :1]
-    head, scaled = _scaled(head, peak, sampling), _scaled(logits, peak, sampling)
-    kept, settled = _truncate_head(head, jnp.exp(scaled).sum(-1, keepdims=True), sampling)
-    noisy = jnp.where(kept, head + noise.gumbel(positions, ids), -jnp.inf)
+    top, ids = best_of(logits, min(max(_PREFILTER_SIZE, count), vocab_size), live)
+    peak = top[..., :1]
+    top, scaled = (
+        _apply_temperature(top, peak, sampling),
+        _apply_temperature(logits, peak, sampling),
+    )
+    kept, complete = _filter_top(top, jnp.exp(scaled).sum(-1, keepdims=True), sampling)
+    noisy = jnp.where(kept, top + noise.gumbel(positions, ids), -jnp.inf)
     scores, places = best_of(noisy, count, live)
-    from_head, open_rows = (scores, take(ids, places)), live & ~settled
+    from_top, needs_all = (scores, take(ids, places)), live & ~complete
 
     def from_all() -> tuple[jax.Array, jax.Array]:
         every = jnp.arange(vocab_size, dtype=jnp.int32)[None, None]
-        truncated = _truncate(_scaled(logits, peak, sampling), sampling)
-        best = best_of(truncated + noise.gumbel(positions, every), count, open_rows)
-        return jax.tree.map(functools.partial(jnp.where, open_rows[..., None]), best, from_head)
+        truncated = _filter_all(_apply_temperature(logits, peak, sampling), sampling)
+        best = best_of(truncated + noise.gumbel(positions, every), count, needs_all)
+        return jax.tree.map(functools.partial(jnp.where, needs_all[..., None]), best, from_top)
 
-    return jax.lax.cond(open_rows.any(), from_all, lambda: from_head)
+    return jax.lax.cond(needs_all.any(), from_all, lambda: from_top)
 
 
 def log_probabilities(logits: jax.Array, sampling: Sampling | None) -> jax.Array:
-    """float32 [B, R, V]: the distribution that `draw` follows; NaN throughout an unsound row."""
+    """float32 [B, R, V]: the distribution that `draw` follows; all NaN for invalid logits."""
     greedy = argmax(logits, jnp.ones(logits.shape[:2], bool), implementation="xla")[..., None]
     kept = jnp.where(jnp.arange(logits.shape[-1])[None, None] == greedy, jnp.float32(0), -jnp.inf)
     if sampling is not None:
-        truncated = _truncate(_scaled(logits, take(logits, greedy), sampling), sampling)
-        kept = jnp.where(_each(sampling.temperature) > 0, truncated, kept)
+        truncated = _filter_all(
+            _apply_temperature(logits, take(logits, greedy), sampling), sampling
+        )
+        kept = jnp.where(_per_request(sampling.temperature) > 0, truncated, kept)
     return jnp.where(greedy >= 0, jax.nn.log_softmax(kept), jnp.nan)
 
 
-def _each(option: jax.Array) -> jax.Array:
+def _per_request(option: jax.Array) -> jax.Array:
     return option[:, None, None]
 
 
-def _scaled(logits: jax.Array, peak: jax.Array, sampling: Sampling) -> jax.Array:
-    """Over the temperature, with the best at 0, so that neither +inf nor a tiny one overflows."""
-    temperature = _each(sampling.temperature)
+def _apply_temperature(logits: jax.Array, peak: jax.Array, sampling: Sampling) -> jax.Array:
+    """Subtracts the largest logit first, so that +inf or a tiny temperature cannot overflow."""
+    temperature = _per_request(sampling.temperature)
     return jnp.where(
         logits == peak, 0, (logits - peak) / jnp.where(temperature > 0, temperature, 1)
     )
 
 
-def _truncate_head(
-    head: jax.Array, total: jax.Array, sampling: Sampling
+def _filter_top(
+    top: jax.Array, total: jax.Array, sampling: Sampling
 ) -> tuple[jax.Array, jax.Array]:
-    """Which of the best tokens are kept, and whether that settles it: no other token is."""
-    k, p, size = _each(sampling.top_k), _each(sampling.top_p), head.shape[-1]
-    weights, k_in_head = jnp.exp(head), (k > 0) & (k <= size)
-    kept = ~k_in_head | (jnp.arange(size)[None, None] < k)
-    total = jnp.where(k_in_head, jnp.where(kept, weights, 0).sum(-1, keepdims=True), total)
+    """Which of the `top` tokens pass the filters, and whether all other tokens surely fail."""
+    k, p, size = _per_request(sampling.top_k), _per_request(sampling.top_p), top.shape[-1]
+    weights, k_in_top = jnp.exp(top), (k > 0) & (k <= size)
+    kept = ~k_in_top | (jnp.arange(size)[None, None] < k)
+    total = jnp.where(k_in_top, jnp.where(kept, weights, 0).sum(-1, keepdims=True), total)
     kept &= (p == 1) | (weights.cumsum(-1) - weights < p * total)
-    kept &= (weights >= _each(sampling.min_p)) & (head > -jnp.inf)
+    kept &= (weights >= _per_request(sampling.min_p)) & (top > -jnp.inf)
     total_known = (k <= size) | (p == 1)
-    return kept, ((k_in_head | ~kept[..., -1:]) & total_known)[..., 0]
+    return kept, ((k_in_top | ~kept[..., -1:]) & total_known)[..., 0]
 
 
-def _truncate(scaled: jax.Array, sampling: Sampling) -> jax.Array:
-    """With -inf for every token that top-k, top-p or min-p removes."""
-    k, p = _each(sampling.top_k), _each(sampling.top_p)
+def _filter_all(scaled: jax.Array, sampling: Sampling) -> jax.Array:
+    """Sets to -inf every token that top-k, top-p or min-p removes."""
+    k, p = _per_request(sampling.top_k), _per_request(sampling.top_p)
     scaled = _keep_best(scaled, jnp.ones_like(scaled), k.astype(jnp.float32), k > 0)
     weights = jnp.exp(scaled)
     scaled = _keep_best(scaled, weights, p * weights.sum(-1, keepdims=True), p < 1)
-    return jnp.where(weights >= _each(sampling.min_p), scaled, -jnp.inf)
+    return jnp.where(weights >= _per_request(sampling.min_p), scaled, -jnp.inf)
 
 
 def _keep_best(scaled: jax.Array, weights: jax.Array, goal: jax.Array, on: jax.Array) -> jax.Array:

@@ -27,24 +27,24 @@ class Noise:
 
     def gumbel(self, positions: jax.Array, tokens: jax.Array) -> jax.Array:
         """float32 [B, R, K], for `tokens` [B, R, K] (or [1, 1, K]) at `positions` [B, R]."""
-        # Small uniforms are the ones that win, and `log1p` keeps all 32 of their bits.
+        # Small uniforms give the largest noise, and `log1p` keeps their precision.
         return -jnp.log(-jnp.log1p(-uniform(self, positions, tokens)))
 
 
 def uniform(noise: Noise, positions: jax.Array, tokens: jax.Array) -> jax.Array:
     """In (0, 1). A hash rather than a stream, so that any one token's value costs a few cycles."""
-    first, second = _keyed(noise, positions)
+    first, second = _hash_counter(noise, positions)
     bits = _mix(_mix(tokens.astype(jnp.uint32) ^ first[..., None]) + second[..., None])
     return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, BELOW_ONE)
 
 
 def fork(noise: Noise, stream: jax.Array) -> Noise:
     """Independent noise for each `stream` [B] from 0 on."""
-    # Positions are never negative, so these counters are no position's.
-    return Noise(jnp.concatenate(_keyed(noise, ~stream[:, None]), 1), noise.sampling)
+    # Positions are never negative, so a negative counter cannot collide with one.
+    return Noise(jnp.concatenate(_hash_counter(noise, ~stream[:, None]), 1), noise.sampling)
 
 
-def _keyed(noise: Noise, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _hash_counter(noise: Noise, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
     low, high, counter = noise.seeds[:, :1], noise.seeds[:, 1:], counter.astype(jnp.uint32)
     return _mix(_mix(counter + low) ^ high), _mix(_mix(counter ^ high) + low)
 

@@ -62,7 +62,7 @@ def parse_sampling(sampling: Sampling, batch: int, vocab_size: int, has_key: boo
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a specjax.Sampling, got {type(sampling).__name__}")
     options = {
-        name: _read_option(name, value, batch, vocab_size)
+        name: _parse_option(name, value, batch, vocab_size)
         for name, value in vars(sampling).items()
         if not (name == "logit_bias" and value is None)
     }
@@ -72,13 +72,13 @@ def parse_sampling(sampling: Sampling, batch: int, vocab_size: int, has_key: boo
 
 
 def out_of_range(sampling: Sampling) -> jax.Array:
-    """bool [B], for the values that were traced when they were read."""
+    """bool [B]: the requests with an invalid option. Traced values can only be checked here."""
     options = [(name, value) for name, value in vars(sampling).items() if value is not None]
     allowed = [_RANGES[name][1](value).reshape(len(value), -1).all(1) for name, value in options]
     return ~jnp.stack(allowed).all(0)
 
 
-def _read_option(name: str, value: Any, batch: int, vocab_size: int) -> Any:
+def _parse_option(name: str, value: Any, batch: int, vocab_size: int) -> Any:
     xp: Any = jnp if is_traced(value) else np
     label, array = f"sampling.{name}", xp.asarray(value)
     arguments = Arguments(B=batch, V=vocab_size)

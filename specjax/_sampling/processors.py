@@ -1,4 +1,4 @@
-"""Bias, penalties and bans, as plain decoding would apply them had a node's path been the text."""
+"""Logits processors: bias, penalties and EOS bans. Each node's history includes its ancestors."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def process(
     drafts: jax.Array,
     eos_token_ids: jax.Array,
 ) -> jax.Array:
-    """For float32 `logits` [B, R, V] that follow `text` [B, C] and then `drafts` [B, R, T].
+    """Processes float32 `logits` [B, R, V] that follow `text` [B, C] then `drafts` [B, R, T].
 
     `text`, `drafts` and `eos_token_ids` ([E] or [B, E]) are padded with -1.
     """
@@ -28,16 +28,16 @@ def process(
     output = jnp.where(in_output, text, -1)
     penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
-    def penalised() -> jax.Array:
+    def apply_penalties() -> jax.Array:
         vocab_size = logits.shape[-1]
         repetition, presence, frequency = (penalty[:, None, None] for penalty in penalties)
         times = _counts(output[:, None], vocab_size) + _counts(drafts, vocab_size)
         seen = (times + _counts(text[:, None], vocab_size)) > 0
-        discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
-        return jnp.where(seen, discouraged, logits) - frequency * times - presence * (times > 0)
+        penalized = jnp.where(logits > 0, logits / repetition, logits * repetition)
+        return jnp.where(seen, penalized, logits) - frequency * times - presence * (times > 0)
 
     any_penalty = (penalties[0] != 1) | (penalties[1] != 0) | (penalties[2] != 0)
-    logits = jax.lax.cond(any_penalty.any(), penalised, lambda: logits)
+    logits = jax.lax.cond(any_penalty.any(), apply_penalties, lambda: logits)
 
     emitted = (output >= 0).sum(-1)[:, None] + (drafts >= 0).sum(-1)
     too_early = emitted < sampling.min_new_tokens[:, None]

@@ -1,4 +1,4 @@
-"""The best tokens in rows of logits."""
+"""Argmax and top-k over the vocabulary."""
 
 import functools
 
@@ -15,11 +15,11 @@ def argmax(
 ) -> jax.Array:
     """The lowest id of the largest logit: int32 `[...]` from `[..., V]`.
 
-    It is -1 for a row that is not `live`, holds a NaN, or has no finite logit.
+    It is -1 where `live` is false, or the logits hold a NaN or no finite value.
     """
     best = dispatch(
         implementation,
-        *_rows(logits, live),
+        *_flatten(logits, live),
         xla=_argmax_xla,
         ffi=_argmax_ffi,
         pallas=kernels.argmax,
@@ -32,24 +32,24 @@ def top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` largest logits and their ids, `[..., k]` each: best first, ties to the lower id.
 
-    A NaN counts as -inf. A row that is not `live` gives -inf and -1.
+    A NaN counts as -inf. Where `live` is false the results are -inf and -1.
     """
     values, ids = dispatch(
         implementation,
-        *_rows(logits, live),
+        *_flatten(logits, live),
         xla=functools.partial(_top_k_xla, k=k),
         ffi=functools.partial(_top_k_ffi, k=k),
     )
     return values.reshape(*live.shape, k), ids.reshape(*live.shape, k)
 
 
-def _rows(logits: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _flatten(logits: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
     return logits.astype(jnp.float32).reshape(live.size, logits.shape[-1]), live.reshape(-1)
 
 
 def _argmax_xla(logits: jax.Array, live: jax.Array) -> jax.Array:
-    sound = live & jnp.isfinite(logits).any(-1) & ~jnp.isnan(logits).any(-1)
-    return jnp.where(sound, jax.lax.argmax(logits, 1, jnp.int32), -1)
+    valid = live & jnp.isfinite(logits).any(-1) & ~jnp.isnan(logits).any(-1)
+    return jnp.where(valid, jax.lax.argmax(logits, 1, jnp.int32), -1)
 
 
 def _argmax_ffi(logits: jax.Array, live: jax.Array) -> jax.Array:

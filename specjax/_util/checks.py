@@ -1,4 +1,4 @@
-"""Argument checks whose messages name the argument, what was expected and what came."""
+"""Argument checks whose messages name the argument, what was expected and what was given."""
 
 import numbers
 from typing import Any
@@ -38,18 +38,18 @@ class Arguments:
         return jnp.asarray(self.narrowed(name, value, shape))
 
     def narrowed(self, name: str, value: Any, shape: str) -> Any:
-        """Like `indices`, but what is on the host stays there."""
-        array = self._checked(name, value, shape, jnp.integer, "integers")
+        """Like `indices`, but a NumPy input stays in NumPy and is not copied to a device."""
+        array = self._check_array(name, value, shape, jnp.integer, "integers")
         if array.dtype != np.int32:
             limits = np.iinfo(array.dtype)
             array = array.clip(max(limits.min, INT32.min), min(limits.max, INT32.max))
         return array.astype(np.int32)
 
     def flags(self, name: str, value: Any, shape: str) -> jax.Array:
-        return jnp.asarray(self._checked(name, value, shape, jnp.bool_, "booleans"))
+        return jnp.asarray(self._check_array(name, value, shape, jnp.bool_, "booleans"))
 
     def floats(self, name: str, value: Any, shape: str) -> jax.Array:
-        return jnp.asarray(self._checked(name, value, shape, jnp.floating, "floats"))
+        return jnp.asarray(self._check_array(name, value, shape, jnp.floating, "floats"))
 
     def shape(self, name: str, actual: tuple[int, ...], shape: str) -> None:
         axes = shape.split()
@@ -64,7 +64,7 @@ class Arguments:
         ):
             raise ValueError(f"{name} must have shape [{described}], got {list(actual)}")
 
-    def _checked(self, name: str, value: Any, shape: str, kind: Any, words: str) -> Any:
+    def _check_array(self, name: str, value: Any, shape: str, kind: Any, words: str) -> Any:
         if isinstance(value, jax.Array | np.ndarray):
             array = value
         else:
@@ -82,7 +82,7 @@ class Arguments:
 
 def integers(arguments: Arguments, name: str, value: Any, shape: str) -> Any:
     """Checked int32. Concrete values stay concrete, even under the caller's `jit`."""
-    return arguments.narrowed(name, value if is_traced(value) else _on_host(value), shape)
+    return arguments.narrowed(name, value if is_traced(value) else _to_host(value), shape)
 
 
 def check_range(name: str, values: Any, low: int, high: int, what: str = "") -> None:
@@ -93,7 +93,7 @@ def check_range(name: str, values: Any, low: int, high: int, what: str = "") -> 
         raise ValueError(f"{name}{index} must be {what}from {low} to {high}, got {values[where]}")
 
 
-def _on_host(value: Any) -> Any:
+def _to_host(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, jax.Array) else value
 
 

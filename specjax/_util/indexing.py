@@ -34,7 +34,7 @@ def select(which: jax.Array, new: Any, old: jax.Array, axis: int = 0) -> jax.Arr
 
 
 def packed_bounds(lengths: jax.Array, size: int) -> jax.Array:
-    """Where runs of these uint32 lengths begin if laid end to end, then where the last one ends.
+    """The offsets (`cu_seqlens`) of packed segments of these uint32 lengths, then their total.
 
     Bounds stop at `size`, however large the lengths.
     """
@@ -53,7 +53,7 @@ def first_true(flags: jax.Array) -> jax.Array:
 
 
 def follow(successor: jax.Array, length: int) -> jax.Array:
-    """The first `length` nodes on the way from node 0, then -1, in log(length) steps."""
+    """The first `length` nodes of the `successor` chain from node 0, padded with -1."""
     path = jnp.zeros_like(successor[:, :1])
     while path.shape[1] < length:
         path = jnp.concatenate([path, take(successor, path)], axis=1)

@@ -1,4 +1,4 @@
-"""Attention masks over a cache's slots, from a block's mask over its own nodes."""
+"""Attention masks over the KV cache's slots, built from the tree mask of a block."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ def slot_mask(start: jax.Array, visible: jax.Array, slots: int) -> jax.Array:
 
 
 def node_mask(visible: jax.Array, node: jax.Array) -> jax.Array:
-    """For the `node` [B, 1, S] that each slot holds, negative if it was committed."""
+    """The mask over S slots, given each slot's `node` [B, 1, S]; a committed token's is < 0."""
     nodes = visible.shape[-1]
     seen = jnp.take_along_axis(visible, node.clip(0, nodes - 1), -1, mode="clip")
     return (node < 0) | (seen & (node < nodes))

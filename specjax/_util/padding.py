@@ -10,7 +10,7 @@ def bucket(size: int, smallest: int) -> int:
 
 
 def pad_to(ids: Any, width: int) -> Any:
-    """The last axis, cut or filled with -1."""
+    """Truncates the last axis to `width`, or pads it with -1."""
     ids = ids[..., :width]
     spare = [(0, 0)] * (ids.ndim - 1) + [(0, width - ids.shape[-1])]
     return numpy_for(ids).pad(ids, spare, constant_values=-1)

@@ -13,7 +13,7 @@ from specjax._util.indexing import first_true
 BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
 
-def checked_uniforms(arguments: Arguments, name: str, value: Any, shape: str) -> jax.Array:
+def parse_uniforms(arguments: Arguments, name: str, value: Any, shape: str) -> jax.Array:
     uniforms = arguments.floats(name, value, shape).astype(jnp.float32)
     if not is_traced(value):
         given = np.asarray(value)
@@ -29,7 +29,7 @@ def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Arra
         got = "neither" if key is None else "both"
         raise ValueError(f"exactly one of key and uniforms must be given, got {got}")
     if key is None:
-        return checked_uniforms(Arguments(B=batch), "uniforms", uniforms, f"B {columns}")
+        return parse_uniforms(Arguments(B=batch), "uniforms", uniforms, f"B {columns}")
     keys = jax.random.wrap_key_data(request_seeds(key, batch), impl="threefry2x32")
     return jax.vmap(lambda key: jax.random.uniform(key, (columns,), jnp.float32))(keys)
 
@@ -37,7 +37,7 @@ def uniforms_from(key: Any, uniforms: Any, batch: int, columns: int) -> jax.Arra
 def request_seeds(key: Any, batch: int) -> jax.Array:
     """uint32 [B, 2], from a key of any kind for each request or from `fold_in(key, i)`.
 
-    Drawn from directly under `vmap`, an `rbg` key would give values that depend on its neighbours.
+    Keys are hashed to seeds because under `vmap` an `rbg` key's values depend on the whole batch.
     """
     dtype = getattr(key, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
@@ -65,7 +65,7 @@ def _seeds(key: jax.Array, rows: jax.Array) -> jax.Array:
     return jax.vmap(digest)(jax.random.key_data(key))
 
 
-def mass(weights: jax.Array) -> jax.Array:
+def total_mass(weights: jax.Array) -> jax.Array:
     """The sum of each row; NaN for one that is empty, or has a negative or non-finite entry."""
     total = jnp.where(weights >= 0, weights, jnp.nan).sum(-1)
     return jnp.where((total > 0) & (total < jnp.inf), total, jnp.nan)

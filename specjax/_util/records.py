@@ -17,12 +17,12 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 def on_mesh(
     *, per_device: bool = False, shared_at_rank: int | None = None, padding: int = 0
 ) -> Any:
-    """A field that is not simply an array with a row for each request, as a mesh would assume.
+    """Marks a field for sharding. An unmarked one is taken to be an array of one row a request.
 
     Args:
-        per_device: each device has a version of its own, of any form.
-        shared_at_rank: with so many axes, it is the same for all requests.
-        padding: what it holds in the rows that fill up a batch.
+        per_device: each device keeps its own value, which may be any pytree.
+        shared_at_rank: an array of this rank has no batch axis, and all requests share it.
+        padding: its value in the rows that pad the batch to a multiple of the devices.
     """
     marks = {"per_device": per_device, "shared_at_rank": shared_at_rank, "padding": padding}
     return dataclasses.field(metadata=marks)

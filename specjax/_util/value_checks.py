@@ -41,7 +41,7 @@ def check_ranges(
 ) -> None:
     """Raises unless columns start:end of each row lie in a table. An empty range may be anywhere.
 
-    `names` are what the caller knows the rows and the ranges by.
+    `names` are the caller's names for the rows and the ranges, for error messages.
     """
     height, width = shape
     used = start != end

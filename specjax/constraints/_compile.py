@@ -19,8 +19,8 @@ def regex(pattern: str, name: str | os.PathLike[str], *, force: bool = False) ->
         pattern: in the syntax of Python's `re`, without lookaround, backreferences or `\b`.
             `\d`, `\w` and `\s` write only ASCII.
         name: the model's hub id or folder. Only its tokenizer is read.
-        force: allow just one spelling in tokens of any text that the pattern dictates, so that
-            grafts are never rejected. This can change the output.
+        force: allow just one tokenization of any text that the pattern fixes, so that
+            jump-forward tokens are never rejected. This can change the output.
     """
     _require_extra()
     return _compile(_pattern.whole_text(pattern), name, force)

@@ -10,7 +10,7 @@ from specjax.constraints._byte_automaton import ByteAutomaton
 from specjax.constraints._vocabulary import Vocabulary
 
 _LOOKAHEAD = 32  # bytes of text that decide which token it begins with
-# Where the text is open, a guess at how it goes on takes the first of these that is allowed.
+# Where several bytes may follow, the guessed continuation uses the first allowed one of these.
 _USUAL = (string.ascii_lowercase + "123456789" + string.ascii_uppercase + ",").encode()
 _GUESSES = np.array([*_USUAL, *(byte for byte in range(256) if byte not in _USUAL)])
 
@@ -22,9 +22,9 @@ def lift(source: ByteAutomaton, vocabulary: Vocabulary) -> Automaton:
     if not alive[0]:
         raise ValueError("the constraint matches no text that this model's tokens can write")
     table = np.where((table >= 0) & alive[table], table, FORBIDDEN).astype(np.int32)
-    dictates = _dictated_tokens(source, vocabulary)
-    allowed = (dictates >= 0) & (table[np.arange(len(table)), classes[dictates]] >= 0)
-    return Automaton(classes, table, source.accepting, np.where(allowed, dictates, -1))
+    jump_tokens = _jump_forward_tokens(source, vocabulary)
+    allowed = (jump_tokens >= 0) & (table[np.arange(len(table)), classes[jump_tokens]] >= 0)
+    return Automaton(classes, table, source.accepting, np.where(allowed, jump_tokens, -1))
 
 
 def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +44,7 @@ def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, 
     numbers = {effect: number for number, effect in enumerate(effects)}
 
     @functools.cache
-    def extended(number: int, kind: int) -> int:
+    def extend(number: int, kind: int) -> int:
         effect = moves[kind].take(np.frombuffer(effects[number], np.int16)).tobytes()
         if numbers.setdefault(effect, len(effects)) == len(effects):
             effects.append(effect)
@@ -52,7 +52,7 @@ def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, 
         return numbers[effect]
 
     found = [
-        functools.reduce(extended, piece.translate(kind_of), empty) if piece else nowhere
+        functools.reduce(extend, piece.translate(kind_of), empty) if piece else nowhere
         for piece in pieces
     ]
     used, classes = np.unique(found, return_inverse=True)
@@ -61,7 +61,7 @@ def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, 
 
 
 def _can_finish(table: np.ndarray, accepting: np.ndarray) -> np.ndarray:
-    """bool [S]. Where a vocabulary lacks some bytes, a text can be begun that cannot be ended."""
+    """bool [S]: the states that can reach an accepting one. A vocabulary may lack some bytes."""
     sources: list[list[int]] = [[] for _ in table]
     for state, row in enumerate(table):
         for after in set(row[row >= 0].tolist()):
@@ -75,12 +75,12 @@ def _can_finish(table: np.ndarray, accepting: np.ndarray) -> np.ndarray:
     return alive
 
 
-def _dictated_tokens(source: ByteAutomaton, vocabulary: Vocabulary) -> np.ndarray:
+def _jump_forward_tokens(source: ByteAutomaton, vocabulary: Vocabulary) -> np.ndarray:
     """int32 [S]: the token that each state's fixed text begins with, or -1.
 
     The end of a fixed text may belong in one token with what follows, as the space does in
     `"done": true`. So the text is tokenized with a guess at what follows, and a token that reaches
-    into the guess is not dictated.
+    into the guess is not used for jump-forward.
     """
     is_open = source.table >= 0
     fixed = ((is_open.sum(1) == 1) & ~source.accepting).tolist()
@@ -88,12 +88,12 @@ def _dictated_tokens(source: ByteAutomaton, vocabulary: Vocabulary) -> np.ndarra
     after = source.table[np.arange(len(byte)), byte].tolist()
     first_token = functools.cache(vocabulary.first_token)
 
-    dictates = np.full(len(byte), -1, np.int32)
+    jump_tokens = np.full(len(byte), -1, np.int32)
     for start in np.flatnonzero(fixed):
         path = [start]
         while len(path) <= _LOOKAHEAD and after[path[-1]] >= 0:
             path.append(after[path[-1]])
         token = first_token(bytes(byte[path[:-1]].tolist()))
         if token >= 0 and all(fixed[state] for state in path[: len(vocabulary.pieces[token])]):
-            dictates[start] = token
-    return dictates
+            jump_tokens[start] = token
+    return jump_tokens

@@ -36,13 +36,13 @@ _STARTS, _ENDS = ("AT_BEGINNING", "AT_BEGINNING_STRING"), ("AT_END", "AT_END_STR
 
 def whole_text(pattern: str) -> str:
     """Matches the texts that `pattern` matches from end to end."""
-    return _Rewriter(pattern, in_json=False).rewritten()
+    return _Rewriter(pattern, in_json=False).rewrite()
 
 
 def json_string(pattern: str) -> str:
     """Matches JSON strings, quoted and escaped, in whose value `pattern` can be found."""
     rewriter = _Rewriter(pattern, in_json=True)
-    body = rewriter.rewritten()
+    body = rewriter.rewrite()
     before, after = (
         "" if rewriter.anchors & {*end} else f"{JSON_CHARACTER}*" for end in (_STARTS, _ENDS)
     )
@@ -53,13 +53,13 @@ def literal(text: str) -> str:
     return "".join(_character(ord(character)) for character in text)
 
 
-def repeated(pattern: str, least: int, most: int | None) -> str:
+def repeat(pattern: str, least: int, most: int | None) -> str:
     _check_length(max(least, most or 0))
     return f"(?:{pattern}){{{least},{'' if most is None else most}}}"
 
 
 def _check_length(length: int) -> None:
-    """Refuses at once what outlines-core would be stopped on after seconds."""
+    """Fails fast on a length that would only make outlines-core hit its time limit."""
     if length > MAX_STATES:
         raise ValueError(
             f"the automaton is too large: counting to {length:,} is past the limit of "
@@ -78,7 +78,7 @@ class _Rewriter:
         self.pattern, self.in_json = pattern, in_json
         self.anchors: set[str] = set()
 
-    def rewritten(self) -> str:
+    def rewrite(self) -> str:
         try:
             parsed = _parser.parse(self.pattern)
         except (re.error, OverflowError) as error:
@@ -111,7 +111,7 @@ class _Rewriter:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = value
                 body = self._sequence(items, flags, first=False, last=False)
-                return repeated(body, least, None if most is _parser.MAXREPEAT else most)
+                return repeat(body, least, None if most is _parser.MAXREPEAT else most)
             case "AT" if (first and value.name in _STARTS) or (last and value.name in _ENDS):
                 self.anchors.add(value.name)
                 return ""

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from jsonschema import Draft202012Validator, SchemaError  # type: ignore[import-untyped]
 
 from specjax.constraints._formats import FORMATS
-from specjax.constraints._pattern import JSON_CHARACTER, json_string, literal, repeated
+from specjax.constraints._pattern import JSON_CHARACTER, json_string, literal, repeat
 
 MAX_PATTERN = 1 << 20  # characters; references can double a pattern at every level
 MAX_INTEGERS = 1024  # in a bounded range, which is written out
@@ -66,12 +66,12 @@ class _Translator:
         if schema is False:
             _refuse(at, "it is false, so no value is valid")
         rules = {} if schema is True else _rules(schema, at)
-        pattern = self._combined(rules, at) or self._own(rules, at)
+        pattern = self._translate_combinator(rules, at) or self._translate_keywords(rules, at)
         if len(pattern) > MAX_PATTERN:
             _refuse(at, f"its regular expression is past the limit of {MAX_PATTERN:,} characters")
         return pattern
 
-    def _combined(self, rules: dict[str, Any], at: str) -> str | None:
+    def _translate_combinator(self, rules: dict[str, Any], at: str) -> str | None:
         """The pattern of a schema that is made of others, or None."""
         keyword = next((key for key in ("$ref", "anyOf", "allOf", "oneOf") if key in rules), None)
         if keyword is None:
@@ -80,13 +80,13 @@ class _Translator:
             _refuse(at, f"{_names(others)} cannot be enforced beside {keyword!r}")
         parts = rules[keyword]
         if keyword == "$ref":
-            return self._referenced(parts, at)
+            return self._translate_ref(parts, at)
         if keyword != "anyOf" and len(parts) > 1:
             advice = "use 'anyOf'" if keyword == "oneOf" else "merge them"
             _refuse(at, f"{keyword!r} of several schemas cannot be enforced; {advice}")
         return _either(self.value(part, f"{at}/{keyword}/{i}") for i, part in enumerate(parts))
 
-    def _referenced(self, reference: str, at: str) -> str:
+    def _translate_ref(self, reference: str, at: str) -> str:
         if reference not in self._targets:
             if not reference.startswith("#/"):
                 _refuse(at, f"'$ref' must point into the schema itself, got {reference!r}")
@@ -104,19 +104,19 @@ class _Translator:
             at, f"'$ref' to {reference!r} is recursive, which needs a grammar such as XGrammar's"
         )
 
-    def _own(self, rules: dict[str, Any], at: str) -> str:
+    def _translate_keywords(self, rules: dict[str, Any], at: str) -> str:
         if unsupported := rules.keys() - _SUPPORTED:
             _refuse(at, f"{_names(unsupported)} cannot be enforced")
         if "const" in rules or "enum" in rules:
-            return _listed(rules.get("enum", [rules.get("const")]), rules, at)
+            return _enum_pattern(rules.get("enum", [rules.get("const")]), rules, at)
         implied = [kind for kind, keywords in _KEYWORDS.items() if keywords & rules.keys()]
         kinds = rules.get("type", implied)
         if not kinds:
             return _anything(_OPEN_DEPTH)
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        return _either(self._typed(kind, rules, at) for kind in kinds)
+        return _either(self._translate_type(kind, rules, at) for kind in kinds)
 
-    def _typed(self, kind: str, rules: dict[str, Any], at: str) -> str:
+    def _translate_type(self, kind: str, rules: dict[str, Any], at: str) -> str:
         match kind:
             case "object":
                 return self._object(rules, at)
@@ -125,7 +125,7 @@ class _Translator:
             case "string":
                 return _string(rules, at)
             case "integer" | "number" if _BOUNDS & rules.keys():
-                return _listed(_integers(kind, rules, at), rules, at)
+                return _enum_pattern(_integers(kind, rules, at), rules, at)
         return _SCALARS[kind]
 
     def _object(self, rules: dict[str, Any], at: str) -> str:
@@ -139,7 +139,7 @@ class _Translator:
         # `some` matches one or more of the members so far; `none` is whether all may be left out.
         some, none = "", True
         for name, schema in properties.items():
-            member = f"{_written(name)}: {self.value(schema, f'{at}/properties/{name}')}"
+            member = f"{_json_literal(name)}: {self.value(schema, f'{at}/properties/{name}')}"
             if not some:
                 some = member
             elif name in required:
@@ -180,10 +180,10 @@ def _string(rules: dict[str, Any], at: str) -> str:
             return json_string(rules["pattern"])
         except ValueError as error:
             _refuse(at, str(error))
-    return f'"{repeated(JSON_CHARACTER, *_limits(rules, "minLength", "maxLength", at))}"'
+    return f'"{repeat(JSON_CHARACTER, *_limits(rules, "minLength", "maxLength", at))}"'
 
 
-def _listed(values: Iterable[Any], rules: dict[str, Any], at: str) -> str:
+def _enum_pattern(values: Iterable[Any], rules: dict[str, Any], at: str) -> str:
     """Those of `values` that the other rules admit."""
     # These hold subschemas, whose references the validator would fetch from anywhere.
     if nested := rules.keys() & {"properties", "additionalProperties", "items", "prefixItems"}:
@@ -192,7 +192,7 @@ def _listed(values: Iterable[Any], rules: dict[str, Any], at: str) -> str:
         valid = list(filter(Draft202012Validator(rules).is_valid, values))
     except re.error as error:
         _refuse(at, f"pattern {error.pattern!r} is not valid: {error}")
-    return _either(map(_written, valid)) if valid else _refuse(at, "no value is valid")
+    return _either(map(_json_literal, valid)) if valid else _refuse(at, "no value is valid")
 
 
 def _integers(kind: str, rules: dict[str, Any], at: str) -> range:
@@ -219,7 +219,7 @@ def _sequence(head: list[str], item: str, least: int, most: int | None) -> str:
     """An array of `least` to `most` values: all of `head`, and then items."""
     optional = not head and least == 0
     head = head or [item]
-    tail = repeated(f", {item}", max(least - len(head), 0), most and most - len(head))
+    tail = repeat(f", {item}", max(least - len(head), 0), most and most - len(head))
     return rf"\[(?:{', '.join(head)}{tail}){'?' * optional}\]"
 
 
@@ -232,7 +232,7 @@ def _either(patterns: Iterable[str]) -> str:
     return f"(?:{'|'.join(patterns)})"
 
 
-def _written(value: Any) -> str:
+def _json_literal(value: Any) -> str:
     # A lone surrogate cannot be UTF-8, but JSON has an escape for it.
     text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
     return literal(text)

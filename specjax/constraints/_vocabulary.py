@@ -27,7 +27,7 @@ class Vocabulary:
 
     def first_token(self, text: bytes) -> int:
         """The token that a model is likeliest to begin `text` with, in mid-output; or -1."""
-        # The line break takes up any space that the tokenizer puts before a text.
+        # Start with a line break, so that the tokenizer's prefix space does not join `text`.
         before = b""
         for token in self._tokenizer.encode("\n" + text.decode(errors="ignore")):
             piece = self.pieces[token]

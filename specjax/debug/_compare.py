@@ -11,14 +11,14 @@ from specjax.debug._trace import Trace
 
 @dataclasses.dataclass(frozen=True)
 class Divergence:
-    """Where two runs part. `str` of it is a sentence. Get one from `compare`.
+    """Where two runs diverge. `str` of it is a sentence. Get one from `compare`.
 
     Attributes:
         what: "token", "own_token", "cache", "recurrent", "logits" or "status".
         request: the row.
         rounds: the round of each trace, from 0, in which the difference was first seen.
         position: in the text, prompt included: of the token that differs, or that was the input
-            to the cache row, state or logits that do.
+            to the KV cache entry, state or logits that do.
         layer: the lowest that differs, for "cache" and "recurrent".
         cosine: between the two vectors; NaN if only one is finite, or only one is zero.
         norm_ratio: the second vector's norm over the first's.
@@ -52,7 +52,7 @@ def compare(
 ) -> Divergence | None:
     """The earliest difference between two runs of the same requests, or None.
 
-    Rounds are paired by committed length, so the drafters may differ. Tokens and cache rows are
+    Rounds are paired by committed length, so the drafters may differ. Tokens and KV entries are
     compared as far as both runs got; logits and recurrent state only at lengths at which both
     ended a round. What only one trace recorded is not compared. Two vectors differ if their
     cosine is below `min_cosine`, or the longer exceeds the shorter by more than `norm_tolerance`.
@@ -97,19 +97,19 @@ class _Run:
         self.text = trace.text[request, : self.lengths[-1]]
         self.own_text = self.text.copy()
         self.own_text[self.lengths[own >= 0] - 1] = own[own >= 0]
-        self.rows: dict[int, tuple[int, np.ndarray]] = {}  # by slot: the round, and [layers, F]
+        self.entries: dict[int, tuple[int, np.ndarray]] = {}  # by slot: the round, and [layers, F]
         self._replayed = 0
 
     def replay(self, last: int) -> set[int]:
-        """Brings `rows` up to round `last`, and returns the slots that changed."""
-        rows = {}
+        """Brings `entries` up to round `last`, and returns the slots that changed."""
+        entries = {}
         for i, entry in enumerate(self.rounds[self._replayed : last + 1], self._replayed):
             if "cache" in entry:
                 for j in np.flatnonzero(entry["cache_index"][:, 0] == self.request):
-                    rows[int(entry["cache_index"][j, 1])] = i, entry["cache"][j]
+                    entries[int(entry["cache_index"][j, 1])] = i, entry["cache"][j]
         self._replayed = last + 1
-        self.rows |= rows
-        return set(rows)
+        self.entries |= entries
+        return set(entries)
 
     def round_emitting(self, position: int) -> int:
         return int(np.searchsorted(self.lengths, position, side="right"))
@@ -123,13 +123,13 @@ class _Pair:
     norm_tolerance: float
 
     def earliest(self) -> Divergence | None:
-        found = next(filter(None, self._stretches()), [])
+        found = next(filter(None, self._differences()), [])
         return min(found, key=lambda divergence: divergence.position, default=None)
 
-    def _stretches(self) -> Iterator[list[Divergence]]:
-        """What differs up to each pair of rounds that end alike, and then after the last pair.
+    def _differences(self) -> Iterator[list[Divergence]]:
+        """The differences up to each pair of rounds that end at the same length, then the rest.
 
-        Each list is in the order of cause and effect, which `min` keeps at one position.
+        Each list has causes before effects, so `min` reports the cause if their positions tie.
         """
         a, b = self.a, self.b
         for length in sorted(a.round_ending_at.keys() & b.round_ending_at.keys()):
@@ -149,12 +149,12 @@ class _Pair:
     def _cache(self, i: int, j: int) -> Iterator[Divergence]:
         a, b = self.a, self.b
         for slot in a.replay(i) | b.replay(j):
-            if slot in a.rows and slot in b.rows:
-                (round_a, x), (round_b, y) = a.rows[slot], b.rows[slot]
+            if slot in a.entries and slot in b.entries:
+                (round_a, x), (round_b, y) = a.entries[slot], b.entries[slot]
                 yield from self._vectors("cache", (round_a, round_b), slot, x, y)
 
     def _last(self, i: int, j: int, length: int) -> Iterator[Divergence]:
-        """What the last committed token of a pair of rounds left behind."""
+        """Compares the recurrent state and the logits at the end of a pair of rounds."""
         one, other, request = self.a.rounds[i], self.b.rounds[j], self.a.request
         for what in "recurrent", "logits":
             if what in one and what in other:

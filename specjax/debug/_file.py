@@ -65,7 +65,7 @@ def read(path: Path) -> tuple[np.ndarray, list[Round]]:
             _check_version(path, metadata)
             try:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                return _unpacked(tensors, int(metadata.get("rounds", "")))
+                return _unpack(tensors, int(metadata.get("rounds", "")))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{path} is a damaged trace: {error}") from None
     except safetensors.SafetensorError as error:
@@ -83,20 +83,20 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
         )
 
 
-def _unpacked(tensors: dict[str, np.ndarray], count: int) -> tuple[np.ndarray, list[Round]]:
-    def checked(arguments: Arguments, name: str, dtype: Any, shape: str) -> np.ndarray:
+def _unpack(tensors: dict[str, np.ndarray], count: int) -> tuple[np.ndarray, list[Round]]:
+    def require(arguments: Arguments, name: str, dtype: Any, shape: str) -> np.ndarray:
         if name not in tensors or tensors[name].dtype != dtype:
             raise ValueError(f"it has no {np.dtype(dtype)} tensor {name!r}")
         arguments.shape(name, tensors[name].shape, shape)
         return tensors[name]
 
-    text, rounds = checked(Arguments(), "text", np.int32, "B L"), []
+    text, rounds = require(Arguments(), "text", np.int32, "B L"), []
     for i in range(count):
         fields, arguments = dict(FIELDS), Arguments(B=len(text))
         for group in _OPTIONAL_GROUPS:
             if any(f"{i}/{name}" in tensors for name in group):
                 fields |= group
-        rounds.append({name: checked(arguments, f"{i}/{name}", *fields[name]) for name in fields})
+        rounds.append({name: require(arguments, f"{i}/{name}", *fields[name]) for name in fields})
     return text, rounds
 
 

@@ -21,7 +21,7 @@ class Trace:
     """The rounds of one generation, copied to the host.
 
     Args:
-        cache: whether to record committed cache rows too. True reads the built-in models' cache;
+        cache: whether to record committed KV entries too. True reads the built-in models' cache;
             for another, give a function from the cache to an array [B, layers, slots, ...].
         recurrent: a function from the cache to its recurrent state, [B, layers, ...].
 
@@ -37,9 +37,9 @@ class Trace:
             raise TypeError(f"recurrent must be a function, got {type(recurrent).__name__}")
         self.text = np.zeros((0, 0), np.int32)
         self.rounds: list[_file.Round] = []
-        self._cache = _built_in_rows if cache is True else cache or None
+        self._cache = _built_in_kv if cache is True else cache or None
         self._recurrent = recurrent
-        self._rows: np.ndarray | None = None
+        self._last_kv: np.ndarray | None = None
 
     def record(self, state: State, info: Info) -> None:
         """Adds the round that returned `state` and `info`. The state may be donated afterwards."""
@@ -66,12 +66,12 @@ class Trace:
         if self.rounds and not _continues(text, self.text):
             raise ValueError("state does not continue the recorded text: use a Trace for each run")
         if self._recurrent is not None:
-            entry["recurrent"] = _flattened("recurrent", self._recurrent(state.cache), len(text))
-        elif self._cache is _built_in_rows and (states := getattr(state.cache, "states", ())):
+            entry["recurrent"] = _flatten("recurrent", self._recurrent(state.cache), len(text))
+        elif self._cache is _built_in_kv and (states := getattr(state.cache, "states", ())):
             layers = np.stack([layer.memory for layer in states], 1)
-            entry["recurrent"] = _flattened("recurrent", layers, len(text))
+            entry["recurrent"] = _flatten("recurrent", layers, len(text))
         if self._cache is not None:
-            entry |= self._changed_rows(self._cache(state.cache), entry["committed"])
+            entry |= self._changed_entries(self._cache(state.cache), entry["committed"])
         self.text = text
         self.rounds.append(entry)
 
@@ -86,21 +86,21 @@ class Trace:
         trace.text, trace.rounds = _file.read(Path(path))
         return trace
 
-    def _changed_rows(self, view: Any, committed: np.ndarray) -> _file.Round:
-        """The rows committed since the last record, and any older ones that were overwritten."""
-        rows = _flattened("cache", view, len(committed), int(committed.max())).swapaxes(1, 2)
-        slot = np.arange(rows.shape[1])
+    def _changed_entries(self, view: Any, committed: np.ndarray) -> _file.Round:
+        """The KV entries committed since the last record, and older ones that changed."""
+        entries = _flatten("cache", view, len(committed), int(committed.max())).swapaxes(1, 2)
+        slot = np.arange(entries.shape[1])
         changed = slot < committed[:, None]
-        if self._rows is not None:
-            known = self._rows.shape[1]
+        if self._last_kv is not None:
+            known = self._last_kv.shape[1]
             # As bits, so that a NaN equals itself.
-            same = (rows[:, :known].view(np.int32) == self._rows.view(np.int32)).all((2, 3))
+            same = (entries[:, :known].view(np.int32) == self._last_kv.view(np.int32)).all((2, 3))
             changed[:, :known] &= ~same | (slot[:known] >= self.rounds[-1]["committed"][:, None])
-        self._rows = rows
-        return {"cache": rows[changed], "cache_index": np.argwhere(changed).astype(np.int32)}
+        self._last_kv = entries
+        return {"cache": entries[changed], "cache_index": np.argwhere(changed).astype(np.int32)}
 
 
-def _built_in_rows(cache: Any) -> np.ndarray:
+def _built_in_kv(cache: Any) -> np.ndarray:
     if mesh_of(cache) is not None:
         raise ValueError("cache=True reads a cache on one device, and this one is on a mesh")
     leaves = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, KvCache))
@@ -117,7 +117,7 @@ def _built_in_rows(cache: Any) -> np.ndarray:
     return np.moveaxis(np.asarray(cache), 4, 2)
 
 
-def _flattened(name: str, view: Any, batch: int, slots: int | None = None) -> np.ndarray:
+def _flatten(name: str, view: Any, batch: int, slots: int | None = None) -> np.ndarray:
     """A float32 copy with one axis of features: [B, layers, F], or [B, layers, slots, F]."""
     array = np.asarray(view)
     axes = [f"B={batch}", "layers"] + ([] if slots is None else [f"slots>={slots}"])

@@ -18,7 +18,7 @@ from specjax._util.records import record
 
 Carry = TypeVar("Carry")
 
-_RIVALS = 4  # under noise, a token's chance is its share among at least this many
+_MIN_CANDIDATES = 4  # when sampling, a token's chance is a softmax over at least this many
 
 
 class Shaped(Protocol):
@@ -30,7 +30,7 @@ class Shaped(Protocol):
     def nodes(self) -> int: ...
 
 
-class _Growing(NamedTuple):
+class _PartialTree(NamedTuple):
     depth: jax.Array  # of the frontier
     beam: ops.Beam
     probs: jax.Array | None
@@ -38,7 +38,7 @@ class _Growing(NamedTuple):
 
 
 @record
-class _Renumbered(Noise):
+class _DraftVocabularyNoise(Noise):
     """The target's noise, for a vocabulary whose token i is the target's `token_ids[i]`."""
 
     token_ids: jax.Array
@@ -66,11 +66,11 @@ def grow_tree(
     max_context: int = INT32.max,
     implementation: Implementation,
 ) -> tuple[Carry, Proposal]:
-    """The last carry and the tree, whose chances are the products of the source's probabilities.
+    """Returns the last carry and the tree. A node's chance is the probability of its path.
 
     Args:
         logits: [B, D], after the root.
-        deepen: from the carry, the tree so far and its frontier's depth, the next carry and the
+        deepen: maps the carry, the tree so far and its frontier's depth to the next carry and the
             logits after the frontier: [B, width, D], or [B, 1, D] if all its nodes share them.
         vocab_size: the target's, which is at least D.
         token_ids: int32 [D], distinct: each logit's id in the target. By default its index.
@@ -80,15 +80,15 @@ def grow_tree(
         raise ValueError(f"this rule judges chains, so width must be 1, got {shape.width}")
     noise = context.noise
     if noise is not None and token_ids is not None:
-        noise = _Renumbered(noise.seeds, noise.sampling, token_ids)
+        noise = _DraftVocabularyNoise(noise.seeds, noise.sampling, token_ids)
 
-    def grow(tree: _Growing, logits: jax.Array) -> _Growing:
+    def grow(tree: _PartialTree, logits: jax.Array) -> _PartialTree:
         """Adds the children of the frontier, given its logits."""
         logits = logits.astype(jnp.float32)
         position = (context.lengths + tree.depth)[:, None]
         live = context.wanted[:, None] & (tree.beam.frontier[:, : logits.shape[1]] >= 0)
         live &= position <= max_context
-        tokens, chances = _children(logits, shape.width, noise, position, live, implementation)
+        tokens, chances = _top_children(logits, shape.width, noise, position, live, implementation)
         if token_ids is not None:
             tokens = take(token_ids, tokens.ravel()).reshape(tokens.shape)
         size = len(logits), shape.width, tokens.shape[-1]
@@ -99,16 +99,16 @@ def grow_tree(
             drawn_from = jnp.exp(log_probabilities(logits, noise.sampling))[:, 0]
             ids = slice(logits.shape[2]) if token_ids is None else token_ids
             probs = probs.at[:, tree.depth + 1, ids].set(drawn_from, mode="drop")
-        return _Growing(tree.depth + 1, beam, probs, tree.carry)
+        return _PartialTree(tree.depth + 1, beam, probs, tree.carry)
 
-    def next_level(tree: _Growing) -> _Growing:
+    def next_level(tree: _PartialTree) -> _PartialTree:
         carry, logits = deepen(tree.carry, tree.beam, tree.depth)
         return grow(tree._replace(carry=carry), logits)
 
     beam = ops.start_beam(context.last(1)[:, 0], nodes=shape.nodes, width=shape.width)
     sampled_chain = context.wants_probs and noise is not None
     probs = jnp.zeros((*beam.tokens.shape, vocab_size), jnp.float32) if sampled_chain else None
-    tree = grow(_Growing(jnp.int32(0), beam, probs, carry), logits[:, None])
+    tree = grow(_PartialTree(jnp.int32(0), beam, probs, carry), logits[:, None])
     if shape.depth > 1:
         tree = jax.lax.while_loop(
             lambda tree: (tree.depth < shape.depth) & (tree.beam.frontier >= 0).any(),
@@ -120,7 +120,7 @@ def grow_tree(
     return tree.carry, Proposal(beam.tokens, beam.parents, valid, beam.chances, tree.probs)
 
 
-def _children(
+def _top_children(
     logits: jax.Array,
     width: int,
     noise: Noise | None,
@@ -128,7 +128,7 @@ def _children(
     live: jax.Array,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    """Tokens and probabilities [B, R, width]; for a sampled request, ranked under the noise."""
+    """Tokens and probabilities [B, R, width]; a sampled request ranks with Gumbel noise."""
     count = min(width, logits.shape[-1])
     best, tokens = top_k(logits, count, live, implementation=implementation)
     probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
@@ -136,11 +136,11 @@ def _children(
         return tokens, probs
     sampled = live & (noise.sampling.temperature > 0)[:, None]
 
-    def under_noise() -> tuple[jax.Array, jax.Array]:
+    def rank_with_noise() -> tuple[jax.Array, jax.Array]:
         positions = jnp.broadcast_to(position, live.shape)
-        rivals = min(max(count, _RIVALS), logits.shape[-1])
-        scores, drawn = gumbel_top_k(logits, rivals, noise, positions, sampled, implementation)
+        candidates = min(max(count, _MIN_CANDIDATES), logits.shape[-1])
+        scores, drawn = gumbel_top_k(logits, candidates, noise, positions, sampled, implementation)
         chosen, shares = sampled[..., None], jax.nn.softmax(scores)[..., :count]
         return jnp.where(chosen, drawn[..., :count], tokens), jnp.where(chosen, shares, probs)
 
-    return jax.lax.cond(sampled.any(), under_noise, lambda: (tokens, probs))
+    return jax.lax.cond(sampled.any(), rank_with_noise, lambda: (tokens, probs))

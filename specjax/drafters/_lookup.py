@@ -1,4 +1,4 @@
-"""Prompt lookup: what followed the last time that the text ended like this."""
+"""Prompt lookup (n-gram) drafting: copies what followed an earlier match of the text's suffix."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ _LONGEST_MATCH = 12
 class Lookup:
     """Drafts a chain from the longest, then latest, earlier match of the request's own suffix.
 
-    It needs no model and keeps no state. It pays where the output repeats the input.
+    It needs no model and keeps no state. It helps where the output repeats the input.
 
     Attributes:
         nodes: the chain's length, the root included.
@@ -45,11 +45,11 @@ class Lookup:
         longest = matched.max(1, keepdims=True)
         source = jnp.where(matched == longest, position, -1).max(1, keepdims=True)
 
-        # A copy that catches up with the root goes round again, as a repeating text would.
+        # If the copy reaches the root it starts over, which continues a periodic text.
         node = np.arange(self.nodes, dtype=np.int32)[None]
         period = (root - source).clip(1)
         tokens = take(text, source + 1 + (node - 1) % period)
-        # By the rule of succession, a match of m tokens goes on with a chance of m / (m + 2).
+        # Estimate that a match of m tokens extends by one more with probability m / (m + 2).
         m = longest.astype(jnp.float32)
         chances = m * (m + 1) / ((m + node) * (m + node + 1)).clip(1)
         parents, valid = jnp.broadcast_arrays(node - 1, longest > 0)

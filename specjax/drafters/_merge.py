@@ -14,7 +14,7 @@ from specjax._util.checks import MAX_NODES, static_int
 from specjax._util.indexing import first_true, take, within
 from specjax._util.records import record
 
-_EACH_STEP = 0.7  # the chance of each further draft, from a drafter that states none
+_DEFAULT_ACCEPTANCE_RATE = 0.7  # per level, for a drafter that gives no `chances`
 
 
 @record
@@ -89,7 +89,7 @@ class Merge:
 
     def observe(self, state: _State, seen: Pass) -> _State:
         pairs = zip(self.drafters, state.parts, strict=True)
-        parts = tuple(d.observe(part, _with_own_taps(seen, d)) for d, part in pairs)
+        parts = tuple(d.observe(part, _select_taps(seen, d)) for d, part in pairs)
         return dataclasses.replace(state, parts=parts)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
@@ -104,16 +104,16 @@ class Merge:
                 proposal, len(root), state.setup.vocab_size, drafter.nodes
             )
             parts.append(part)
-            pieces.append(_drafts(proposal, size - 1, state))
+            pieces.append(_renumber_drafts(proposal, size - 1, state))
             size += drafter.nodes - 1
         tokens, parents, valid, chances = (jnp.concatenate(x, 1) for x in zip(*pieces, strict=True))
         tree = ops.build_tree(parents, valid, implementation=state.setup.implementation)
-        return dataclasses.replace(state, parts=tuple(parts)), _best(
+        return dataclasses.replace(state, parts=tuple(parts)), _merge_and_prune(
             tokens, tree, chances, self.nodes
         )
 
 
-def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
+def _select_taps(seen: Pass, drafter: Drafter) -> Pass:
     block = _drafting.request_taps(seen.block, drafter)
     if not block.taps:
         return seen
@@ -122,28 +122,29 @@ def _with_own_taps(seen: Pass, drafter: Drafter) -> Pass:
     return dataclasses.replace(seen, block=block, output=output)
 
 
-def _drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, ...]:
+def _renumber_drafts(proposal: Proposal, offset: int, state: _State) -> tuple[jax.Array, ...]:
     """The tokens, parents, validity and chances of all but the root, renumbered by `offset`."""
     valid = (proposal.valid & within(proposal.tokens, state.setup.vocab_size)).at[:, 0].set(True)
     tree = ops.build_tree(proposal.parents, valid, implementation=state.setup.implementation)
     chances = _drafting.chances_or_shares(proposal.chances, tree.depths, tree.valid)
     if proposal.chances is None:
-        chances *= _EACH_STEP ** tree.depths.astype(jnp.float32)
+        chances *= _DEFAULT_ACCEPTANCE_RATE ** tree.depths.astype(jnp.float32)
     parents = jnp.where(tree.parents > 0, tree.parents + offset, tree.parents)
     return tuple(field[:, 1:] for field in (proposal.tokens, parents, tree.valid, chances))
 
 
-def _best(tokens: jax.Array, tree: ops.Tree, chances: jax.Array, nodes: int) -> Proposal:
+def _merge_and_prune(tokens: jax.Array, tree: ops.Tree, chances: jax.Array, nodes: int) -> Proposal:
     node = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
 
-    # Each node's first twin: the same tokens all the way up. A turn doubles how far that is known.
+    # Map each node to the first one whose path from the root has the same tokens. Each iteration
+    # doubles the length of path that is compared.
     original, above = tokens, tree.parents
     for _ in range(tokens.shape[1].bit_length()):
         further = take(original, above)
-        twins = (original[:, None] == original[..., None]) & (
+        duplicates = (original[:, None] == original[..., None]) & (
             further[:, None] == further[..., None]
         )
-        original = jnp.where(tree.valid, first_true(twins & tree.valid[:, None]), node)
+        original = jnp.where(tree.valid, first_true(duplicates & tree.valid[:, None]), node)
         above = take(above, above)
     # No node may outrank an ancestor, whatever its drafter claims.
     chances = jnp.where(tree.visible, chances[:, None], 1).min(-1)

@@ -19,21 +19,21 @@ from specjax.drafters._chances import chances, gather_evidence
 from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW
 
 _WIDTH = 6  # nodes expanded at each depth
-_CHILDREN = 10  # offered to each
-_ISOLATED_ENTRIES = 65_521  # for a request that has tables of its own
+_CHILDREN = 10  # candidate children of each expanded node
+_ISOLATED_ENTRIES = 65_521  # the table's size where each request has its own
 _WARM_UP_ROWS = 128
 
 
 @record
 class _Memory:
     table: jax.Array
-    requests: jax.Array  # int32 []: how many it has seen
+    requests: jax.Array  # int32 []: how many requests it has seen
 
 
 @record
 class _State:
     tables: _Memory
-    request: jax.Array  # int32 [B]: a number that keeps each request's own text apart
+    request: jax.Array  # int32 [B]: a serial number, which keys the request's own entries
     implementation: Implementation = static()
     isolated: bool = static()
 
@@ -96,9 +96,11 @@ class Recycle:
             request = jnp.where(fresh, number, request)
             requests += fresh.sum(dtype=jnp.int32)
         old = _successors.look_up(
-            memory.table, windows_of(block, seen.text), block.positions, request
+            memory.table, context_windows(block, seen.text), block.positions, request
         )
-        table = _successors.blend(memory.table, old, *_lessons(seen, state.implementation))
+        table = _successors.update_entries(
+            memory.table, old, *_table_updates(seen, state.implementation)
+        )
         return dataclasses.replace(state, tables=_Memory(table, requests), request=request)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
@@ -137,18 +139,18 @@ class Recycle:
 @jax.jit
 @per_shard(shared=("return",))
 def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Memory:
-    """Shows the target each id alone, as a request of its own."""
+    """Runs the target on each token id as a one-token prompt, and records its predictions."""
     rows = _WARM_UP_ROWS
     zeros = jnp.zeros(rows, jnp.int32)
-    # A small pool has a page for only some of the rows.
-    cache, seated = _targets.reserve(target, target.init_cache(rows, 1), zeros + 1)
-    seats = jnp.cumsum(seated, dtype=jnp.int32)
-    each = seats[-1].clip(1)
+    # A small page pool may allocate only some rows, so each chunk uses just those.
+    cache, allocated = _targets.reserve(target, target.init_cache(rows, 1), zeros + 1)
+    ranks = jnp.cumsum(allocated, dtype=jnp.int32)
+    per_chunk = ranks[-1].clip(1)
 
     def learn(chunk: jax.Array, carry: tuple[_State, Any]) -> tuple[_State, Any]:
         state, cache = carry
-        ids = (chunk * each + seats - 1)[:, None]
-        block = _targets.chain(ids, zeros, (seated & (ids[:, 0] < tokens)).astype(jnp.int32))
+        ids = (chunk * per_chunk + ranks - 1)[:, None]
+        block = _targets.chain(ids, zeros, (allocated & (ids[:, 0] < tokens)).astype(jnp.int32))
         output, cache = _targets.forward(target, cache, block)
         nothing = jnp.full_like(ids, -1)
         cache = target.commit(cache, block, nothing, zeros)
@@ -157,10 +159,12 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
         ), cache
 
     start = drafter.init(setup), cache
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // each)), learn, start)[0].tables
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // per_chunk)), learn, start)[
+        0
+    ].tables
 
 
-def windows_of(block: Block, text: jax.Array) -> jax.Array:
+def context_windows(block: Block, text: jax.Array) -> jax.Array:
     """int32 [B, T, WINDOW]: each node's token, its ancestors', then the text's; newest first."""
     # Put the committed text before the tree as a chain, so that one walk up covers both.
     tokens = jnp.concatenate([text_at(text, block.start - WINDOW, WINDOW), block.tokens], 1)
@@ -173,7 +177,7 @@ def windows_of(block: Block, text: jax.Array) -> jax.Array:
     return jnp.stack(columns, -1)
 
 
-def _predictions(
+def _top_predictions(
     logits: jax.Array | None, valid: jax.Array, implementation: Implementation
 ) -> tuple[jax.Array, jax.Array]:
     """The target's best tokens [B, T, K] after each node, and their shares of the probability."""
@@ -187,10 +191,12 @@ def _predictions(
     return jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
 
 
-def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Tokens and probabilities [B, T, S, K]: from each node for each source; and its priority."""
+def _table_updates(
+    seen: Pass, implementation: Implementation
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """What each node adds to each source: tokens and probabilities [B, T, S, K], and priority."""
     valid = seen.block.valid
-    predicted, probs = _predictions(seen.output.logits, valid, implementation)
+    predicted, probs = _top_predictions(seen.output.logits, valid, implementation)
     node = jnp.arange(valid.shape[1], dtype=jnp.int32)[None]
     on_path = seen.path[:, None] == node[..., None]
     followed = jnp.where(on_path, seen.tokens[:, None], -1).max(-1, keepdims=True)
@@ -199,6 +205,6 @@ def _lessons(seen: Pass, implementation: Implementation) -> tuple[jax.Array, jax
     return (
         jnp.where(recycled, predicted[:, :, None], followed[:, :, None]).clip(0),
         jnp.where(recycled, probs[:, :, None], certain[:, :, None].astype(jnp.float32)),
-        # The latest node of the text itself, or else the likeliest of those rejected.
+        # Among nodes with the same key the last accepted wins, or else the likeliest rejected.
         node.size + jnp.where(followed[..., 0] >= 0, node + 1, -node),
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 WINDOW = 8  # tokens in a context
-SUCCESSORS = 6  # kept for each
+SUCCESSORS = 6  # next tokens kept for each context
 TOKEN_BITS = 20
 _ONE = (1 << (31 - TOKEN_BITS)) - 1  # a probability of 1, in the bits above the token's
 _POSITION, _REQUEST = WINDOW, WINDOW + 1  # the other two fields of a context
@@ -29,7 +29,7 @@ SOURCES = (
     Source(True, (0, _REQUEST), 14, 0.5),
     Source(True, _last(2), 17, 0.3),
     Source(True, _last(3), 16, 0.3),
-    # These three still have something to say after a token that has never been seen.
+    # These three leave out the newest token, so they match even after an unseen one.
     Source(True, (1,), 15, 0.15),
     Source(True, (1, 2), 16, 0.3),
     Source(True, (_POSITION, _REQUEST), 10, 0.4),
@@ -58,7 +58,7 @@ SHAPE = 1, int(_SIZES.sum()), 2 + SUCCESSORS
 
 
 class Entries(NamedTuple):
-    """What every source knows of some contexts. One that knows nothing has a count of 0."""
+    """Each source's table entry for some contexts. A miss has a count of 0."""
 
     keys: jax.Array  # uint32 [..., S]
     counts: jax.Array  # int32 [..., S]
@@ -69,7 +69,7 @@ class Entries(NamedTuple):
 def look_up(
     table: jax.Array, windows: jax.Array, positions: jax.Array, request: jax.Array
 ) -> Entries:
-    """For `windows` [B, T, WINDOW], newest token first, at `positions` [B, T] of `request` [B]."""
+    """Looks up `windows` [B, T, WINDOW], newest token first, with their positions and request."""
     request = jnp.broadcast_to(request[:, None], positions.shape)
     fields = jnp.concatenate([windows, positions[..., None], request[..., None]], -1)
     keys = ((fields.astype(jnp.uint32) + 2)[:, :, None] * _MULTIPLIERS[None, None]).sum(
@@ -77,14 +77,14 @@ def look_up(
     )
     keys = (keys ^ keys >> 15) * np.uint32(0x85EBCA6B)
     keys ^= keys >> 13
-    rows = table.at[_places(table, keys)].get(mode="promise_in_bounds")
+    rows = table.at[_table_indices(table, keys)].get(mode="promise_in_bounds")
     rows = jnp.where((rows[..., 0].astype(jnp.uint32) == keys)[..., None], rows, 0)
     packed = rows[..., 2:]
     probs = (packed >> TOKEN_BITS).astype(jnp.float32) / _ONE
     return Entries(keys, rows[..., 1], packed & (1 << TOKEN_BITS) - 1, probs)
 
 
-def blend(
+def update_entries(
     table: jax.Array, old: Entries, tokens: jax.Array, probs: jax.Array, priority: jax.Array
 ) -> jax.Array:
     """Mixes new distributions [B, T, S, K] into the entries `old`; one with no mass is skipped.
@@ -107,13 +107,13 @@ def blend(
     highest = jnp.where(old.keys[:, None] == old.keys[:, :, None], priority[:, None], 0).max(
         2, initial=0
     )
-    owner, slots = _places(table, old.keys)
+    owner, slots = _table_indices(table, old.keys)
     slots = jnp.where(priority == highest, slots, table.shape[1])
     return table.at[owner, slots].set(jnp.concatenate([header, best], -1), mode="drop")
 
 
-def _places(table: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Indices into `table`: one of `SHAPE` for the whole batch, or one for each request."""
+def _table_indices(table: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Indices into `table`, which is shared by the batch (`SHAPE`) or has a row a request."""
     first = _SIZES.cumsum(dtype=np.int32) - _SIZES
     slots = first[None, None] + (keys.astype(jnp.int32) & (_SIZES - 1)[None, None])
     if table.shape[1] < SHAPE[1]:

@@ -19,7 +19,7 @@ class Beam(NamedTuple):
         parents: int32 [B, N], -1 for the root and for unused nodes.
         chances: float32 [B, N], the product of the probabilities from the root; 0 if unused.
         frontier: int32 [B, W], the nodes to expand next, or -1.
-        origins: int32 [B, W], which entry of the previous frontier each one hangs from.
+        origins: int32 [B, W], the entry of the previous frontier that is each one's parent.
     """
 
     tokens: jax.Array
@@ -62,17 +62,17 @@ def grow_beam(
     probs = arguments.floats("probs", probs, "B W K").astype(jnp.float32)
     children = static_int("the last axis of tokens", tokens.shape[2], 1)
 
-    def joined(old: jax.Array, new: jax.Array) -> jax.Array:
+    def join(old: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.concatenate([old, jnp.broadcast_to(new, probs.shape).reshape(batch, -1)], 1)
 
     reach = take(beam.chances, beam.frontier).clip(0)[..., None]
-    offered = joined(beam.chances, reach * jnp.where(probs > 0, probs.clip(max=1), 0))
-    chances, kept = jax.lax.top_k(offered, nodes)  # ties go to the earlier, so to the parent
+    candidates = join(beam.chances, reach * jnp.where(probs > 0, probs.clip(max=1), 0))
+    chances, kept = jax.lax.top_k(candidates, nodes)  # a parent comes first, so it wins a tie
     used = chances > 0
-    old_parents = take(joined(beam.parents, beam.frontier[..., None]), kept)
+    old_parents = take(join(beam.parents, beam.frontier[..., None]), kept)
     parents = jnp.where(used, first_true(old_parents[..., None] == kept[:, None]), -1)
     is_new = used & (kept >= nodes)
     rank = jnp.where(is_new, is_new.cumsum(1, dtype=jnp.int32) - 1, -1)
     frontier = first_true(rank[:, None] == jnp.arange(width, dtype=jnp.int32)[None, :, None])
     origins = (take(kept, frontier) - nodes).clip(0) // children
-    return Beam(take(joined(beam.tokens, tokens), kept), parents, chances, frontier, origins)
+    return Beam(take(join(beam.tokens, tokens), kept), parents, chances, frontier, origins)

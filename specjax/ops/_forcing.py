@@ -9,9 +9,9 @@ from specjax._util.indexing import Indices, first_true, take
 from specjax.ops._tree import build_tree
 from specjax.ops._verify import (
     Accepted,
-    checked_accepted,
-    checked_tree,
     first_entries,
+    parse_accepted,
+    parse_tree,
     verify_greedy,
 )
 
@@ -34,7 +34,7 @@ def force_length(
     Returns:
         The tokens, and bool [B]: whether there is such a node. Where there is none the count is 0.
     """
-    tokens, parents, valid, width = checked_tree(Arguments(), tokens, parents, valid, max_depth)
+    tokens, parents, valid, width = parse_tree(Arguments(), tokens, parents, valid, max_depth)
     length = static_int("length", length, 1, min(width, tokens.shape[1]))
     valid &= (tokens >= 0).at[:, 0].set(True)
     tree = build_tree(parents, valid, implementation=implementation)
@@ -71,7 +71,7 @@ def force_reference(
     """
     check_implementation(implementation)
     arguments = Arguments()
-    tokens, count, path = checked_accepted(arguments, accepted)
+    tokens, count, path = parse_accepted(arguments, accepted)
     reference = arguments.indices("reference", reference, "B A")
 
     count = count.clip(0, tokens.shape[1])

@@ -1,4 +1,4 @@
-"""Writing a block's rows into a dense cache, and keeping only the accepted ones."""
+"""Writing a block's entries into a dense KV cache, and keeping only the accepted ones."""
 
 import functools
 from typing import Any, TypeVar
@@ -24,9 +24,9 @@ def write_kv(
     axis: int = 1,
     implementation: Implementation = None,
 ) -> Cache:
-    """Stores row t of request b in slot `start[b] + t`; in place if the cache is donated.
+    """Stores entry t of request b in slot `start[b] + t`; in place if the cache is donated.
 
-    A row whose slot is out of range is dropped. (`dynamic_update_slice` would shift the whole
+    An entry whose slot is out of range is dropped. (`dynamic_update_slice` would shift the whole
     block back instead, over live slots.)
 
     Args:
@@ -47,7 +47,7 @@ def write_kv(
         return dispatch(
             _supported(implementation, leaf),
             leaf,
-            _checked_rows(jnp.asarray(new), leaf, slot_axis),
+            _parse_entries(jnp.asarray(new), leaf, slot_axis),
             start,
             xla=functools.partial(_write_xla, axis=slot_axis),
             ffi=functools.partial(_update_ffi, "write_kv", axis=slot_axis),
@@ -114,7 +114,7 @@ def _slot_axis(leaf: jax.Array, batch: int, axis: int) -> int:
     return axis
 
 
-def _checked_rows(rows: jax.Array, leaf: jax.Array, axis: int) -> jax.Array:
+def _parse_entries(rows: jax.Array, leaf: jax.Array, axis: int) -> jax.Array:
     shape = " ".join("T" if i == axis else str(size) for i, size in enumerate(leaf.shape))
     Arguments().shape("rows", rows.shape, shape)
     both_floats = all(jnp.issubdtype(array.dtype, jnp.floating) for array in (rows, leaf))

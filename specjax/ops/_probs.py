@@ -1,4 +1,4 @@
-"""Rows of probabilities, dense or sparse, and the few things that the chain rules ask of them."""
+"""Dense and sparse distributions, with the operations that rejection sampling needs."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class SparseProbs(NamedTuple):
 Probs = jax.Array | SparseProbs
 
 
-def checked_probs(arguments: Arguments, name: str, value: Any, rows: int) -> Probs:
+def parse_probs(arguments: Arguments, name: str, value: Any, rows: int) -> Probs:
     if isinstance(value, SparseProbs):
         own, shape = Arguments(B=arguments.sizes["B"]), f"B {rows} M"
         probs = own.floats(f"{name}.probs", value.probs, shape).astype(jnp.float32)
@@ -49,7 +49,7 @@ def lookup(probs: Probs, tokens: jax.Array) -> jax.Array:
     return jnp.where(same, probs.probs[..., None, :], 0).sum(-1)
 
 
-def in_token_order(probs: Probs) -> Probs:
+def sort_by_token(probs: Probs) -> Probs:
     """Lists each token once, in order, so that a uniform draws what it would from a dense row."""
     if not isinstance(probs, SparseProbs):
         return probs
@@ -59,7 +59,7 @@ def in_token_order(probs: Probs) -> Probs:
     return SparseProbs(lookup(probs, tokens), tokens)
 
 
-def aligned(q: Probs, p: Probs) -> jax.Array:
+def align_probs(q: Probs, p: Probs) -> jax.Array:
     """q's probability for each entry of p."""
     if isinstance(p, SparseProbs):
         return lookup(q, p.tokens)

@@ -11,15 +11,15 @@ from jax.typing import ArrayLike
 from specjax._backends.dispatch import Implementation, check_implementation
 from specjax._util.checks import MAX_NODES, Arguments, static_int
 from specjax._util.indexing import Indices, first_true, take
-from specjax._util.random import draw_residual, mass, row_at, uniforms_from
+from specjax._util.random import draw_residual, row_at, total_mass, uniforms_from
 from specjax._util.value_checks import check_values
 from specjax.ops._probs import (
     Probs,
     SparseProbs,
-    aligned,
-    checked_probs,
-    in_token_order,
+    align_probs,
     lookup,
+    parse_probs,
+    sort_by_token,
     weights,
 )
 from specjax.ops._verify import Accepted, first_entries
@@ -47,7 +47,7 @@ def verify_rejection(
         drafts: integers [B, K].
         draft_probs: q, floats [B, K, V] or `SparseProbs`. None means one-hot, which is right for
             an argmax and exact for any drafter.
-        target_probs: p, floats [B, K + 1, V] or `SparseProbs`. Row i judges draft i.
+        target_probs: p, floats [B, K + 1, V] or `SparseProbs`. Row i verifies draft i.
         key: a key for each request, or one for all; not one that drew the drafts.
         uniforms: in place of `key`, floats [B, 2K + 1] in [0, 1). Column i tests draft i, column
             K + i draws its replacement, and column 2K draws the token after the last draft.
@@ -58,7 +58,7 @@ def verify_rejection(
         An `Accepted` with A = K + 1, in which node i + 1 holds draft i.
     """
     check_implementation(implementation)
-    inputs = _checked(drafts, draft_probs, target_probs, key, uniforms, lengths, budget)
+    inputs = _parse_arguments(drafts, draft_probs, target_probs, key, uniforms, lengths, budget)
     return _verify(_by_token, *inputs)
 
 
@@ -73,19 +73,19 @@ def verify_block(
     budget: Indices | None = None,
     implementation: Implementation = None,
 ) -> Accepted:
-    """`verify_rejection`, but judging the drafts jointly: as exact, and on average no shorter.
+    """`verify_rejection`, but testing the drafts jointly. It is just as exact.
 
     Column i of `uniforms` tests the first i + 1 drafts together, and the longest prefix that
-    passes is kept, even if a shorter one failed. Drafts from a broken row of p on are not judged.
-    Sun et al., arXiv 2403.10444.
+    passes is kept, even if a shorter one failed. Verification stops at an invalid row of p.
+    The mean acceptance length is at least that of `verify_rejection`. Sun et al., arXiv 2403.10444.
     """
     check_implementation(implementation)
-    inputs = _checked(drafts, draft_probs, target_probs, key, uniforms, lengths, budget)
+    inputs = _parse_arguments(drafts, draft_probs, target_probs, key, uniforms, lengths, budget)
     return _verify(_by_block, *inputs)
 
 
 class _Step(NamedTuple):
-    """A draft and the rows that judge it. The leading axes are [B, K], or [B] for one step."""
+    """A draft and its two distributions. The leading axes are [B, K], or [B] for one step."""
 
     draft: jax.Array  # -1 where there is none
     p: Probs
@@ -106,11 +106,11 @@ class _Step(NamedTuple):
         else:
             tokens = jax.lax.broadcasted_iota(jnp.int32, p.shape, p.ndim - 1)
         q_mass, one_hot = self.q_mass[..., None], tokens == self.draft[..., None]
-        q = jnp.where(q_mass > 0, aligned(self.q, self.p) / q_mass, one_hot.astype(p.dtype))
+        q = jnp.where(q_mass > 0, align_probs(self.q, self.p) / q_mass, one_hot.astype(p.dtype))
         return jnp.maximum(scale[..., None] * p - q, 0)
 
 
-# From the steps [B, K + 1] and their uniforms, to the drafts accepted and the residual's scale.
+# Maps the steps [B, K + 1] and their uniforms to the number accepted and the residual's scale.
 _Rule = Callable[[_Step, jax.Array], tuple[jax.Array, jax.Array]]
 
 
@@ -126,7 +126,7 @@ def _by_block(steps: _Step, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
     gain = jnp.where(p > 0, jnp.log(p) - jnp.log(q), -jnp.inf)
     level = jnp.roll(gain, 1, 1).at[:, 0].set(0).cumsum(1)
     scale = jnp.exp(level - jax.lax.cummax(level, 1))
-    left = steps._replace(p=in_token_order(steps.p)).residual(scale).sum(-1)
+    left = steps._replace(p=sort_by_token(steps.p)).residual(scale).sum(-1)
     left = jnp.where(steps.draft >= 0, left, scale)
     passes = (scale >= 1) | (jnp.roll(uniforms, 1, 1) * (left + (1 - scale)) < left)
     prefix = jnp.arange(scale.shape[1], dtype=jnp.int32)[None]
@@ -147,17 +147,17 @@ def _verify(
     size = drafts.shape[1]
     column = jnp.arange(size + 1, dtype=jnp.int32)[None]
     lengths = lengths.clip(0, size)
-    # The step after the last draft is one whose draft is impossible: its residual is p itself.
-    drafts, q = jax.tree.map(_with_spare_row, (drafts, q))
-    p_mass = mass(weights(p))
+    # The bonus token is one more step, whose draft is always rejected: its residual is p itself.
+    drafts, q = jax.tree.map(_pad_one_step, (drafts, q))
+    p_mass = total_mass(weights(p))
     drafts = jnp.where((column < lengths[:, None]) & (drafts >= 0) & (p_mass > 0), drafts, -1)
     plausible = lookup(q, drafts[..., None])[..., 0] > 0
-    steps = _Step(drafts, p, q, p_mass, jnp.where(plausible, mass(weights(q)), jnp.nan))
+    steps = _Step(drafts, p, q, p_mass, jnp.where(plausible, total_mass(weights(q)), jnp.nan))
 
     accepted, scale = rule(steps, uniforms[:, : size + 1])
 
     last = jax.tree.map(lambda field: row_at(field, accepted), steps)
-    last = last._replace(p=in_token_order(last.p))
+    last = last._replace(p=sort_by_token(last.p))
     uniform = row_at(uniforms, size + jnp.where(accepted == lengths, size, accepted))
     token = draw_residual(last.residual(scale), weights(last.p), uniform)[:, None]
     if isinstance(last.p, SparseProbs):
@@ -168,21 +168,21 @@ def _verify(
     return first_entries(jnp.where(column < accepted[:, None], drafts, token), count, column)
 
 
-def _with_spare_row(array: jax.Array) -> jax.Array:
+def _pad_one_step(array: jax.Array) -> jax.Array:
     return jnp.pad(array, [(0, int(axis == 1)) for axis in range(array.ndim)])
 
 
-def _checked(
+def _parse_arguments(
     drafts: Any, q: Any, p: Any, key: Any, uniforms: Any, lengths: Any, budget: Any
 ) -> tuple[Any, ...]:
     arguments = Arguments()
     drafts = arguments.indices("drafts", drafts, "B K")
     batch, size = drafts.shape
     static_int("the number of drafts", size, 0, MAX_NODES - 1)
-    p = checked_probs(arguments, "target_probs", p, size + 1)
+    p = parse_probs(arguments, "target_probs", p, size + 1)
     if q is None:
         q = SparseProbs(jnp.ones((batch, size, 1), jnp.float32), drafts[..., None])
-    q = checked_probs(arguments, "draft_probs", q, size)
+    q = parse_probs(arguments, "draft_probs", q, size)
     uniforms = uniforms_from(key, uniforms, batch, 2 * size + 1)
     everything = jnp.full(batch, size + 1, jnp.int32)
     budget = everything if budget is None else arguments.indices("budget", budget, "B")

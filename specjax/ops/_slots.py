@@ -1,4 +1,4 @@
-"""A slot table, which maps a request's row and a position to a slot of a shared cache."""
+"""A slot table (SGLang's `req_to_token`): from a request's row and a position to a KV slot."""
 
 import functools
 
@@ -38,7 +38,7 @@ def write_slots(
     checked_table = arguments.indices("table", table, "R L")
     checked_slots = arguments.indices("slots", slots, "B T")
     check_values("slots", slots)
-    ranges = _ranges(arguments, rows, start, count, written=True)
+    ranges = _parse_ranges(arguments, rows, start, count, written=True)
     return dispatch(
         implementation,
         checked_table,
@@ -72,7 +72,7 @@ def read_slots(
     """
     arguments = Arguments(T=static_int("size", size, 0))
     table = arguments.indices("table", table, "R L")
-    ranges = _ranges(arguments, rows, start, count, written=False)
+    ranges = _parse_ranges(arguments, rows, start, count, written=False)
     return read_checked_slots(implementation, table, *ranges, size=size)
 
 
@@ -97,7 +97,7 @@ def accepted_slots(
     )
 
 
-def _ranges(
+def _parse_ranges(
     arguments: Arguments, rows: Indices, start: Indices, count: Indices | None, *, written: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     height, width, size = (arguments.sizes[axis] for axis in "RLT")
@@ -136,7 +136,7 @@ def store(table: jax.Array, rows: jax.Array, columns: jax.Array, values: jax.Arr
     """Sets `table[rows, columns]`, dropping what is outside. The later of two writes wins."""
     if table.size == 0 or values.size == 0:
         return table
-    # A scatter does not say which duplicate wins, so the cells first agree on one by number.
+    # A scatter may keep any of its duplicates, so first find the last write to each cell.
     at = rows, columns
     order = jnp.arange(values.size, dtype=jnp.int32).reshape(values.shape)
     table = table.at[at].set(0, mode="drop", wrap_negative_indices=False)

@@ -36,7 +36,7 @@ class Tree(NamedTuple):
 def build_tree(
     parents: Indices, valid: ArrayLike | None = None, *, implementation: Implementation = None
 ) -> Tree:
-    """Derives a tree from its parent pointers, dropping whatever does not hang from the root.
+    """Derives a tree from its parent pointers, dropping nodes not connected to the root.
 
     A node is kept if it is valid, its parent comes before it, and its parent is kept. A dropped
     node has no parent, no links and depth 0, and sees only itself, so no mask row is empty.
@@ -75,7 +75,7 @@ def parents_from_mask(visible: ArrayLike, *, implementation: Implementation = No
     return dispatch(
         implementation,
         visible,
-        xla=last_seen,
+        xla=last_visible,
         ffi=_parents_from_mask_ffi,
         pallas=kernels.parents_from_mask,
     )
@@ -155,7 +155,7 @@ def _build_tree_ffi(parents: jax.Array, valid: jax.Array) -> Tree:
 
 
 @jax.jit
-def last_seen(visible: jax.Array) -> jax.Array:
+def last_visible(visible: jax.Array) -> jax.Array:
     column = jax.lax.broadcasted_iota(jnp.int32, visible.shape, 2)
     return jnp.where(jnp.tril(visible, -1), column, -1).max(axis=2)
 

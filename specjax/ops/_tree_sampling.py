@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from specjax._backends.dispatch import Implementation, check_implementation
 from specjax._util.checks import Arguments, is_traced, static_int
 from specjax._util.indexing import Indices, first_true, follow, take
-from specjax._util.random import draw_residual, mass, probs_at, row_at, uniforms_from
-from specjax.ops._verify import Accepted, checked_tree
+from specjax._util.random import draw_residual, probs_at, row_at, total_mass, uniforms_from
+from specjax.ops._verify import Accepted, parse_tree
 
 
 def verify_tree_sampling(
@@ -50,27 +50,27 @@ def verify_tree_sampling(
     """
     check_implementation(implementation)
     arguments = Arguments()
-    tokens, parents, valid, width = checked_tree(arguments, tokens, parents, valid, max_depth)
+    tokens, parents, valid, width = parse_tree(arguments, tokens, parents, valid, max_depth)
     batch, nodes = tokens.shape
     return _verify(
         tokens,
         parents,
         valid,
-        checked_target_probs(arguments, target_probs),
+        parse_target_probs(arguments, target_probs),
         uniforms_from(key, uniforms, batch, nodes + 1),
-        checked_threshold("threshold_single", threshold_single, batch),
-        checked_threshold("threshold_acc", threshold_acc, batch),
+        parse_threshold("threshold_single", threshold_single, batch),
+        parse_threshold("threshold_acc", threshold_acc, batch),
         width,
     )
 
 
-def checked_target_probs(arguments: Arguments, value: Any) -> jax.Array:
+def parse_target_probs(arguments: Arguments, value: Any) -> jax.Array:
     probs = arguments.floats("target_probs", value, "B N V").astype(jnp.float32)
     static_int("the last axis of target_probs", probs.shape[2], 1)
     return probs
 
 
-def checked_threshold(name: str, value: Any, batch: int) -> jax.Array:
+def parse_threshold(name: str, value: Any, batch: int) -> jax.Array:
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must be a number, got {value!r}")
@@ -94,7 +94,7 @@ def choose_children(
     return take(children, first_true(passes)[..., None])[..., 0]
 
 
-def without(probs: jax.Array, tokens: jax.Array) -> jax.Array:
+def zero_tokens(probs: jax.Array, tokens: jax.Array) -> jax.Array:
     """`probs` [B, V] with 0 at `tokens` [B, C]."""
     at = probs.at[jnp.arange(len(probs), dtype=jnp.int32)[:, None], tokens]
     return at.set(0, mode="drop", wrap_negative_indices=False)
@@ -113,23 +113,23 @@ def _verify(
 ) -> Accepted:
     node = jnp.arange(tokens.shape[1], dtype=jnp.int32)
     parents = jnp.where(valid & (parents < node[None]), parents, -1)
-    twins = (parents[:, None] == parents[..., None]) & (tokens[:, None] == tokens[..., None])
-    parents = jnp.where(first_true(twins) == node[None], parents, -1)
+    duplicates = (parents[:, None] == parents[..., None]) & (tokens[:, None] == tokens[..., None])
+    parents = jnp.where(first_true(duplicates) == node[None], parents, -1)
     is_child = parents[:, None] == node[None, :, None]
     children = jnp.where(is_child, node[None, None], -1)
-    offered = jnp.where(is_child, tokens[:, None], -1)
+    child_tokens = jnp.where(is_child, tokens[:, None], -1)
 
-    total = mass(probs)
-    chances = probs_at(probs, offered) / total[..., None]
+    total = total_mass(probs)
+    chances = probs_at(probs, child_tokens) / total[..., None]
     successor = choose_children(children, chances, uniforms[:, :-1], single, acc)
     path = jnp.where(valid[:, :1], follow(successor, width), -1)
     count = (path >= 0).sum(1, dtype=jnp.int32)
 
     last = path.max(1).clip(0)
     # At the greatest depth no child was tried, so none is ruled out.
-    rejected = jnp.where(count[:, None] < width, row_at(offered, last), -1)
+    rejected = jnp.where(count[:, None] < width, row_at(child_tokens, last), -1)
     row = row_at(probs, last)
-    token = draw_residual(without(row, rejected), row, uniforms[:, -1])
+    token = draw_residual(zero_tokens(row, rejected), row, uniforms[:, -1])
     token = jnp.where(row_at(total, last) > 0, token, -1)
     emitted = jnp.where(node[None] == last[:, None], token[:, None], take(tokens, successor))
     return Accepted(take(emitted, path), count, path)

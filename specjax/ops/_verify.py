@@ -1,4 +1,4 @@
-"""Greedy verification of a draft tree, and cutting what it accepted."""
+"""Greedy verification of a draft tree, and truncation of the accepted tokens."""
 
 import functools
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ def verify_greedy(
         max_depth: the most drafts to accept; A is `max_depth + 1`, by default N.
     """
     arguments = Arguments()
-    tokens, parents, valid, width = checked_tree(arguments, tokens, parents, valid, max_depth)
+    tokens, parents, valid, width = parse_tree(arguments, tokens, parents, valid, max_depth)
     target_tokens = arguments.indices("target_tokens", target_tokens, "B N")
     if forced is None:
         forced = jnp.zeros(tokens.shape, bool)
@@ -71,7 +71,7 @@ def verify_greedy(
     )
 
 
-def checked_tree(
+def parse_tree(
     arguments: Arguments, tokens: Any, parents: Any, valid: Any, max_depth: int | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, int]:
     """Tokens, parents and validity [B, N], and the width of an `Accepted`."""
@@ -136,7 +136,7 @@ def truncate(
     arguments = Arguments()
     return dispatch(
         implementation,
-        *checked_accepted(arguments, accepted),
+        *parse_accepted(arguments, accepted),
         arguments.indices("budget", budget, "B"),
         arguments.indices("eos_token_ids", eos_token_ids, "E"),
         xla=_truncate_xla,
@@ -145,7 +145,7 @@ def truncate(
     )
 
 
-def checked_accepted(arguments: Arguments, accepted: Any) -> Accepted:
+def parse_accepted(arguments: Arguments, accepted: Any) -> Accepted:
     if not isinstance(accepted, Accepted):
         raise TypeError(f"accepted must be an Accepted, got {type(accepted).__name__}")
     return Accepted(
@@ -156,7 +156,7 @@ def checked_accepted(arguments: Arguments, accepted: Any) -> Accepted:
 
 
 def first_entries(tokens: jax.Array, count: jax.Array, path: jax.Array) -> Accepted:
-    """With -1 in `tokens` and `path` [B, A] from `count` [B] on."""
+    """Keeps the first `count` [B] entries of `tokens` and `path` [B, A]; the rest become -1."""
     kept = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] < count[:, None]
     return Accepted(jnp.where(kept, tokens, -1), count, jnp.where(kept, path, -1))
 

@@ -9,12 +9,12 @@ from specjax.pictures._picture import (
     GREY,
     Picture,
     box,
-    counted,
     figure,
+    format_count,
     label,
     svg,
 )
-from specjax.pictures._tokens import concrete
+from specjax.pictures._tokens import check_concrete
 
 _BAR, _ROW = 320, 20  # pixels
 _BAR_CHARACTERS = 30
@@ -24,14 +24,14 @@ def acceptance(*results: Result) -> Picture:
     """The share of rounds that accepted a draft at each depth, over all requests of `results`."""
     if not results:
         raise TypeError("acceptance needs at least one result")
-    rounds = sum(int(np.sum(concrete("result", x, Result).rounds)) for x in results)
+    rounds = sum(int(np.sum(check_concrete("result", x, Result).rounds)) for x in results)
     counts = np.zeros(max(1, *(x.accepted_by_depth.shape[1] for x in results)), int)
     for result in results:
         own = np.asarray(result.accepted_by_depth).sum(0)
         counts[: len(own)] += own
     # Up to the first depth that no round reached.
     shares = counts[: np.count_nonzero(counts) + 1] / max(rounds, 1)
-    caption = f"share of {counted(rounds, 'round')} that accepted a draft at each depth"
+    caption = f"share of {format_count(rounds, 'round')} that accepted a draft at each depth"
     names = [f"depth {depth}" for depth in range(1, len(shares) + 1)]
     left = (len(names[-1]) + 1) * CHARACTER
     shapes, lines = [], []

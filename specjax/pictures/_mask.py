@@ -16,7 +16,13 @@ from specjax.pictures._picture import (
     label,
     svg,
 )
-from specjax.pictures._tokens import columns, name_of, read_decode, read_tree, row_of
+from specjax.pictures._tokens import (
+    display_width,
+    extract_tree,
+    parse_tokenizer,
+    row_of,
+    token_label,
+)
 
 _CELL = 16  # pixels
 
@@ -29,8 +35,8 @@ def mask(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int
         tokenizer: anything with `decode(ids)`, or such a function. Without one, ids are shown.
         request: its row in the batch.
     """
-    decode = read_decode(tokenizer)
-    tokens, parents = read_tree(source, request)
+    decode = parse_tokenizer(tokenizer)
+    tokens, parents = extract_tree(source, request)
     sees: dict[int, set[Any]] = {}
     if isinstance(source, Block):
         sees = {
@@ -40,8 +46,8 @@ def mask(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int
         for node, parent in parents.items():
             sees[node] = sees.get(parent, set()) | {node}
     digits = len(str(max(parents, default=0)))
-    names = [f"{node:{digits}} {name_of(tokens[node], decode)}" for node in parents]
-    widest = max(map(columns, names), default=0)
+    names = [f"{node:{digits}} {token_label(tokens[node], decode)}" for node in parents]
+    widest = max(map(display_width, names), default=0)
     left, side = (widest + 1) * CHARACTER, len(parents) * _CELL
     shapes, lines = [box(left, _CELL, side, side, fill=GREY, fill_opacity=0.15)], []
     for i, (node, name) in enumerate(zip(parents, names, strict=True)):
@@ -53,7 +59,7 @@ def mask(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int
         for j in np.flatnonzero(seen):
             shapes.append(box(left + j * _CELL + 1, top + 1, _CELL - 2, _CELL - 2, fill=BLUE))
         cells = " ".join("■" if visible else "·" for visible in seen)
-        lines.append(f"{name}{' ' * (widest - columns(name))} {cells}")
+        lines.append(f"{name}{' ' * (widest - display_width(name))} {cells}")
     caption = "each row's node sees the committed text, and the nodes that are marked"
     plot = svg(left + side, side + _CELL, caption, shapes)
     return Picture(figure(plot, caption), "\n".join(lines))

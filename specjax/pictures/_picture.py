@@ -1,6 +1,6 @@
 """A picture in its two forms, and the markup that all pictures share.
 
-Ink is the page's own text colour and fills are translucent, so one picture suits every theme.
+Text takes the page's own colour and fills are translucent, so one picture suits every theme.
 """
 
 import dataclasses
@@ -78,5 +78,5 @@ def box(x: float, y: float, width: float, height: float, **attributes: object) -
     return element("rect", **{name: round(size, 1) for name, size in sizes.items()}, **attributes)
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -10,12 +10,12 @@ from specjax.pictures._picture import (
     MONOSPACE,
     ORANGE,
     Picture,
-    counted,
     element,
     figure,
+    format_count,
     highlight,
 )
-from specjax.pictures._tokens import Decode, concrete, escaped, read_decode, row_of
+from specjax.pictures._tokens import Decode, check_concrete, escape, parse_tokenizer, row_of
 
 _STYLE = (
     f"font:13px/1.8 {MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;word-break:normal;"
@@ -31,20 +31,20 @@ def text(result: Result, tokenizer: Any = None, *, request: int = 0) -> Picture:
         tokenizer: anything with `decode(ids)`, or such a function. Without one, ids are shown.
         request: its row in the batch.
     """
-    result, decode = concrete("result", result, Result), read_decode(tokenizer)
+    result, decode = check_concrete("result", result, Result), parse_tokenizer(tokenizer)
     length = row_of(result.lengths, request)
     tokens, drafted = (row_of(x, request)[:length] for x in (result.tokens, result.drafted))
     runs = [(draft, len(list(run))) for draft, run in itertools.groupby(drafted)]
     pieces = _pieces(decode or _ids, tokens, list(itertools.accumulate(n for _, n in runs)))
     spans, plain = [], []
     for (draft, _), piece in zip(runs, pieces, strict=True):
-        if piece := escaped(piece, keep="\n\t"):
+        if piece := escape(piece, keep="\n\t"):
             style = highlight(BLUE if draft else ORANGE)
             spans.append(element("span", html.escape(piece), style=style))
             plain.append(f"⟦{piece}⟧" if draft else piece)
     caption = (
-        f"{sum(drafted)} of {counted(length, 'token')} drafted, "
-        f"in {counted(row_of(result.rounds, request), 'round')}"
+        f"{sum(drafted)} of {format_count(length, 'token')} drafted, "
+        f"in {format_count(row_of(result.rounds, request), 'round')}"
     )
     key = [(BLUE, "accepted draft"), (ORANGE, "the target's own")]
     # Outside a `pre`, nbconvert shrinks a span of nothing but spaces to one.
@@ -52,9 +52,9 @@ def text(result: Result, tokenizer: Any = None, *, request: int = 0) -> Picture:
 
 
 def _pieces(decode: Decode, tokens: list[int], ends: list[int]) -> list[str]:
-    """The text, cut after so many tokens. A character goes with the token that completes it."""
+    """Splits the text at the token counts `ends`. A character goes with its last token."""
     whole = decode(tokens)
-    cuts = (_shared(decode(tokens[:end]), whole) for end in ends)
+    cuts = (_common_prefix_length(decode(tokens[:end]), whole) for end in ends)
     return [whole[a:b] for a, b in itertools.pairwise(itertools.accumulate(cuts, max, initial=0))]
 
 
@@ -62,7 +62,7 @@ def _ids(tokens: list[int]) -> str:
     return " ".join(map(str, tokens))
 
 
-def _shared(start: str, whole: str) -> int:
+def _common_prefix_length(start: str, whole: str) -> int:
     """How many characters they have in common. They differ, if at all, near the end of `start`."""
     while not whole.startswith(start):
         start = start[:-1]

@@ -1,4 +1,4 @@
-"""Reads one request out of a batch, and writes its tokens so that they stay mere text."""
+"""Reads one request out of a batch, and writes its tokens with safe escaping."""
 
 import unicodedata
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _LONGEST_LABEL = 20
 _JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
-def concrete(name: str, value: Any, *kinds: type) -> Any:
+def check_concrete(name: str, value: Any, *kinds: type) -> Any:
     if not isinstance(value, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise TypeError(f"{name} must be specjax's {wanted}, got {type(value).__name__}")
@@ -31,9 +31,9 @@ def row_of(array: jax.Array, request: int) -> Any:
     return np.asarray(array)[static_int("request", request, 0, len(array) - 1)].tolist()
 
 
-def read_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int], dict[int, int]]:
+def extract_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int], dict[int, int]]:
     """The tokens, and the parent of each node that a round would run."""
-    source = concrete("source", source, Info, Proposal, Block)
+    source = check_concrete("source", source, Info, Proposal, Block)
     tree = source.tree if isinstance(source, Info) else source
     tokens, parents, valid = (row_of(x, request) for x in (tree.tokens, tree.parents, tree.valid))
     kept = {0: -1} if valid[0] else {}
@@ -43,7 +43,7 @@ def read_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int],
     return tokens, kept
 
 
-def read_decode(tokenizer: Any) -> Decode | None:
+def parse_tokenizer(tokenizer: Any) -> Decode | None:
     decode = getattr(tokenizer, "decode", tokenizer)
     if isinstance(tokenizer, str | bytes) or not (tokenizer is None or callable(decode)):
         raise TypeError(
@@ -53,7 +53,7 @@ def read_decode(tokenizer: Any) -> Decode | None:
     return decode
 
 
-def escaped(text: str, keep: str = "") -> str:
+def escape(text: str, keep: str = "") -> str:
     """Spells out controls, direction overrides and whatever else cannot be printed."""
     return "".join(
         c if c.isprintable() or c in keep + _JOINERS else c.encode("unicode_escape").decode()
@@ -61,17 +61,17 @@ def escaped(text: str, keep: str = "") -> str:
     )
 
 
-def name_of(token: int, decode: Decode | None) -> str:
+def token_label(token: int, decode: Decode | None) -> str:
     """One line, with spaces made visible. A token that is no text by itself shows as `#id`."""
     if decode is None:
         return str(token)
     text = decode([token]) if token >= 0 else ""
     if not text or "\N{REPLACEMENT CHARACTER}" in text:
         return f"#{token}"
-    text = escaped(text).replace(" ", "\N{MIDDLE DOT}")
+    text = escape(text).replace(" ", "\N{MIDDLE DOT}")
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
-def columns(text: str) -> int:
+def display_width(text: str) -> int:
     """Its width in a monospaced font."""
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

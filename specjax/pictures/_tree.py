@@ -7,11 +7,18 @@ from specjax._protocols import Block, Proposal
 from specjax._state.state import Info
 from specjax.ops import Accepted
 from specjax.pictures import _picture
-from specjax.pictures._picture import BLUE, CHARACTER, GREY, ORANGE, Picture, counted
-from specjax.pictures._tokens import columns, concrete, name_of, read_decode, read_tree, row_of
+from specjax.pictures._picture import BLUE, CHARACTER, GREY, ORANGE, Picture, format_count
+from specjax.pictures._tokens import (
+    check_concrete,
+    display_width,
+    extract_tree,
+    parse_tokenizer,
+    row_of,
+    token_label,
+)
 
 # By role: the colour, and the opacity of the fill.
-_INKS = {
+_STYLES = {
     "root": ("currentColor", 0),
     "accepted": (BLUE, 0.27),
     "bonus": (ORANGE, 0.27),
@@ -26,7 +33,7 @@ class _Node:
 
     token: int
     parent: "_Node | None"
-    role: str  # a key of `_INKS`
+    role: str  # a key of `_STYLES`
     children: list["_Node"] = dataclasses.field(default_factory=list)
     name: str = ""
     depth: int = 0
@@ -38,7 +45,7 @@ class _Node:
 
     @property
     def width(self) -> float:
-        return columns(self.name) * CHARACTER + 2 * _PADDING
+        return display_width(self.name) * CHARACTER + 2 * _PADDING
 
 
 def tree(
@@ -56,28 +63,30 @@ def tree(
         request: its row in the batch.
         accepted: what `ops.verify_greedy` or the like emitted from this tree, to show that too.
     """
-    decode = read_decode(tokenizer)
-    tokens, parents = read_tree(source, request)
-    outcome = source if accepted is None else concrete("accepted", accepted, Accepted)
+    decode = parse_tokenizer(tokenizer)
+    tokens, parents = extract_tree(source, request)
+    outcome = source if accepted is None else check_concrete("accepted", accepted, Accepted)
     if not parents:
         note = f"request {request} has no tree"
         return Picture(_picture.figure("", note), note)
     nodes: dict[int, _Node] = {}
     for index, parent in parents.items():
         nodes[index] = _Node(tokens[index], nodes.get(parent), "draft" if index else "root")
-    caption, key = counted(len(nodes) - 1, "draft"), []
+    caption, key = format_count(len(nodes) - 1, "draft"), []
     if isinstance(outcome, Info | Accepted):
         _mark(nodes, row_of(outcome.path, request), row_of(outcome.tokens, request))
         caption = f"{sum(n.role == 'accepted' for n in nodes.values())} of {caption} accepted"
         key = [(BLUE, "accepted"), (ORANGE, "bonus"), (GREY, "rejected")]
-    ordered = _laid_out(nodes[0])
+    ordered = _lay_out(nodes[0])
     for node in ordered:
-        node.name = name_of(node.token, decode)
-    return Picture(_picture.figure(_drawn(ordered, caption), caption, key), _printed(ordered))
+        node.name = token_label(node.token, decode)
+    return Picture(
+        _picture.figure(_render_svg(ordered, caption), caption, key), _render_text(ordered)
+    )
 
 
 def _mark(nodes: dict[int, _Node], path: list[int], emitted: list[int]) -> None:
-    """Gives the path's drafts their role, and hangs the bonus token from its end."""
+    """Gives the path's drafts their role, and appends the bonus token."""
     path = [index for index in path if index >= 0]
     if not path:
         return
@@ -95,7 +104,7 @@ def _mark(nodes: dict[int, _Node], path: list[int], emitted: list[int]) -> None:
         _Node(last, end, "bonus")
 
 
-def _laid_out(root: _Node) -> list[_Node]:
+def _lay_out(root: _Node) -> list[_Node]:
     """Depth first, with each first child on its parent's row. A chain is too deep to recurse."""
     ordered, waiting, row = [], [root], 0
     while waiting:
@@ -106,7 +115,7 @@ def _laid_out(root: _Node) -> list[_Node]:
     return ordered
 
 
-def _printed(nodes: list[_Node]) -> str:
+def _render_text(nodes: list[_Node]) -> str:
     lines = []
     indents = {nodes[0]: ""}  # what stands before the branches of a node's children
     for node in nodes:
@@ -119,7 +128,7 @@ def _printed(nodes: list[_Node]) -> str:
     return "\n".join(lines)
 
 
-def _drawn(nodes: list[_Node], description: str) -> str:
+def _render_svg(nodes: list[_Node], description: str) -> str:
     lefts = [1.0]
     for depth in range(max(node.depth for node in nodes) + 1):
         lefts.append(lefts[-1] + max(n.width for n in nodes if n.depth == depth) + _GAP)
@@ -127,7 +136,7 @@ def _drawn(nodes: list[_Node], description: str) -> str:
     bold: list[str] = []  # drawn last, since branches share lines
     for node in nodes:
         x, y = lefts[node.depth], (node.row + 0.5) * _ROW
-        (colour, opacity), plain, shapes = _INKS[node.role], node.role == "draft", []
+        (colour, opacity), plain, shapes = _STYLES[node.role], node.role == "draft", []
         stroke = {"stroke": colour, "stroke_width": 1 if plain else 2}
         if node.role == "bonus":
             stroke["stroke_dasharray"] = "4 2"

@@ -92,7 +92,7 @@ def organize_draft_results(
         jnp.concatenate([step.candidate_scores for step in steps], axis=1),
         jnp.concatenate([step.candidate_tokens for step in steps], axis=1),
         jnp.stack([step.chosen for step in steps], axis=1),
-        _checked_nodes(draft_token_num, topk, len(steps)),
+        _parse_nodes(draft_token_num, topk, len(steps)),
         implementation,
     )
 
@@ -126,7 +126,7 @@ def eagle_expand(
         arguments.indices("step_index", step_index, "D-1 B K K"),
     )
     topk = static_int("K, the last axis of first_p,", arguments.sizes["K"], 1, MAX_NODES)
-    nodes = _checked_nodes(draft_token_num, topk, arguments.sizes["D-1"] + 1)
+    nodes = _parse_nodes(draft_token_num, topk, arguments.sizes["D-1"] + 1)
     check_implementation(implementation)
     return _expand(*arrays, nodes, implementation)
 
@@ -135,7 +135,7 @@ def count_candidates(topk: int, depth: int) -> int:
     return topk + (depth - 1) * topk * topk
 
 
-def _checked_nodes(draft_token_num: int, topk: int, depth: int) -> int:
+def _parse_nodes(draft_token_num: int, topk: int, depth: int) -> int:
     most = min(count_candidates(topk, depth) + 1, MAX_NODES)
     return static_int("draft_token_num", draft_token_num, 2, most)
 
@@ -178,7 +178,7 @@ def _next_step(
     topk = scores.shape[1]
     scores = jax.lax.collapse(scores[..., None] * probs, 1)
     tokens = jax.lax.collapse(tokens, 1)
-    chosen = _best(scores, topk, implementation)
+    chosen = _top_k_indices(scores, topk, implementation)
     kept_tokens, kept_scores = (jnp.take_along_axis(x, chosen, axis=1) for x in (tokens, scores))
     return DraftStep(kept_tokens, kept_scores, chosen // topk, chosen, tokens, scores)
 
@@ -191,7 +191,7 @@ def _organize(
     implementation: Implementation,
 ) -> Expansion:
     batch, depth, topk = chosen.shape
-    selected = jnp.sort(_best(scores, nodes - 1, implementation), axis=1)
+    selected = jnp.sort(_top_k_indices(scores, nodes - 1, implementation), axis=1)
     first_ids = [count_candidates(topk, step) if step else 0 for step in range(depth - 1)]
     frontiers = chosen[:, :-1] + jnp.array(first_ids, jnp.int32)[None, :, None]
     root = jnp.full((batch, int(depth > 1)), -1, jnp.int32)
@@ -199,7 +199,7 @@ def _organize(
     return Expansion(parent_list, selected, jnp.take_along_axis(tokens, selected, axis=1))
 
 
-def _best(scores: jax.Array, count: int, implementation: Implementation) -> jax.Array:
+def _top_k_indices(scores: jax.Array, count: int, implementation: Implementation) -> jax.Array:
     """The columns of the `count` highest scores, highest first."""
     # Platforms disagree on how NaN, -0 and subnormal numbers compare.
     scores = jnp.where(jnp.abs(scores) < jnp.finfo(jnp.float32).tiny, 0, scores)

@@ -16,7 +16,7 @@ FULL_MASK, QLEN_ONLY, QLEN_ONLY_BITPACKING = range(3)
 MAX_LENGTH = MAX_MASK_SIZE = INT32.max - MAX_NODES
 
 
-def checked_mask_size(
+def parse_mask_size(
     mask_size: int | None, mode: int, batch: int, nodes: int, lengths: Indices
 ) -> int:
     """How many entries the mask has: `mask_size`, or by default just enough."""

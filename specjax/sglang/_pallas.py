@@ -46,7 +46,7 @@ def build_tree(
 
         parents = lanes.loop(nodes, find_parent, lanes.full(nodes, -1))
 
-        # Every node sees the root, even an orphan, and no climb counts it.
+        # Every node sees the root, even an orphan, so the walk up leaves the root out.
         def mark(node: jax.Array, depths: jax.Array) -> jax.Array:
             seen, length = tree.climb(lanes.where(parents > 0, parents, -1), node, depth)
             lanes.store(mask.at[b, node], seen | (every_node == 0))
@@ -68,8 +68,8 @@ def reconstruct(blocks: jax.Array, lengths: jax.Array) -> tuple[jax.Array, ...]:
     batch, nodes, _ = blocks.shape
 
     def sglang_reconstruct(b: jax.Array, blocks: Ref, lengths: Ref, indices: Ref) -> None:
-        def scan_row(turn: jax.Array, fields: Vectors) -> Vectors:
-            node = nodes - 1 - turn
+        def scan_row(step: jax.Array, fields: Vectors) -> Vectors:
+            node = nodes - 1 - step
             seen = tree.seen_before(blocks.at[b], node)
             return (
                 lanes.put(fields[0], node, lanes.count(seen)),
@@ -98,7 +98,7 @@ def accept_index(*arrays: jax.Array, width: int) -> jax.Array:
 
         def matching_child(node: jax.Array, token: jax.Array) -> jax.Array:
             matches = lanes.where(is_node & (tokens == token), jnp.int32(1), 0)
-            # A cycle of siblings is left after one lap.
+            # The step count ends the search if the siblings form a cycle.
             child, _ = jax.lax.while_loop(
                 lambda carry: (lanes.at(matches, carry[0]) == 0) & (carry[1] < nodes),
                 lambda carry: (lanes.at(next_sibling, carry[0]), carry[1] + 1),
@@ -147,8 +147,8 @@ def accepted_slots(index: jax.Array, slots: jax.Array, size: int) -> jax.Array:
     """The index is flat, so a program takes 128 entries and not a request."""
 
     def sglang_accepted_slots(program: jax.Array, index: Ref, slots: Ref, packed: Ref) -> None:
-        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-            return total + lanes.count(lanes.load_window(index, turn * LANES) >= 0)
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            return total + lanes.count(lanes.load_window(index, step * LANES) >= 0)
 
         entries = lanes.load_window(index, program * LANES)
 

@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 from specjax._backends.dispatch import Implementation, check_implementation
 from specjax._util.checks import MAX_NODES, Arguments, static_int
 from specjax._util.indexing import Indices, follow, take, within
-from specjax._util.random import checked_uniforms, draw, probs_at, row_at
+from specjax._util.random import draw, parse_uniforms, probs_at, row_at
 from specjax.ops._tree_sampling import (
-    checked_target_probs,
-    checked_threshold,
     choose_children,
-    without,
+    parse_target_probs,
+    parse_threshold,
+    zero_tokens,
 )
-from specjax.sglang._verify import Verified, checked_links
+from specjax.sglang._verify import Verified, parse_links
 
 
 def tree_speculative_sampling_target_only(
@@ -54,20 +54,20 @@ def tree_speculative_sampling_target_only(
     """
     check_implementation(implementation)
     arguments = Arguments()
-    tree = checked_links(
+    tree = parse_links(
         arguments, candidates, retrive_index, retrive_next_token, retrive_next_sibling
     )
     batch = len(tree[0])
     return _sample(
         *tree,
-        checked_uniforms(arguments, "uniform_samples", uniform_samples, "B N"),
-        checked_uniforms(
+        parse_uniforms(arguments, "uniform_samples", uniform_samples, "B N"),
+        parse_uniforms(
             arguments, "uniform_samples_for_final_sampling", uniform_samples_for_final_sampling, "B"
         ),
-        checked_target_probs(arguments, target_probs),
+        parse_target_probs(arguments, target_probs),
         None if draft_probs is None else arguments.floats("draft_probs", draft_probs, "B N V"),
-        checked_threshold("threshold_single", threshold_single, batch),
-        checked_threshold("threshold_acc", threshold_acc, batch),
+        parse_threshold("threshold_single", threshold_single, batch),
+        parse_threshold("threshold_acc", threshold_acc, batch),
         static_int("num_spec_step", num_spec_step, 1, MAX_NODES),
     )
 
@@ -103,15 +103,15 @@ def _sample(
 ) -> Verified:
     flat_index = jnp.where(within(flat_index, flat_index.size), flat_index, -1)
     children = _child_lists(first_child, next_sibling)
-    offered = _at(jnp.where(flat_index >= 0, candidates, -1), children)
-    successor = choose_children(children, probs_at(probs, offered), coins, single, acc)
+    child_tokens = _at(jnp.where(flat_index >= 0, candidates, -1), children)
+    successor = choose_children(children, probs_at(probs, child_tokens), coins, single, acc)
     path = jnp.where(flat_index[:, :1] >= 0, follow(successor, width), -1)
     drafts = (path >= 0).sum(1, dtype=jnp.int32) - 1
 
     last = row_at(path, drafts.clip(0)).clip(0)
     row = row_at(probs, last)
     left = row if draft_probs is None else row - row_at(draft_probs, last).astype(jnp.float32)
-    left = without(left.clip(0), row_at(offered, last))
+    left = zero_tokens(left.clip(0), row_at(child_tokens, last))
     token = draw(jnp.where(drafts[:, None] == width - 1, row, left), final_coins)
     token = jnp.where(token >= 0, token, probs.shape[2] - 1)
 

@@ -40,7 +40,7 @@ def assign_req_to_token_pool(
     slots = Arguments().indices("out_cache_loc", out_cache_loc, "T")
     check_values("out_cache_loc", out_cache_loc)
     ranges = req_pool_indices, start_offset, end_offset
-    arrays = _ranges(req_to_token, *ranges, len(slots), written=True)
+    arrays = _parse_ranges(req_to_token, *ranges, len(slots), written=True)
     return dispatch(
         implementation, *arrays, slots, xla=_write_xla, ffi=_write_ffi, pallas=_write_pallas
     )
@@ -60,7 +60,9 @@ def assign_extend_cache_locs(
     It is the reverse of `assign_req_to_token_pool`, and takes the same arrays.
     """
     size = static_int("size", size, 0)
-    arrays = _ranges(req_to_token, req_pool_indices, start_offset, end_offset, size, written=False)
+    arrays = _parse_ranges(
+        req_to_token, req_pool_indices, start_offset, end_offset, size, written=False
+    )
     return dispatch(
         implementation,
         *arrays,
@@ -86,7 +88,9 @@ def assign_draft_cache_locs_contiguous(
         req_to_token: integers [R, L].
         seq_lens: integers [B], at most L - K * D.
     """
-    table, rows, lengths = _branches(req_to_token, req_pool_indices, seq_lens, topk, num_steps)
+    table, rows, lengths = _parse_branches(
+        req_to_token, req_pool_indices, seq_lens, topk, num_steps
+    )
     size = topk * num_steps
     count = jnp.full_like(rows, size)
     return read_checked_slots(implementation, table, rows, lengths, count, size=size).ravel()
@@ -107,14 +111,14 @@ def build_draft_decode_metadata(
     """
     return dispatch(
         implementation,
-        *_branches(req_to_token, req_pool_indices, seq_lens, topk, num_steps),
+        *_parse_branches(req_to_token, req_pool_indices, seq_lens, topk, num_steps),
         xla=functools.partial(_branch_rows_xla, topk=topk, steps=num_steps),
         ffi=functools.partial(_branch_rows_ffi, topk=topk, steps=num_steps),
         pallas=functools.partial(_pallas.branch_rows, topk=topk, steps=num_steps),
     )
 
 
-def _ranges(
+def _parse_ranges(
     table: Indices, rows: Indices, start: Indices, end: Indices, size: int, *, written: bool
 ) -> tuple[jax.Array, ...]:
     arguments = Arguments()
@@ -134,7 +138,7 @@ def _ranges(
     return arrays
 
 
-def _branches(
+def _parse_branches(
     table: Indices, rows: Indices, lengths: Indices, topk: int, steps: int
 ) -> tuple[jax.Array, ...]:
     size = static_int("topk", topk, 1, MAX_NODES) * static_int("num_steps", steps, 1, MAX_NODES)

@@ -13,10 +13,10 @@ from specjax._backends.dispatch import Implementation, dispatch
 from specjax._util.checks import MAX_NODES, Arguments, static_int
 from specjax._util.indexing import Indices, first_true, ints, take, within
 from specjax._util.value_checks import check_values
-from specjax.ops._tree import climb, first_children, last_seen, next_siblings
+from specjax.ops._tree import climb, first_children, last_visible, next_siblings
 from specjax.sglang import _pallas
 from specjax.sglang._expand import count_candidates
-from specjax.sglang._masks import MAX_LENGTH, checked_mask_size, lay_out
+from specjax.sglang._masks import MAX_LENGTH, lay_out, parse_mask_size
 
 
 class TreeIndices(NamedTuple):
@@ -91,7 +91,7 @@ def build_tree_kernel_efficient(
     lengths = arguments.indices("verified_seq_len", verified_seq_len, "B")
     check_values("selected_index", selected_index, 0, count_candidates(topk, depth) - 1)
     check_values("verified_seq_len", verified_seq_len, 0, MAX_LENGTH)
-    size = checked_mask_size(mask_size, mode, len(lengths), nodes, verified_seq_len)
+    size = parse_mask_size(mask_size, mode, len(lengths), nodes, verified_seq_len)
     blocks, *indices = dispatch(
         implementation,
         frontiers,
@@ -157,7 +157,7 @@ def _build_xla(
     parents = jnp.where(selected < topk, 0, jnp.where(column >= 0, column + 1, -1))
     parents = jnp.where(within(selected, count_candidates(topk, depth)), parents, -1)
     parents = jnp.pad(parents, ((0, 0), (1, 0)), constant_values=-1)
-    # Every node sees the root, even an orphan, and no climb counts it.
+    # Every node sees the root, even an orphan, so the walk up leaves the root out.
     seen, length, _ = climb(jnp.where(parents > 0, parents, -1), depth)
     is_root = jax.lax.broadcasted_iota(jnp.int32, parents.shape, 1) == 0
     depths = jnp.where(is_root, 0, length)
@@ -177,7 +177,7 @@ def _build_ffi(
 def _reconstruct_xla(blocks: jax.Array, lengths: jax.Array) -> TreeIndices:
     ancestors = jnp.tril(blocks, -1)
     depths = ancestors.sum(axis=2, dtype=jnp.int32)
-    return _indices(lengths, depths, first_true(ancestors.swapaxes(1, 2)), last_seen(blocks))
+    return _indices(lengths, depths, first_true(ancestors.swapaxes(1, 2)), last_visible(blocks))
 
 
 def _reconstruct_ffi(blocks: jax.Array, lengths: jax.Array) -> TreeIndices:

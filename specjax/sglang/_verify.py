@@ -54,7 +54,7 @@ def verify_tree_greedy(
         num_spec_step: S, the most nodes on a path, root included; normally D + 1.
     """
     arguments = Arguments()
-    tree = checked_links(
+    tree = parse_links(
         arguments, candidates, retrive_index, retrive_next_token, retrive_next_sibling
     )
     width = static_int("num_spec_step", num_spec_step, 1, MAX_NODES)
@@ -68,14 +68,14 @@ def verify_tree_greedy(
     )
 
 
-def checked_links(
+def parse_links(
     arguments: Arguments,
     candidates: Indices,
     retrive_index: Indices,
     retrive_next_token: Indices,
     retrive_next_sibling: Indices,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """A tree in SGLang's layout, as int32 [B, N]. Concrete links that are unsound raise."""
+    """A tree in SGLang's layout, as int32 [B, N]. Invalid links raise if they are concrete."""
     tree = (
         arguments.indices("candidates", candidates, "B N"),
         arguments.indices("retrive_index", retrive_index, "B N"),
@@ -140,16 +140,16 @@ def _verify_xla(
     path = looping_on_cpu(
         "xla", loop=node_by_node, at_once=lambda: follow(successors(every_node), width)
     )
-    return _verified(take(flat_index, path), target)
+    return _make_result(take(flat_index, path), target)
 
 
 @functools.partial(jax.jit, static_argnames="width")
 def _verify_pallas(*arrays: jax.Array, width: int) -> Verified:
     # Traced flat indices may repeat, and programs that wrote `predicts` would then race.
-    return _verified(_pallas.accept_index(*arrays, width=width), arrays[-1])
+    return _make_result(_pallas.accept_index(*arrays, width=width), arrays[-1])
 
 
-def _verified(accept_index: jax.Array, target: jax.Array) -> Verified:
+def _make_result(accept_index: jax.Array, target: jax.Array) -> Verified:
     at = jnp.zeros(target.size, bool).at[accept_index]
     accepted = at.set(True, mode="drop", wrap_negative_indices=False)
     drafts = (accept_index >= 0).sum(axis=1, dtype=jnp.int32) - 1

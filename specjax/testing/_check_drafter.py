@@ -46,25 +46,25 @@ def check_drafter(
 
 
 def _check(drafter: Drafter, target: Target, prompts: Any, vocab_size: int) -> None:
-    _, depth = _or_assertion(tree_shape, drafter)
-    watched: Any = _Watched(drafter)
+    _, depth = _raise_as_assertion(tree_shape, drafter)
+    recording: Any = _RecordingDrafter(drafter)
     state = init(
-        target, watched, prompts, max_new_tokens=_NEW_TOKENS, eos_token_ids=(), adaptive=False
+        target, recording, prompts, max_new_tokens=_NEW_TOKENS, eos_token_ids=(), adaptive=False
     )
-    guesses = []  # a request, the position after its root, and the root's children
+    first_drafts = []  # a request, the position after its root, and the root's children
     while (running := np.asarray(state.running)).any():
         lengths = np.array(state.lengths)
-        state, _ = jitted_step(target, watched, state)
+        state, _ = jitted_step(target, recording, state)
         proposal = jax.tree.map(np.array, state.draft.proposal)
         proposal.valid[~running] = False
         assert_valid_tree(proposal, vocab_size=vocab_size)
         _assert_within_claims(proposal, depth)
         first = proposal.valid[:, 1:] & (proposal.parents[:, 1:] == 0)
         for row in np.flatnonzero(first.any(1)):
-            guesses.append((row, lengths[row], proposal.tokens[row, 1:][first[row]]))
-    if not guesses:
+            first_drafts.append((row, lengths[row], proposal.tokens[row, 1:][first[row]]))
+    if not first_drafts:
         raise AssertionError("it drafted nothing; give a target and prompts on which it should")
-    _assert_aligned(guesses, np.asarray(state.text))
+    _assert_aligned(first_drafts, np.asarray(state.text))
 
 
 def _assert_within_claims(proposal: Any, depth: int) -> None:
@@ -78,8 +78,8 @@ def _assert_within_claims(proposal: Any, depth: int) -> None:
             raise AssertionError(f"{place} has the chance {chance}, which is not from 0 to 1")
 
 
-def _assert_aligned(guesses: list[tuple[Any, Any, Any]], text: np.ndarray) -> None:
-    pairs = [(text[row, at : at + 2], tokens) for row, at, tokens in guesses]
+def _assert_aligned(first_drafts: list[tuple[Any, Any, Any]], text: np.ndarray) -> None:
+    pairs = [(text[row, at : at + 2], tokens) for row, at, tokens in first_drafts]
     hits = [np.isin(pair, tokens) for pair, tokens in pairs if (pair >= 0).sum() == 2]
     if len(hits) > 2 and np.all(np.array(hits) == [False, True]):
         raise AssertionError(
@@ -88,7 +88,7 @@ def _assert_aligned(guesses: list[tuple[Any, Any, Any]], text: np.ndarray) -> No
         )
 
 
-def _or_assertion(function: Any, *arguments: Any) -> Any:
+def _raise_as_assertion(function: Any, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except (TypeError, ValueError) as error:
@@ -103,8 +103,8 @@ class _Record:
 
 
 @record
-class _Watched:
-    """A drafter that keeps its last proposal, of which a round returns only the sound part."""
+class _RecordingDrafter:
+    """A drafter that keeps its last proposal, of which a round returns only the valid nodes."""
 
     drafter: Any
 
@@ -118,15 +118,15 @@ class _Watched:
 
     def observe(self, record: _Record, seen: Pass) -> _Record:
         state = self.drafter.observe(record.state, seen)
-        _or_assertion(require_same_types, "its state", "observe", record.state, state)
+        _raise_as_assertion(require_same_types, "its state", "observe", record.state, state)
         return _Record(state, record.proposal, record.vocab_size)
 
     def propose(self, record: _Record, context: Context) -> tuple[_Record, Proposal]:
         result = self.drafter.propose(record.state, context)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise AssertionError("propose must return (state, specjax.Proposal(...))")
-        _or_assertion(require_same_types, "its state", "propose", record.state, result[0])
-        tree = _or_assertion(
+        _raise_as_assertion(require_same_types, "its state", "propose", record.state, result[0])
+        tree = _raise_as_assertion(
             check_proposal, result[1], len(context.text), record.vocab_size, self.nodes
         )
         chances: Any = record.proposal.chances if tree.chances is None else tree.chances

@@ -1,6 +1,6 @@
 """Tests a target against its own plain decoding.
 
-Each check adds one demand to those before it, so the first that fails names the fault.
+Each check adds one requirement to those before it, so the first that fails names the fault.
 """
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Target
 from specjax._sharding.mesh import mesh_of
-from specjax.testing._findings import broken
+from specjax.testing._findings import rule_violation
 from specjax.testing._probe import BATCH, Probe, Requests
 
 _CHAIN = (-1, 0, 1, 2, 3, 4)
@@ -36,37 +36,48 @@ def check_target(target: Target, *, tolerance: float | None = None) -> None:
     # By default an accelerator multiplies float32 in fewer bits.
     with jax.default_matmul_precision("highest"):
         probe = Probe(target, tolerance)
-        checks = [_blindness, _memory, _chains, _lengths, _trees, _reuse, _scored, _many_rounds]
+        checks = [
+            _check_isolation,
+            _check_cache,
+            _check_chains,
+            _check_lengths,
+            _check_trees,
+            _check_row_reuse,
+            _check_scored,
+            _check_many_rounds,
+        ]
         for check in checks:
             check(probe)
     if seen := TargetCapabilities(target)._lost_mask():
-        raise broken(target, "window", seen)
+        raise rule_violation(target, "window", seen)
 
 
-def _blindness(probe: Probe) -> None:
+def _check_isolation(probe: Probe) -> None:
     requests = Requests(probe)
     probe.plain(requests.text(0, probe.longest + 1))  # so that a NaN is reported as one
     block = requests.block([_CHAIN] * BATCH)
     row, node = np.indices(block.tokens.shape)
-    _assert_blind("causal", requests, block, changed=node > 0, watched=node == 0)
+    _assert_independent("causal", requests, block, changed=node > 0, watched=node == 0)
     for changed in row == 0, row > 0:
-        _assert_blind("rows", requests, block, changed, watched=~changed)
+        _assert_independent("rows", requests, block, changed, watched=~changed)
 
 
-def _memory(probe: Probe) -> None:
-    """If the token before a node matters within a block, it matters from pass to pass."""
+def _check_cache(probe: Probe) -> None:
+    """A model whose logits depend on the previous token must also read it from the cache."""
     if probe.width < 2:
         return
     requests = Requests(probe)
     block = requests.block([_CHAIN] * BATCH)
-    tokens = _altered(probe, block, np.asarray(block.depths) == 0)
+    tokens = _alter_tokens(probe, block, np.asarray(block.depths) == 0)
     within = probe.excess(requests.peek(block)[0, 1], requests.peek(block, tokens=tokens)[0, 1])
     one, other = (probe.plain(tuple(text[0, :2].tolist())) for text in (block.tokens, tokens))
     if within > 1 and np.array_equal(one, other):
-        raise broken(probe.target, "cache", "the previous pass's token has no effect on the next")
+        raise rule_violation(
+            probe.target, "cache", "the previous pass's token has no effect on the next"
+        )
 
 
-def _chains(probe: Probe) -> None:
+def _check_chains(probe: Probe) -> None:
     requests = Requests(probe)
     block = requests.block([_CHAIN] * BATCH)
     # A model may have no use for positions, so ignoring them is a fault only if a chain is wrong.
@@ -76,7 +87,7 @@ def _chains(probe: Probe) -> None:
         requests.advance(rule, [_CHAIN] * BATCH, [_ALL] * BATCH)
 
 
-def _lengths(probe: Probe) -> None:
+def _check_lengths(probe: Probe) -> None:
     requests = Requests(probe)
     for tree, count in (_CHAIN, 2), (_CHAIN, 0), (_CHAIN[:3], 3), (_CHAIN, 0):
         requests.advance("count", [tree] * BATCH, [count] * BATCH)
@@ -85,19 +96,19 @@ def _lengths(probe: Probe) -> None:
         requests.advance("cursor", [_CHAIN] * BATCH, counts)
 
 
-def _trees(probe: Probe) -> None:
+def _check_trees(probe: Probe) -> None:
     if TargetCapabilities(probe.target).chains_only:
         return
     requests = Requests(probe)
     requests.advance("chain", [_CHAIN[:2]] * BATCH, [2] * BATCH)
     block = requests.block([_TREE] * BATCH)
     branch = np.asarray(block.visible)[..., min(1, probe.width - 1)]  # node 1 and its subtree
-    _assert_blind("mask", requests, block, changed=branch, watched=~branch)
+    _assert_independent("mask", requests, block, changed=branch, watched=~branch)
     requests.advance("positions", [_TREE] * BATCH, [_ALL] * BATCH)
     requests.advance("commit", [_CHAIN] * BATCH, [1] * BATCH)
 
 
-def _reuse(probe: Probe) -> None:
+def _check_row_reuse(probe: Probe) -> None:
     requests = Requests(probe)
     requests.advance("cursor", [_CHAIN] * BATCH, (4, 3, 2))
     for trees in ((), _CHAIN, ()), (_CHAIN, (), _CHAIN), [_CHAIN] * BATCH:
@@ -107,7 +118,7 @@ def _reuse(probe: Probe) -> None:
         requests.advance("fresh", [_CHAIN] * BATCH, [2] * BATCH)
 
 
-def _scored(probe: Probe) -> None:
+def _check_scored(probe: Probe) -> None:
     if probe.width < 2:
         return
     requests = Requests(probe)
@@ -118,7 +129,7 @@ def _scored(probe: Probe) -> None:
     requests.compare("scored", block, logits, np.arange(probe.width) == nodes[:, None])
 
 
-def _many_rounds(probe: Probe) -> None:
+def _check_many_rounds(probe: Probe) -> None:
     requests, rng = Requests(probe), np.random.default_rng(0)
     shapes = [_CHAIN, _CHAIN[:3]]
     if not TargetCapabilities(probe.target).chains_only:
@@ -129,20 +140,20 @@ def _many_rounds(probe: Probe) -> None:
     requests.advance("long", [_CHAIN] * BATCH, [0] * BATCH)
 
 
-def _assert_blind(
+def _assert_independent(
     rule: str, requests: Requests, block: Block, changed: np.ndarray, watched: np.ndarray
 ) -> None:
     """Other tokens at the `changed` nodes [B, T] leave the logits of the `watched` ones alone."""
     probe = requests.probe
     before = requests.peek(block)
-    after = requests.peek(block, tokens=_altered(probe, block, changed))
+    after = requests.peek(block, tokens=_alter_tokens(probe, block, changed))
     watched = watched & np.asarray(block.valid)
     requests.compare("chain", block, before, watched & ~np.isfinite(before.max(-1)))
     for row, node in np.argwhere(watched):
         if probe.excess(after[row, node], before[row, node]) > 1:
             seen = f"request {row}, node {node} was affected by tokens that it must not see"
-            raise broken(probe.target, rule, seen)
+            raise rule_violation(probe.target, rule, seen)
 
 
-def _altered(probe: Probe, block: Block, which: np.ndarray) -> np.ndarray:
+def _alter_tokens(probe: Probe, block: Block, which: np.ndarray) -> np.ndarray:
     return np.where(which & block.valid, (block.tokens + 1) % probe.vocab_size, block.tokens)

@@ -1,4 +1,4 @@
-"""The rules that `check_target` tests, each with what usually mends it."""
+"""The rules that `check_target` tests, each with its likely fix."""
 
 from specjax._capabilities import TargetCapabilities
 
@@ -90,7 +90,7 @@ _RULES = {
 }
 
 
-def broken(target: object, rule: str, seen: str) -> AssertionError:
+def rule_violation(target: object, rule: str, seen: str) -> AssertionError:
     statement, fix = _RULES[rule]
     name = TargetCapabilities(target)._reported_as or type(target).__name__
     return AssertionError(

@@ -13,7 +13,7 @@ import numpy as np
 from specjax import _targets
 from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Target
-from specjax.testing._findings import broken
+from specjax.testing._findings import rule_violation
 
 Parents = Sequence[int]  # -1 after node 0 is padding, and no node at all is an idle request
 Text = tuple[int, ...]
@@ -55,7 +55,7 @@ class Probe:
         with _interface(self.target):
             logits, cache, granted = _pass(self.target, cache, block, path, count)
         if not np.all(granted):
-            raise broken(self.target, "reserve", f"it refused request {np.argmin(granted)}")
+            raise rule_violation(self.target, "reserve", f"it refused request {np.argmin(granted)}")
         return np.asarray(logits).astype(np.float32), cache
 
     def excess(self, actual: np.ndarray, expected: np.ndarray) -> float:
@@ -75,14 +75,14 @@ class Probe:
         logits, cache = self.run(cache, *_one_node(text))
         if not np.isfinite(logits.max()):
             seen = f"the largest logit at position {len(text) - 1} is {logits.max()}"
-            raise broken(self.target, "finite", seen)
+            raise rule_violation(self.target, "finite", seen)
         return logits[0, 0], cache
 
 
 class Requests:
-    """A batch of requests, each of which reads a random script of tokens.
+    """A batch of requests, each of which follows a fixed random sequence of tokens, its script.
 
-    The line of last children in a tree follows the script, so it is never a prefix of the block.
+    In a tree the path of last children holds the script, so a commit always has to move slots.
     """
 
     def __init__(self, probe: Probe, scripts: Sequence[int] = range(BATCH)) -> None:
@@ -94,7 +94,7 @@ class Requests:
         return tuple(rng.integers(self.probe.vocab_size, size=_LONGEST + _WIDEST).tolist()[:length])
 
     def block(self, trees: Sequence[Parents]) -> Block:
-        """In NumPy, without the nodes that the target's limits leave no room for."""
+        """A block of these trees in NumPy, without the nodes that exceed the target's limits."""
         shape, vocab_size = (BATCH, self.probe.width), self.probe.vocab_size
         start = np.array(self.lengths, np.int32)
         tokens, positions = np.zeros(shape, np.int32), np.broadcast_to(start[:, None], shape).copy()
@@ -122,7 +122,7 @@ class Requests:
         return self.probe.run(self.cache, dataclasses.replace(block, **changes), path, count)[0]
 
     def advance(self, rule: str, trees: Sequence[Parents], counts: Sequence[int]) -> None:
-        """Runs trees and keeps up to `counts` nodes. Blames `rule` if plain decoding disagrees."""
+        """Runs trees and keeps up to `counts` nodes. Fails `rule` if plain decoding disagrees."""
         block = self.block(trees)
         path = np.full(block.tokens.shape, -1, np.int32)
         for row, count in enumerate(counts):
@@ -135,7 +135,7 @@ class Requests:
         self.lengths = (block.start + kept).tolist()
 
     def compare(self, rule: str, block: Block, logits: np.ndarray, which: Any) -> None:
-        """Blames `rule` for the node furthest from plain decoding, among `which`, bool [B, T]."""
+        """Fails `rule` if any node in `which`, bool [B, T], differs from plain decoding."""
 
         def excess(row: int, node: int) -> float:
             ancestors = block.tokens[row][block.visible[row, node]].tolist()
@@ -146,7 +146,7 @@ class Requests:
         worst, row, node = max(found, default=(0, 0, 0))
         if worst > 1:
             how = f"differ from plain decoding's by {worst:.1f} times what rounding explains"
-            raise broken(
+            raise rule_violation(
                 self.probe.target,
                 rule,
                 f"the logits of request {row}, node {node} "
@@ -174,7 +174,9 @@ def _interface(target: Target) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise broken(target, "interface", str(error).partition("\n")[0].rstrip(".")) from error
+        raise rule_violation(
+            target, "interface", str(error).partition("\n")[0].rstrip(".")
+        ) from error
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -108,7 +108,7 @@ class Stateless:
 
 @record
 class FixedDrafter(Stateless):
-    """Proposes the tree `tokens` and `parents` [B, N] every round, be it sound or not.
+    """Proposes the tree `tokens` and `parents` [B, N] every round, valid or not.
 
     `valid` and `chances` are as in `Proposal`. By default every node is valid.
     """
@@ -138,7 +138,7 @@ class FixedDrafter(Stateless):
 class ScriptedDrafter(Stateless):
     """Drafts the texts that it expects, along a fixed tree. Get one from `knowing`.
 
-    A node that has a later sibling gets a wrong token, so the right path is never a prefix.
+    A node that has a later sibling gets a wrong token, so a commit has to move slots.
     """
 
     script: jax.Array  # [B, L], prompt and output
@@ -164,8 +164,8 @@ class ScriptedDrafter(Stateless):
         """
         capacity = max(capacity, *map(len, texts))
         script = np.array([[*text, *[0] * (capacity - len(text))] for text in texts])
-        slips = np.random.default_rng(1).random(script.shape) < wrong
-        script = (script + slips) % (vocab_size or max(2, script.max() + 1))
+        errors = np.random.default_rng(1).random(script.shape) < wrong
+        script = (script + errors) % (vocab_size or max(2, script.max() + 1))
         return cls(jnp.asarray(script, jnp.int32), parents)
 
     @property

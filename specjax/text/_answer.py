@@ -8,7 +8,7 @@ from specjax.text._tokenizer import Tokenizer
 
 
 class Answer:
-    """Takes one token at a time, so the stop string that wins is the one in plain decoding.
+    """Matches stop strings a token at a time, so it stops where plain decoding would.
 
     Attributes:
         tokens: those taken so far. Once `stopped`, the last is the one that completed the string.
@@ -29,8 +29,8 @@ class Answer:
         text = self._held + self._stream.push(token)
         if not self._stops:
             return text
-        # Unsettled text counts too: stopping here settles it. Llama 2's newline is such text.
-        whole = text + self._stream.unsettled()
+        # Search the text that the detokenizer still holds too: Llama 2's newline is a held byte.
+        whole = text + self._stream.pending_text()
         if starts := [whole.index(stop) for stop in self._stops if stop in whole]:
             self.stopped = True
             return whole[: min(starts)]
@@ -51,16 +51,16 @@ class Answer:
         return any(stop.startswith(text) for stop in self._stops)
 
 
-def stops_for_each(stop: Any, batch: int, tokenizer: Tokenizer) -> list[tuple[str, ...]]:
-    """From strings for all requests, or a list of strings for each."""
+def parse_batch_stops(stop: Any, batch: int, tokenizer: Tokenizer) -> list[tuple[str, ...]]:
+    """Each request's stop strings. `stop` is shared by all requests, or has a list for each."""
     if not (isinstance(stop, list | tuple) and any(isinstance(s, list | tuple) for s in stop)):
-        return [read_stop_strings(stop, tokenizer)] * batch
+        return [parse_stop_strings(stop, tokenizer)] * batch
     if len(stop) != batch:
         raise ValueError(f"stop must have a list for each of {batch} prompts, got {len(stop)}")
-    return [read_stop_strings(own, tokenizer) for own in stop]
+    return [parse_stop_strings(own, tokenizer) for own in stop]
 
 
-def read_stop_strings(stop: str | Sequence[str], tokenizer: Tokenizer) -> tuple[str, ...]:
+def parse_stop_strings(stop: str | Sequence[str], tokenizer: Tokenizer) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
         raise TypeError(f"stop must be a string or a list of strings, got {stop!r}")

@@ -26,7 +26,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 class ChatTemplate:
-    """A template is a stranger's program, so it runs in jinja2's sandbox."""
+    """A template is untrusted code, so it runs in jinja2's sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(

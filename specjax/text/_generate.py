@@ -6,7 +6,7 @@ from typing import Any
 from specjax._engine.generate import init, refuse_bitmask, run
 from specjax._protocols import Drafter, Target
 from specjax._state.state import State
-from specjax.text._answer import stops_for_each
+from specjax.text._answer import parse_batch_stops
 from specjax.text._chat_template import Message, is_chat
 from specjax.text._generation import Generation
 from specjax.text._tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def stream(
     stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
     **options: Any,
 ) -> Generation:
-    """Runs the prompts, and returns an iterator over the text as it is decoded.
+    """Prefills the prompts, and returns an iterator over the text as it is decoded.
 
     Args:
         target: the model whose output is wanted.
@@ -75,7 +75,7 @@ def _start(
     batch = prompts if _is_batch(prompts) else [prompts]
     if not batch:
         raise ValueError("prompts must not be an empty list")
-    stops = stops_for_each(stop, len(batch), tokenizer)
+    stops = parse_batch_stops(stop, len(batch), tokenizer)
     return init(target, drafter, [_encode(tokenizer, prompt) for prompt in batch], **options), stops
 
 

@@ -39,9 +39,9 @@ class Generation:
         self._pieces: list[list[str]] = []
         self._given = 0
         text = to_host(state.text)
-        self._take([row[first:] for row, first in zip(text, self._first, strict=True)])
+        self._append_tokens([row[first:] for row, first in zip(text, self._first, strict=True)])
         if self._running:
-            # Now rather than in the first round, so that text flows evenly once it begins.
+            # Compile now rather than in the first round, so that text flows evenly once it begins.
             self._step = jitted_step.lower(target, drafter, self._state).compile()
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,15 +52,15 @@ class Generation:
             if not self._running:
                 raise StopIteration
             self._state, info = self._step(self._target, self._drafter, self._state)
-            self._take(list(to_host(info.tokens)))
+            self._append_tokens(list(to_host(info.tokens)))
         self._given += 1
-        return self._as_prompted(self._pieces[self._given - 1])
+        return self._unbatch(self._pieces[self._given - 1])
 
     @property
     def text(self) -> Any:
         """The text so far: a string for one prompt, a list of strings for a batch."""
         rows = range(len(self._answers))
-        return self._as_prompted(["".join(piece[row] for piece in self._pieces) for row in rows])
+        return self._unbatch(["".join(piece[row] for piece in self._pieces) for row in rows])
 
     def result(self) -> Result:
         """The tokens so far, with a batch axis even for one prompt.
@@ -77,7 +77,7 @@ class Generation:
         trimmed = {"lengths": lengths, "status": status, "accepted_by_depth": accepted}
         return dataclasses.replace(state, **trimmed).result()
 
-    def _take(self, tokens: Sequence[np.ndarray]) -> None:
+    def _append_tokens(self, tokens: Sequence[np.ndarray]) -> None:
         """Reads each request's new tokens, padded with -1, and ends those that hit a stop."""
         status, accepted = to_host((self._state.status, self._state.accepted_by_depth))
         running, piece = status == Status.RUNNING, []
@@ -85,7 +85,7 @@ class Generation:
             before = len(answer.tokens)
             text = "".join(map(answer.push, new[new >= 0].tolist()))
             piece.append(text if running[row] else text + answer.flush())
-            # Drafts deeper than the last token taken were not emitted after all.
+            # Drafts accepted after a stop string do not count.
             taken = len(answer.tokens) - before
             self._accepted[row, :taken] = accepted[row, :taken]
         if any(piece):
@@ -95,5 +95,5 @@ class Generation:
             self._state = finish(self._state, stopped, status=Status.STOP)
         self._running = bool((running & ~stopped).any())
 
-    def _as_prompted(self, texts: list[str]) -> str | list[str]:
+    def _unbatch(self, texts: list[str]) -> str | list[str]:
         return list(texts) if self._batched else texts[0]

@@ -1,4 +1,4 @@
-"""Decodes tokens as they arrive."""
+"""An incremental detokenizer."""
 
 from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
@@ -17,7 +17,7 @@ class TextStream:
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
-        """The text that this token settles, which may be none."""
+        """The text that is final once this token is added. It may be empty."""
         spelling = self._tokenizer._spelling(token)
         if spelling is None:
             return ""
@@ -25,16 +25,16 @@ class TextStream:
         # One bad byte turns a whole run of fallback bytes into U+FFFD, so wait for the run's end.
         if FALLBACK_BYTE.fullmatch(spelling):
             return ""
-        text = self.unsettled()
+        text = self.pending_text()
         if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
         return self._release(text)
 
     def flush(self) -> str:
         """What is still held when the request ends; an unfinished character reads as U+FFFD."""
-        return self._release(self.unsettled())
+        return self._release(self.pending_text())
 
-    def unsettled(self) -> str:
+    def pending_text(self) -> str:
         """What `flush` would give now. Later tokens may change it."""
         if not self._held:
             return ""

@@ -171,7 +171,7 @@ def test_version_1_is_still_read(batch, files, model, monkeypatch):
 
 
 def test_two_runs_do_not_share_a_file(batch, files):
-    with _answers.opened(files[1], {}):
+    with _answers.open_answers(files[1], {}):
         assert "another run is writing" in batch().err
 
 

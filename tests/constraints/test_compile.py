@@ -113,7 +113,7 @@ def test_no_token_leads_where_the_vocabulary_cannot_finish(tmp_path):
         constraints.regex("az", tmp_path)
 
 
-def dictated_pieces(automaton, pieces):
+def jump_forward_pieces(automaton, pieces):
     state, run = 0, []
     while (token := automaton.dictates[state]) >= 0:
         run.append(pieces[token])
@@ -121,12 +121,12 @@ def dictated_pieces(automaton, pieces):
     return run
 
 
-def test_fixed_text_is_dictated_as_the_tokenizer_spells_it(model):
+def test_jump_forward_spells_fixed_text_as_the_tokenizer_does(model):
     pieces = read_vocabulary(model).pieces
     # The longest first token would be "abb". The space is left out, as " t" is one token.
     automaton = constraints.regex('abbc": (true|yes)', model)
-    assert dictated_pieces(automaton, pieces) == [b"a", b"bbc", b'":']
-    assert dictated_pieces(constraints.regex("x(yz)?", model), pieces) == [b"x"]
+    assert jump_forward_pieces(automaton, pieces) == [b"a", b"bbc", b'":']
+    assert jump_forward_pieces(constraints.regex("x(yz)?", model), pieces) == [b"x"]
 
 
 def test_force_leaves_one_spelling(model):

@@ -16,7 +16,7 @@ from specjax._nn.attention import AttentionMetadata, attention
 from specjax._nn.linear import Linear, add_normed, embed, linear
 from specjax._nn.packing import Packer, unpacked
 from specjax._sampling.ranking import argmax, top_k
-from specjax.drafters._candidates import tally
+from specjax.drafters._candidates import merge_candidates
 
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
@@ -258,8 +258,8 @@ def test_ranking_with_ties_and_values_that_are_not_finite(kernels, vocab):
     np.testing.assert_array_equal(values[live], np.take_along_axis(plain, order, 1)[live])
 
 
-def test_tally(implementation):
+def test_merge_candidates(implementation):
     tokens, votes = jnp.array([[[4, 7], [7, -1], [-5, 4]]]), jnp.arange(1.0, 7).reshape(1, 3, 2)
-    candidates, totals = tally(tokens, votes, implementation=implementation)
+    candidates, totals = merge_candidates(tokens, votes, implementation=implementation)
     assert candidates.tolist() == [[4, 7, -1, -1, -1, -1]]
     assert totals.tolist() == [[[1, 2, 0, 0, 0, 0], [0, 3, 0, 0, 0, 0], [6, 0, 0, 0, 0, 0]]]

@@ -191,7 +191,7 @@ def test_a_million_draws_from_bfloat16_probabilities():
     rows = np.tile(q, (samples, 1, 1)), np.tile(p, (samples, 2, 1))
     uniforms = rng.random((samples, 3), np.float32)
     assert_follows(verify_rejection(drafts, *rows, uniforms=uniforms).tokens[:, 0], exact)
-    # Drawn in bfloat16, and judged in float32.
+    # Drawn in bfloat16, and verified in float32.
     coarse = pick(q[None], rng.random(samples).astype(jnp.bfloat16))[:, None]
     assert_differs(verify_rejection(coarse, *rows, uniforms=uniforms).tokens[:, 0], exact)
 

@@ -31,7 +31,7 @@ class Counter(Stateless):
 
 
 @pytest.mark.parametrize("drafter", [Counter(), drafters.Lookup(3)], ids=["own", "Lookup"])
-def test_a_sound_drafter_passes(drafter):
+def test_a_valid_drafter_passes(drafter):
     check_drafter(drafter)
 
 

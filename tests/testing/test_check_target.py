@@ -1,4 +1,4 @@
-"""`check_target` passes sound targets, and names the fault of each broken one."""
+"""`check_target` passes valid targets, and names the fault of each broken one."""
 
 from dataclasses import replace
 

@@ -24,7 +24,7 @@ def rounded(size: int) -> int:
 
 
 def spread(vector: jax.Array) -> jax.Array:
-    """Deals entry i to thread i % 128. Mosaic needs this straight after a vector is made.
+    """Assigns entry i to thread i % 128. Mosaic needs this straight after a vector is made.
 
     Wider pieces would need aligned addresses.
     """
@@ -74,9 +74,9 @@ def count(flags: jax.Array) -> jax.Array:
     return where(flags, jnp.int32(1), 0).sum()
 
 
-def loop(turns: ArrayLike, body: Callable[[jax.Array, Any], Any], carry: Any = None) -> Any:
-    """`carry = body(i, carry)` for i below `turns`. A vector's first value must be `spread`."""
-    return jax.lax.fori_loop(jnp.int32(0), jnp.maximum(turns, 0), body, carry)
+def loop(steps: ArrayLike, body: Callable[[jax.Array, Any], Any], carry: Any = None) -> Any:
+    """`carry = body(i, carry)` for i below `steps`. A vector's first value must be `spread`."""
+    return jax.lax.fori_loop(jnp.int32(0), jnp.maximum(steps, 0), body, carry)
 
 
 def when(condition: ArrayLike, action: Callable[[], None]) -> None:
@@ -98,7 +98,7 @@ def divide(value: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
 
 
 def overlap(start: jax.Array, count: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Of `count` indices from any `start`, how many are negative and how many then below `size`."""
+    """Of the `count` indices from `start`: how many are negative, and how many in [0, size)."""
     skipped = -start.clip(-count, 0)
     return skipped, jnp.minimum(count - skipped, size - start.clip(0, size))
 
@@ -117,7 +117,7 @@ def load_window(row: Ref, start: ArrayLike, size: int = LANES) -> jax.Array:
 def read(row: Ref, index: ArrayLike, fill: ArrayLike = -1) -> jax.Array:
     """`row[index]`, or `fill` if that is out of bounds."""
     inside = within(jnp.int32(index), row.shape[0])
-    return where(inside, _widened(row[where(inside, index, 0)]), fill)
+    return where(inside, _widen(row[where(inside, index, 0)]), fill)
 
 
 def write(ref: Ref, index: Any, value: ArrayLike) -> None:
@@ -131,9 +131,9 @@ def load(row: Ref, fill: ArrayLike = -1) -> jax.Array:
     """
     (size,) = row.shape
     if size % LANES == 0 and row.dtype != bool:
-        return _widened(spread(row[...]))
+        return _widen(spread(row[...]))
     blank = full(size, jnp.asarray(fill, _wide_type(row.dtype)))
-    return loop(size, lambda i, vector: put(vector, i, _widened(row[i])), blank)
+    return loop(size, lambda i, vector: put(vector, i, _widen(row[i])), blank)
 
 
 def store(row: Ref, vector: jax.Array) -> None:
@@ -149,7 +149,7 @@ def copy(to: Ref, to_start: ArrayLike, source: Ref, start: ArrayLike, size: jax.
     """Copies `size` entries between rows of different arrays. Both ranges must be in bounds."""
 
     def copy_vector(i: jax.Array, _: None) -> None:
-        offset = jnp.minimum(i * LANES, size - LANES)  # the last overlaps the one before it
+        offset = jnp.minimum(i * LANES, size - LANES)  # the last vector overlaps, to fit
         to[window(to_start + offset)] = load_window(source, start + offset)
 
     def copy_entry(i: jax.Array, _: None) -> None:
@@ -166,7 +166,7 @@ def _wide_type(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
-def _widened(value: jax.Array) -> jax.Array:
+def _widen(value: jax.Array) -> jax.Array:
     return _cast(value, _wide_type(value.dtype))
 
 

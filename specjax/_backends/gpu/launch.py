@@ -21,7 +21,7 @@ class Padded:
 
 
 def padded(array: jax.Array, fill: Any = -1) -> jax.Array:
-    """An input whose rows are whole vectors, so that one load reads each. Bool becomes int8."""
+    """Pads the last axis to whole vectors, so that one load reads it. Bool becomes int8."""
     array, size = array.astype(_vector_type(array.dtype)), array.shape[-1]
     widths = [(0, 0)] * (array.ndim - 1) + [(0, lanes.rounded(size) - size)]
     return jnp.pad(array, widths, constant_values=jnp.asarray(fill, array.dtype))
@@ -53,11 +53,11 @@ def launch(
     @jax.custom_batching.sequential_vmap
     def run(inputs: Any, updated: Any) -> Any:
         refs = jax.tree.map(jax.new_ref, updated)
-        results = _kernel(program, programs, _name(body), jax.tree.map(_allocated, fresh))
+        results = _kernel(program, programs, _name(body), jax.tree.map(_buffer_shape, fresh))
         return results(inputs, refs) | {i: jax.freeze(ref) for i, ref in refs.items()}
 
-    results = _in_order(run(*jax.tree.map(_stored, (inputs, updated))))
-    return jax.tree.unflatten(structure, map(_cropped, results, leaves))
+    results = _in_order(run(*jax.tree.map(_make_non_empty, (inputs, updated))))
+    return jax.tree.unflatten(structure, map(_crop, results, leaves))
 
 
 def _kernel(program: Callable[..., None], programs: int, name: str, results: Any) -> Any:
@@ -91,13 +91,13 @@ def _vector_type(dtype: Any) -> Any:
     return jnp.int8 if jnp.dtype(dtype) == jnp.bool_ else dtype
 
 
-def _stored(array: jax.Array) -> jax.Array:
+def _make_non_empty(array: jax.Array) -> jax.Array:
     if array.size:
         return array
     return jnp.full([max(size, 1) for size in array.shape], -1, array.dtype)
 
 
-def _allocated(result: Padded | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def _buffer_shape(result: Padded | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     shape = [max(size, 1) for size in result.shape]
     if not isinstance(result, Padded):
         return jax.ShapeDtypeStruct(shape, result.dtype)
@@ -105,5 +105,5 @@ def _allocated(result: Padded | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, _vector_type(result.dtype))
 
 
-def _cropped(array: jax.Array, wanted: Any) -> jax.Array:
+def _crop(array: jax.Array, wanted: Any) -> jax.Array:
     return array[tuple(slice(size) for size in wanted.shape)].astype(wanted.dtype)

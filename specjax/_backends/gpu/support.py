@@ -9,32 +9,32 @@ OLDEST_JAX = (0, 11, 2)
 OLDEST_CARD = (8, 0)
 _COMPILING = "compiling"
 
-# What takes the place of a GPU. It is part of every jit key, so that a program traced for the
+# Set while kernels are traced without a GPU. It is in every jit key, so a program traced for the
 # interpreter is never reused for a device, nor the reverse.
-_stand_in = jax.make_user_context(None)
+_gpu_override = jax.make_user_context(None)
 
 
 def interpreted(parameters: Any) -> contextlib.AbstractContextManager[None]:
     """Kernels traced in this context run on the interpreter, with these parameters."""
-    return _stand_in(parameters)
+    return _gpu_override(parameters)
 
 
 def compiling_only() -> contextlib.AbstractContextManager[None]:
     """Lets kernels be traced for a GPU that this machine lacks."""
-    return _stand_in(_COMPILING)
+    return _gpu_override(_COMPILING)
 
 
 def interpreter() -> Any:
     """The interpreter's parameters, or None if kernels are to be compiled."""
-    return None if _stand_in.value == _COMPILING else _stand_in.value
+    return None if _gpu_override.value == _COMPILING else _gpu_override.value
 
 
 def why_jax_is_unfit() -> str | None:
     if jax.__version_info__ >= OLDEST_JAX:
         return None
     return (
-        f"it needs jax {_dotted(OLDEST_JAX)} or later, and so Python 3.12 or later, "
-        f"and this is jax {_dotted(jax.__version_info__)}"
+        f"it needs jax {_format_version(OLDEST_JAX)} or later, and so Python 3.12 or later, "
+        f"and this is jax {_format_version(jax.__version_info__)}"
     )
 
 
@@ -42,10 +42,10 @@ def why_unavailable() -> str | None:
     """Why `pallas` cannot run, or None if it can."""
     if reason := why_jax_is_unfit():
         return reason
-    if _stand_in.value is not None:
+    if _gpu_override.value is not None:
         return None
     device = default_device()
-    needs = f"it needs an NVIDIA GPU of compute capability {_dotted(OLDEST_CARD)} or later"
+    needs = f"it needs an NVIDIA GPU of compute capability {_format_version(OLDEST_CARD)} or later"
     capability = compute_capability(device)
     if capability is None:
         return (
@@ -53,9 +53,7 @@ def why_unavailable() -> str | None:
             "(tests can use specjax.testing.interpret_pallas())"
         )
     if capability < OLDEST_CARD:
-        return (
-            f"{needs}, such as an A100 or an L4, and {device.device_kind} has {_dotted(capability)}"
-        )
+        return f"{needs}, such as an A100 or an L4, and {device.device_kind} has {_format_version(capability)}"
     return None
 
 
@@ -74,5 +72,5 @@ def compute_capability(device: Any) -> tuple[int, ...] | None:
     return tuple(map(int, parts))
 
 
-def _dotted(version: tuple[int, ...]) -> str:
+def _format_version(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))

@@ -1,4 +1,4 @@
-"""Stands in for a model's attention function, and gives it a cache."""
+"""Intercepts a model's attention function, and gives it a KV cache."""
 
 import contextlib
 import contextvars
@@ -16,12 +16,14 @@ from specjax._protocols import Block
 from specjax._util.checks import static_int
 
 Attention = Callable[..., jax.Array]
-Rows = tuple[jax.Array, jax.Array]  # keys and values
+KeysValues = tuple[jax.Array, jax.Array]  # keys and values
 
 # These describe a sequence, and mean nothing for a tree over a cache.
 _REFUSED = ("bias", "local_window_size", "query_seq_lengths", "key_value_seq_lengths")
 
-current_run: contextvars.ContextVar["Run | None"] = contextvars.ContextVar("run", default=None)
+current_interceptor: contextvars.ContextVar["AttentionInterceptor | None"] = contextvars.ContextVar(
+    "interceptor", default=None
+)
 
 
 def with_cache(attention_fn: Attention, *, window: int | None = None) -> Attention:
@@ -52,7 +54,7 @@ def with_cache(attention_fn: Attention, *, window: int | None = None) -> Attenti
 
     @functools.wraps(attention_fn)
     def attend(*arguments: Any, **options: Any) -> jax.Array:
-        if (run := current_run.get()) is None:
+        if (interceptor := current_interceptor.get()) is None:
             return attention_fn(*arguments, **options)
         given = defaults | dict(zip(names, arguments, strict=False)) | options
         if refused := [name for name in _REFUSED if given.get(name) is not None]:
@@ -62,7 +64,7 @@ def with_cache(attention_fn: Attention, *, window: int | None = None) -> Attenti
             )
         query, key, value = (given.pop(name) for name in names[:3])
         masking = Masking(given["mask"], given.get("is_causal", False), window)
-        (key, value), given["mask"] = run.attend((key, value), masking)
+        (key, value), given["mask"] = interceptor.attend((key, value), masking)
         if masking.is_causal:
             given["is_causal"] = False
         return attention_fn(query, key, value, **given)
@@ -78,8 +80,8 @@ class Masking(NamedTuple):
     window: int | None
 
 
-class Run:
-    """The calls of attention in one call of a model. With no cache, it only watches them.
+class AttentionInterceptor:
+    """Intercepts the attention calls of one forward pass. With no cache, it only records them.
 
     Attributes:
         positions: int32 [B, T].
@@ -87,55 +89,55 @@ class Run:
         maskings: for each call so far.
     """
 
-    def __init__(self, positions: jax.Array, cached: tuple[list[Rows], Block] | None) -> None:
+    def __init__(self, positions: jax.Array, cached: tuple[list[KeysValues], Block] | None) -> None:
         self.positions, self._cached = positions, cached
-        self.cache: list[Rows] = []
+        self.cache: list[KeysValues] = []
         self.maskings: list[Masking] = []
         self._trace = get_opaque_trace_state(convention="flax")
 
     @contextlib.contextmanager
-    def standing_in(self) -> Iterator[None]:
-        token = current_run.set(self)
+    def installed(self) -> Iterator[None]:
+        token = current_interceptor.set(self)
         try:
             yield
         finally:
-            current_run.reset(token)
+            current_interceptor.reset(token)
 
-    def attend(self, rows: Rows, masking: Masking) -> tuple[Rows, Any]:
+    def attend(self, kv: KeysValues, masking: Masking) -> tuple[KeysValues, Any]:
         """The keys and values [B, S, heads, D] and the mask to use in place of the model's."""
-        self._check(rows)
+        self._check(kv)
         # Heads come first, as matmuls need them, or XLA would transpose the cache in every pass.
-        stored, mask = _swapped(_contained(rows)), masking.mask
+        stored, mask = _swap_heads_and_slots(_move_nans_to_keys(kv)), masking.mask
         if self._cached is not None:
             cache, block = self._cached
             stored = ops.write_kv(cache[len(self.cache)], stored, block.start, axis=2)
             mask = _mask(block, stored[0].shape[2], masking.window)[:, None]
         self.cache.append(stored)
         self.maskings.append(masking)
-        return _swapped(stored), mask
+        return _swap_heads_and_slots(stored), mask
 
-    def _check(self, rows: Rows) -> None:
+    def _check(self, kv: KeysValues) -> None:
         if get_opaque_trace_state(convention="flax") != self._trace:
             raise ValueError(
                 "cache=True cannot reach attention inside scan, remat, vmap or jit: call the "
                 "layers plainly, use cache=False, or write the target's three methods yourself"
             )
-        if any(array.ndim != 4 or array.shape[:2] != self.positions.shape for array in rows):
+        if any(array.ndim != 4 or array.shape[:2] != self.positions.shape for array in kv):
             raise ValueError(
                 f"cache=True needs self-attention over [B, T, heads, D], but tokens "
-                f"{list(self.positions.shape)} gave keys {list(rows[0].shape)}"
+                f"{list(self.positions.shape)} gave keys {list(kv[0].shape)}"
             )
 
 
-def _swapped(rows: Rows) -> Rows:
-    return rows[0].swapaxes(1, 2), rows[1].swapaxes(1, 2)
+def _swap_heads_and_slots(kv: KeysValues) -> KeysValues:
+    return kv[0].swapaxes(1, 2), kv[1].swapaxes(1, 2)
 
 
-def _contained(rows: Rows) -> Rows:
-    """Moves a NaN from a value, where a weight of 0 does not stop it, to its key."""
-    keys, values = rows
-    sound = jnp.isfinite(values).all(-1, keepdims=True)
-    return jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+def _move_nans_to_keys(kv: KeysValues) -> KeysValues:
+    """A mask hides a NaN key but not a NaN value (0 * NaN is NaN), so move it to the key."""
+    keys, values = kv
+    finite = jnp.isfinite(values).all(-1, keepdims=True)
+    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
 def _mask(block: Block, slots: int, window: int | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A target from a model that was written with no cache, whose attention gains one."""
+"""A target that adds a KV cache to a model that was written without one."""
 
 import functools
 
@@ -10,7 +10,7 @@ from flax import linen
 from specjax import ops
 from specjax._protocols import Block, Output
 from specjax._util.records import record
-from specjax.models._adapters.attention_interceptor import Rows, Run
+from specjax.models._adapters.attention_interceptor import AttentionInterceptor, KeysValues
 from specjax.models._adapters.flax_layers import cache_linen_attention
 from specjax.models._adapters.wrapped import Wrapped
 
@@ -21,25 +21,25 @@ _MASK_CHECKED_UP_TO = 4500
 class CachedModel(Wrapped):
     """Its cache is the keys and values of each call of attention, in the order of the calls."""
 
-    def init_cache(self, batch: int, slots: int) -> list[Rows]:
-        one_token = jax.eval_shape(lambda target: target._watched(batch, 1).cache, self)
+    def init_cache(self, batch: int, slots: int) -> list[KeysValues]:
+        one_token = jax.eval_shape(lambda target: target._record_attention(batch, 1).cache, self)
         return jax.tree.map(
-            lambda rows: jnp.zeros((*rows.shape[:2], slots, rows.shape[3]), rows.dtype), one_token
+            lambda kv: jnp.zeros((*kv.shape[:2], slots, kv.shape[3]), kv.dtype), one_token
         )
 
-    def forward(self, cache: list[Rows], block: Block) -> tuple[Output, list[Rows]]:
-        run = Run(block.positions, (cache, block))
-        return Output(self._call(run, block.tokens)), run.cache
+    def forward(self, cache: list[KeysValues], block: Block) -> tuple[Output, list[KeysValues]]:
+        interceptor = AttentionInterceptor(block.positions, (cache, block))
+        return Output(self._call(interceptor, block.tokens)), interceptor.cache
 
     def commit(
-        self, cache: list[Rows], block: Block, path: jax.Array, count: jax.Array
-    ) -> list[Rows]:
+        self, cache: list[KeysValues], block: Block, path: jax.Array, count: jax.Array
+    ) -> list[KeysValues]:
         return ops.commit_kv(cache, block.start, path, count, axis=2)
 
-    def _call(self, run: Run, tokens: jax.Array) -> jax.Array:
-        with run.standing_in(), linen.intercept_methods(cache_linen_attention):
-            logits = self.logits(tokens, run.positions)
-        if not run.cache:
+    def _call(self, interceptor: AttentionInterceptor, tokens: jax.Array) -> jax.Array:
+        with interceptor.installed(), linen.intercept_methods(cache_linen_attention):
+            logits = self.logits(tokens, interceptor.positions)
+        if not interceptor.cache:
             raise ValueError(
                 "cache=True needs attention to stand in for, and the model ran none: use Flax's "
                 "MultiHeadAttention (NNX's under from_nnx), or wrap the attention function in "
@@ -47,17 +47,19 @@ class CachedModel(Wrapped):
             )
         return logits
 
-    def _watched(self, batch: int, length: int) -> Run:
+    def _record_attention(self, batch: int, length: int) -> AttentionInterceptor:
         """Runs a sequence with no cache, to see what the model hands to its attention."""
-        run = Run(jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length)), None)
+        interceptor = AttentionInterceptor(
+            jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length)), None
+        )
         # Low ids often mean padding, which a model may mask.
-        self._call(run, jnp.full_like(run.positions, 5))
-        return run
+        self._call(interceptor, jnp.full_like(interceptor.positions, 5))
+        return interceptor
 
     def _lost_mask(self) -> str | None:
-        """For `check_target`, which compares cached with cached and so cannot see this."""
+        """How the model's own mask differs from the cache's, if it does. For `check_target`."""
         length = min(self.max_context or _MASK_CHECKED_UP_TO, _MASK_CHECKED_UP_TO)
-        counts = np.asarray(_masked_otherwise(self, length))
+        counts = np.asarray(_count_mask_differences(self, length))
         if not counts.any():
             return None
         call, end = np.argwhere(counts)[0]
@@ -68,7 +70,7 @@ class CachedModel(Wrapped):
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _masked_otherwise(model: CachedModel, length: int) -> jax.Array:
+def _count_mask_differences(model: CachedModel, length: int) -> jax.Array:
     """int [calls, 2]: how many tokens the model's mask and the cache's disagree on.
 
     The first position shows a mask that looks ahead, and the last a window. Only the masks are
@@ -76,7 +78,7 @@ def _masked_otherwise(model: CachedModel, length: int) -> jax.Array:
     """
     behind = np.array([[0], [length - 1]]) - np.arange(length)
     counts = []
-    for mask, is_causal, window in model._watched(1, length).maskings:
+    for mask, is_causal, window in model._record_attention(1, length).maskings:
         mask = jnp.atleast_2d(jnp.asarray(True if mask is None else mask, bool))
         ends = jnp.stack([mask[..., 0, :], mask[..., -1, :]], -2).reshape(-1, 2, mask.shape[-1])
         own = ends & ((behind >= 0) | (not is_causal))[None]

@@ -1,4 +1,4 @@
-"""Makes targets of other people's models."""
+"""The public adapters for functions, Linen modules and NNX modules."""
 
 import functools
 import inspect
@@ -42,7 +42,7 @@ def from_function(
     """
     if not callable(apply):
         raise TypeError(f"apply must be a function, got {type(apply).__name__}")
-    kind = _kind(cache, functools.partial(apply, params))
+    kind = _target_class(cache, functools.partial(apply, params))
     return kind.of(apply, params, max_context, eos_token_ids)
 
 
@@ -67,7 +67,7 @@ def from_linen(
     if not isinstance(variables, Mapping) or (variables and "params" not in variables):
         got = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
         raise ValueError(f'variables must be a mapping like {{"params": params}}, got {got}')
-    kind = _kind(cache, _bound(module, method))
+    kind = _target_class(cache, _bind(module, method))
     apply = functools.partial(module.apply, method=method)
     return kind.of(apply, variables, max_context, eos_token_ids)
 
@@ -90,7 +90,7 @@ def from_nnx(
     """
     if not isinstance(module, nnx.Module):
         raise TypeError(f"module must be an instance of flax.nnx.Module, got {module!r:.80}")
-    kind = _kind(cache, _bound(module, method))
+    kind = _target_class(cache, _bind(module, method))
     return kind.of(functools.partial(_call_nnx, method), module, max_context, eos_token_ids)
 
 
@@ -98,10 +98,10 @@ def _call_nnx(method: Method, module: nnx.Module, *inputs: jax.Array) -> jax.Arr
     module = nnx.clone(module)
     module.eval()
     cache_nnx_attention(module)
-    return _bound(module, method)(*inputs)
+    return _bind(module, method)(*inputs)
 
 
-def _bound(module: Any, method: Method) -> Callable[..., jax.Array]:
+def _bind(module: Any, method: Method) -> Callable[..., jax.Array]:
     if callable(method):
         return functools.partial(method, module)
     name = "__call__" if method is None else method
@@ -112,7 +112,7 @@ def _bound(module: Any, method: Method) -> Callable[..., jax.Array]:
     return getattr(module, name)
 
 
-def _kind(cache: bool, call: Callable[..., Any]) -> "type[CachedModel | UncachedModel]":
+def _target_class(cache: bool, call: Callable[..., Any]) -> "type[CachedModel | UncachedModel]":
     """The class of target for a `call` whose first argument is the tokens."""
     if not isinstance(cache, bool):
         raise TypeError(f"cache must be True or False, got {type(cache).__name__}")
@@ -146,7 +146,7 @@ class UncachedModel(Wrapped):
 
     def forward(self, cache: jax.Array, block: Block) -> tuple[Output, jax.Array]:
         text = ops.write_kv(cache, block.tokens, block.start)
-        # A token that gives NaN would spoil earlier ones through a mask, so old ones must go.
+        # Clear stale tokens: one that gives NaN would reach earlier ones despite the mask.
         end = block.start + block.valid.sum(1, dtype=jnp.int32)
         text = jnp.where(jnp.arange(text.shape[1])[None] < end[:, None], text, 0)
         logits = jnp.take_along_axis(self.logits(text), block.positions[..., None], 1, mode="clip")

@@ -66,16 +66,16 @@ def _fingerprint(value: Any, within: tuple[int, ...]) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What `value` is made of, or None if it stands for itself."""
+    """What `value` is made of, or None if it is compared as a whole."""
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
-        # A library's function stays as it is; a notebook's may name one that has been redefined.
+        # Compare a library's function by identity. A notebook's may use a redefined global.
         if "<" not in value.__qualname__ and value.__module__ != "__main__":
             return None
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, _named_by(value)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, _free_variables(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if isinstance(value, dict):  # whose keys a pytree would have to sort
@@ -84,7 +84,7 @@ def _parts(value: Any) -> list[Any] | None:
     return None if len(leaves) == 1 and leaves[0] is value else [structure, *leaves]
 
 
-def _named_by(function: types.FunctionType) -> dict[str, Any]:
+def _free_variables(function: types.FunctionType) -> dict[str, Any]:
     """What `function` reads from outside itself.
 
     Of `state.apply_fn` that is the attribute alone, since a training state holds the weights too.

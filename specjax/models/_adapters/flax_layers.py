@@ -7,19 +7,23 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from specjax.models._adapters.attention_interceptor import Attention, current_run, with_cache
+from specjax.models._adapters.attention_interceptor import (
+    Attention,
+    current_interceptor,
+    with_cache,
+)
 
 _PLAIN = linen.dot_product_attention, nnx.dot_product_attention, jax.nn.dot_product_attention
 _WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)  # flax 0.12.8 lacks it
 
 
 def cache_nnx_attention(module: nnx.Module) -> None:
-    """Readies the attention layers of a module that may be changed."""
+    """Gives the attention layers a cache. It changes `module` in place, so pass a copy."""
     for _, layer in nnx.iter_graph(module):
         if isinstance(layer, nnx.MultiHeadAttention):
             layer.decode = False
-            if current_run.get() is not None:
-                layer.attention_fn = _cached(layer.attention_fn)
+            if current_interceptor.get() is not None:
+                layer.attention_fn = _add_cache(layer.attention_fn)
 
 
 def cache_linen_attention(
@@ -31,15 +35,15 @@ def cache_linen_attention(
         return call(*arguments, **options)
     # The layer is frozen, but it is `apply`'s own copy.
     own = {"attention_fn": layer.attention_fn, "decode": layer.decode}
-    vars(layer).update(attention_fn=_cached(layer.attention_fn), decode=False)
+    vars(layer).update(attention_fn=_add_cache(layer.attention_fn), decode=False)
     try:
         return call(*arguments, **options)
     finally:
         vars(layer).update(own)
 
 
-def _cached(attention_fn: Any) -> Attention:
-    """Flax's own functions gain a cache. Any other may rotate keys, so it must ask for one."""
+def _add_cache(attention_fn: Any) -> Attention:
+    """Wraps Flax's own attention functions. Any other may apply RoPE, so its author must."""
     plain = getattr(attention_fn, "func", attention_fn)
     if plain in _PLAIN:
         return with_cache(attention_fn)
@@ -47,18 +51,18 @@ def _cached(attention_fn: Any) -> Attention:
         return functools.partial(_attend_with_rope, **attention_fn.keywords)
 
     @functools.wraps(attention_fn)
-    def insist(*arguments: Any, **options: Any) -> jax.Array:
-        run: Any = current_run.get()
-        calls = len(run.cache)
+    def require_cache(*arguments: Any, **options: Any) -> jax.Array:
+        interceptor: Any = current_interceptor.get()
+        calls = len(interceptor.cache)
         result = attention_fn(*arguments, **options)
-        if len(run.cache) == calls:
+        if len(interceptor.cache) == calls:
             raise ValueError(
                 f"the attention_fn {getattr(plain, '__name__', plain)} uses no cache: wrap it, or "
                 "the function that it calls after rotating keys, in specjax.models.with_cache"
             )
         return result
 
-    return insist
+    return require_cache
 
 
 def _attend_with_rope(
@@ -70,9 +74,9 @@ def _attend_with_rope(
     input_positions: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
-    """As NNX's, which cannot give each request positions of its own."""
-    run: Any = current_run.get()
-    positions = run.positions if input_positions is None else input_positions
+    """NNX's `dot_product_attention_with_rope`, but with separate positions for each request."""
+    interceptor: Any = current_interceptor.get()
+    positions = interceptor.positions if input_positions is None else input_positions
     by_head = jax.vmap(rope, in_axes=(1, None), out_axes=1)
-    query, key = (jax.vmap(by_head)(rows, positions) for rows in (query, key))
+    query, key = (jax.vmap(by_head)(x, positions) for x in (query, key))
     return with_cache(nnx.dot_product_attention)(query, key, value, **options)

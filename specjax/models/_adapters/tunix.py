@@ -35,7 +35,7 @@ def from_tunix(
 def _call(module: Any, *inputs: Any) -> tuple[jax.Array, Cache]:
     module = nnx.clone(module)
     for _, part in nnx.iter_graph(module):
-        # That kernel ignores the mask.
+        # tunix's flash attention kernel ignores the mask.
         if getattr(getattr(part, "config", None), "use_flash_attention", False):
             part.config = dataclasses.replace(part.config, use_flash_attention=False)
     return module(*inputs)
@@ -45,7 +45,7 @@ def _call(module: Any, *inputs: Any) -> tuple[jax.Array, Cache]:
 class TunixModel(Wrapped):
     """tunix writes every request's block at one offset, row 0's.
 
-    So each block goes to the last T slots, which no request has reached. Only those rows are kept
+    So each block goes to the last T slots, which no request has reached. Only those slots are kept
     of the cache that tunix returns, or XLA would copy it twice more, and `commit` writes the
     accepted ones where they belong.
     """
@@ -71,17 +71,17 @@ class TunixModel(Wrapped):
             [jnp.broadcast_to(committed, (batch, nodes, offset)), block.visible], -1
         )
         cursor = {"end_index": jnp.full(batch, offset)}
-        lent = {name: layer | cursor for name, layer in cache.items()}
-        logits, written = self.apply(self.weights, block.tokens, block.positions, lent, mask)
-        rows = {name: {x: layer[x][:, offset:] for x in "kv"} for name, layer in written.items()}
-        return Output(logits), (cache, rows)
+        tunix_cache = {name: layer | cursor for name, layer in cache.items()}
+        logits, written = self.apply(self.weights, block.tokens, block.positions, tunix_cache, mask)
+        kv = {name: {x: layer[x][:, offset:] for x in "kv"} for name, layer in written.items()}
+        return Output(logits), (cache, kv)
 
     def commit(
         self, cache: tuple[Cache, Cache], block: Block, path: jax.Array, count: jax.Array
     ) -> Cache:
-        def accepted(rows: jax.Array) -> jax.Array:
-            rows = jnp.take_along_axis(rows, path[..., None, None], 1, mode="clip")
-            # A NaN has already ended its request, and must not outlive it behind a mask.
-            return jnp.nan_to_num(rows, posinf=0, neginf=0)
+        def accepted(kv: jax.Array) -> jax.Array:
+            kv = jnp.take_along_axis(kv, path[..., None, None], 1, mode="clip")
+            # A NaN ends its request. Clear it, or it would reach the row's next request.
+            return jnp.nan_to_num(kv, posinf=0, neginf=0)
 
         return ops.write_kv(cache[0], jax.tree.map(accepted, cache[1]), block.start)

@@ -19,7 +19,7 @@ class Wrapped:
     apply: Function = static()
     max_context: int | None = static()
     eos_token_ids: tuple[int, ...] = static()
-    _reported_as = "The model"  # by `check_target`, to a user who never wrote this class's name
+    _reported_as = "The model"  # what `check_target` calls it, since this class is private
 
     @classmethod
     def of(
@@ -63,7 +63,7 @@ class Wrapped:
 
 
 def _on_device(weights: Any) -> Any:
-    """NumPy arrays would be copied there at every call. A module must stay the caller's own."""
+    """Moves NumPy weights to the device once. An NNX module is kept as it is, not copied."""
     for path, leaf in jax.tree.leaves_with_path(weights):
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | int | float):
             raise TypeError(

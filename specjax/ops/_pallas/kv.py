@@ -1,4 +1,4 @@
-"""Moving rows of a dense cache in place.
+"""Moving entries of a dense KV cache in place.
 
 A cache is seen as [B, planes, slots, row]. A request can have megabytes to move, so it gets one
 program for each *tile*: the same few planes and columns of every slot.
@@ -43,7 +43,7 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(cache: jax.Array) -> _Tiles:
-    """The largest that divide a slot exactly: two that overlapped would race."""
+    """The largest tiles that divide a slot exactly. Overlapping tiles would race."""
     _, planes, _, columns = cache.shape
     shapes = [(1, 1)] + [
         (height, width)

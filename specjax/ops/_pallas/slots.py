@@ -24,10 +24,10 @@ def read_range(
 
 @functools.partial(jax.jit, static_argnames="size")
 def read_ranges(table: jax.Array, *ranges: jax.Array, size: int) -> jax.Array:
-    """int32 [size], -1 but where request b's `count[b]` slots go, from `offset[b]` on.
+    """int32 [size]: request b's `count[b]` slots from `offset[b]` on, and -1 elsewhere.
 
     Args:
-        ranges: rows, start, count and offset, by request. The last two must be sound.
+        ranges: rows, start, count and offset, by request. The last two must be in range.
     """
 
     def read_slots(b: jax.Array, table: Ref, ranges: Ref, slots: Ref) -> None:
@@ -52,8 +52,8 @@ def write_ranges(
             lanes.copy(table.at[row], start + skipped, slots, offset + skipped, size)
 
         # Requests that share a row would race, so the first of them writes for all, in order.
-        def visit(turn: jax.Array, leader: jax.Array) -> jax.Array:
-            origin = turn * LANES
+        def visit(step: jax.Array, leader: jax.Array) -> jax.Array:
+            origin = step * LANES
             shares = (lanes.load_window(rows, origin) == row) & within(row, table.shape[0])
             first = lanes.first(shares)
             leader = lanes.where((leader < 0) & (first >= 0), origin + first, leader)

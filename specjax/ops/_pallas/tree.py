@@ -15,7 +15,7 @@ Pair = tuple[jax.Array, jax.Array]
 def prune(
     parents: jax.Array, valid: jax.Array, nodes: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Parents, validity and depths, once the nodes that do not hang from the root are dropped."""
+    """Parents, validity and depths, after dropping the nodes not connected to the root."""
     node = lanes.iota(nodes)
     parents = lanes.where(valid & (parents < node), parents, -1)
 
@@ -31,11 +31,11 @@ def link(parents: jax.Array, nodes: int) -> Pair:
     """Each node's lowest-numbered child, and the next node with the same parent."""
     node = lanes.iota(nodes)
 
-    def prepend(turn: jax.Array, links: Pair) -> Pair:
-        child = nodes - 1 - turn
+    def prepend(step: jax.Array, links: Pair) -> Pair:
+        child = nodes - 1 - step
         parent = lanes.at(parents, child)
-        is_elder = (parents == parent) & (parent >= 0) & (node < child)
-        return lanes.put(links[0], parent, child), lanes.where(is_elder, child, links[1])
+        is_earlier_sibling = (parents == parent) & (parent >= 0) & (node < child)
+        return lanes.put(links[0], parent, child), lanes.where(is_earlier_sibling, child, links[1])
 
     return lanes.loop(nodes, prepend, (lanes.full(nodes, -1),) * 2)
 

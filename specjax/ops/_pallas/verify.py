@@ -1,4 +1,4 @@
-"""One request's walk down its tree, and cutting what that accepted."""
+"""Greedy verification of one request's tree, and truncation of the accepted tokens."""
 
 import functools
 from typing import Any
@@ -20,7 +20,7 @@ def walk(
     forced: jax.Array | None,
     width: int,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The tokens, count and path of `verify_greedy`, from a node to a lane."""
+    """The tokens, count and path of `verify_greedy`, given one node in each lane."""
     every_node = lanes.iota(len(tokens))
     parents = lanes.where(valid & (parents < every_node), parents, -1)
 
