@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-_TIMEOUT_SECONDS = 10
+_TIMEOUT = 10  # seconds
 
 
 class UnreachableError(ConnectionError):
@@ -78,11 +78,9 @@ class Repository:
 
     def _list(self) -> set[str]:
         """The model's files. The hub is asked once, so a dead network costs one timeout."""
-        from huggingface_hub import model_info
-
         if self._listing is None:
             try:
-                info = model_info(self._name, revision=self._commit, timeout=_TIMEOUT_SECONDS)
+                info = self._client.model_info(self._name, revision=self._commit, timeout=_TIMEOUT)
                 self._listing = {sibling.rfilename for sibling in info.siblings or ()}
             except Exception as error:
                 self._listing = self._explain(error, "look up")

@@ -52,10 +52,7 @@ def gumbel_top_k(
     sampling, vocab_size = noise.sampling, logits.shape[-1]
     top, ids = best_of(logits, min(max(_PREFILTER_SIZE, count), vocab_size), live)
     peak = top[..., :1]
-    top, scaled = (
-        _apply_temperature(top, peak, sampling),
-        _apply_temperature(logits, peak, sampling),
-    )
+    top, scaled = _scale_logits(top, peak, sampling), _scale_logits(logits, peak, sampling)
     kept, complete = _filter_top(top, jnp.exp(scaled).sum(-1, keepdims=True), sampling)
     noisy = jnp.where(kept, top + noise.gumbel(positions, ids), -jnp.inf)
     scores, places = best_of(noisy, count, live)
@@ -63,7 +60,7 @@ def gumbel_top_k(
 
     def from_all() -> tuple[jax.Array, jax.Array]:
         every = jnp.arange(vocab_size, dtype=jnp.int32)[None, None]
-        truncated = _filter_all(_apply_temperature(logits, peak, sampling), sampling)
+        truncated = _filter_all(_scale_logits(logits, peak, sampling), sampling)
         best = best_of(truncated + noise.gumbel(positions, every), count, needs_all)
         return jax.tree.map(functools.partial(jnp.where, needs_all[..., None]), best, from_top)
 
@@ -75,9 +72,7 @@ def log_probabilities(logits: jax.Array, sampling: Sampling | None) -> jax.Array
     greedy = argmax(logits, jnp.ones(logits.shape[:2], bool), implementation="xla")[..., None]
     kept = jnp.where(jnp.arange(logits.shape[-1])[None, None] == greedy, jnp.float32(0), -jnp.inf)
     if sampling is not None:
-        truncated = _filter_all(
-            _apply_temperature(logits, take(logits, greedy), sampling), sampling
-        )
+        truncated = _filter_all(_scale_logits(logits, take(logits, greedy), sampling), sampling)
         kept = jnp.where(_per_request(sampling.temperature) > 0, truncated, kept)
     return jnp.where(greedy >= 0, jax.nn.log_softmax(kept), jnp.nan)
 
@@ -86,8 +81,8 @@ def _per_request(option: jax.Array) -> jax.Array:
     return option[:, None, None]
 
 
-def _apply_temperature(logits: jax.Array, peak: jax.Array, sampling: Sampling) -> jax.Array:
-    """Subtracts the largest logit first, so that +inf or a tiny temperature cannot overflow."""
+def _scale_logits(logits: jax.Array, peak: jax.Array, sampling: Sampling) -> jax.Array:
+    """(logits - peak) / temperature, which overflows neither at +inf nor at a tiny temperature."""
     temperature = _per_request(sampling.temperature)
     return jnp.where(
         logits == peak, 0, (logits - peak) / jnp.where(temperature > 0, temperature, 1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._util.checks import Arguments, is_traced
+from specjax._util.checks import Arguments, is_traced, numpy_for
 from specjax._util.records import record
 
 
@@ -79,7 +79,7 @@ def out_of_range(sampling: Sampling) -> jax.Array:
 
 
 def _parse_option(name: str, value: Any, batch: int, vocab_size: int) -> Any:
-    xp: Any = jnp if is_traced(value) else np
+    xp = numpy_for(value)
     label, array = f"sampling.{name}", xp.asarray(value)
     arguments = Arguments(B=batch, V=vocab_size)
     each = (vocab_size,) if name == "logit_bias" else ()

@@ -24,8 +24,8 @@ def main(max_states: int, seconds: int, memory: int) -> int:
     vocabulary = Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)})
     # outlines-core builds a searcher, which stops at its first match: without the anchor, `a|ab`
     # would never write "ab". The empty branch is such a match, and spares it the states for a
-    # match that begins later, which can be far more than the pattern's own. The prefix "xx" moves the
-    # real start state past those that the empty branch changes, and is skipped below.
+    # match that begins later, which can be far more than the pattern's own. The prefix "xx" moves
+    # the real start state past those that the empty branch changes, and is skipped below.
     pattern = rf"xx(?:{sys.stdin.buffer.read().decode()})\z|x\z|"
     try:
         index = Index(pattern, vocabulary)

@@ -95,12 +95,10 @@ class Recycle:
             number = 1 if state.isolated else requests + fresh.cumsum(dtype=jnp.int32)
             request = jnp.where(fresh, number, request)
             requests += fresh.sum(dtype=jnp.int32)
-        old = _successors.look_up(
-            memory.table, context_windows(block, seen.text), block.positions, request
-        )
-        table = _successors.update_entries(
-            memory.table, old, *_table_updates(seen, state.implementation)
-        )
+        windows = context_windows(block, seen.text)
+        old = _successors.look_up(memory.table, windows, block.positions, request)
+        updates = _table_updates(seen, state.implementation)
+        table = _successors.update_entries(memory.table, old, *updates)
         return dataclasses.replace(state, tables=_Memory(table, requests), request=request)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
@@ -158,10 +156,8 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
             state, Pass(block, output, nothing, zeros, nothing, ids, True)
         ), cache
 
-    start = drafter.init(setup), cache
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-tokens // per_chunk)), learn, start)[
-        0
-    ].tables
+    start, chunks = (drafter.init(setup), cache), jnp.int32(-(-tokens // per_chunk))
+    return jax.lax.fori_loop(jnp.int32(0), chunks, learn, start)[0].tables
 
 
 def context_windows(block: Block, text: jax.Array) -> jax.Array:

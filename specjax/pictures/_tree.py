@@ -80,9 +80,8 @@ def tree(
     ordered = _lay_out(nodes[0])
     for node in ordered:
         node.name = token_label(node.token, decode)
-    return Picture(
-        _picture.figure(_render_svg(ordered, caption), caption, key), _render_text(ordered)
-    )
+    html = _picture.figure(_render_svg(ordered, caption), caption, key)
+    return Picture(html, _render_text(ordered))
 
 
 def _mark(nodes: dict[int, _Node], path: list[int], emitted: list[int]) -> None:

@@ -53,7 +53,8 @@ def why_unavailable() -> str | None:
             "(tests can use specjax.testing.interpret_pallas())"
         )
     if capability < OLDEST_CARD:
-        return f"{needs}, such as an A100 or an L4, and {device.device_kind} has {_format_version(capability)}"
+        has = _format_version(capability)
+        return f"{needs}, such as an A100 or an L4, and {device.device_kind} has {has}"
     return None
 
 

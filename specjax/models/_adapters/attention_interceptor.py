@@ -1,10 +1,10 @@
 """Intercepts a model's attention function, and gives it a KV cache."""
 
 import contextlib
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -16,14 +16,12 @@ from specjax._protocols import Block
 from specjax._util.checks import static_int
 
 Attention = Callable[..., jax.Array]
-KeysValues = tuple[jax.Array, jax.Array]  # keys and values
+KeysValues = tuple[jax.Array, jax.Array]
 
 # These describe a sequence, and mean nothing for a tree over a cache.
 _REFUSED = ("bias", "local_window_size", "query_seq_lengths", "key_value_seq_lengths")
 
-current_interceptor: contextvars.ContextVar["AttentionInterceptor | None"] = contextvars.ContextVar(
-    "interceptor", default=None
-)
+current_interceptor: ContextVar["AttentionInterceptor | None"] = ContextVar("current", default=None)
 
 
 def with_cache(attention_fn: Attention, *, window: int | None = None) -> Attention:

@@ -49,11 +49,10 @@ class CachedModel(Wrapped):
 
     def _record_attention(self, batch: int, length: int) -> AttentionInterceptor:
         """Runs a sequence with no cache, to see what the model hands to its attention."""
-        interceptor = AttentionInterceptor(
-            jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length)), None
-        )
+        positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
+        interceptor = AttentionInterceptor(positions, None)
         # Low ids often mean padding, which a model may mask.
-        self._call(interceptor, jnp.full_like(interceptor.positions, 5))
+        self._call(interceptor, jnp.full_like(positions, 5))
         return interceptor
 
     def _lost_mask(self) -> str | None:
