@@ -18,7 +18,7 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         try:
-            import huggingface_hub
+            import huggingface_hub.errors
         except ImportError:
             raise ImportError(
                 f"{name!r} is not a folder, and loading from the hub needs huggingface_hub:"
@@ -91,11 +91,9 @@ class Repository:
 
     def _explain(self, error: Exception, action: str) -> OSError:
         """One line for a client error, whose classes depend on the HTTP library of its release."""
-        from huggingface_hub import constants, errors
-
         name = repr(self._name)
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.GatedRepoError):
+        if isinstance(error, self._client.errors.GatedRepoError):
             return PermissionError(f"{name} is gated: accept its terms on the hub and set HF_TOKEN")
         if status in (401, 403, 404) and not self.is_cached:
             return FileNotFoundError(
@@ -104,7 +102,7 @@ class Repository:
             )
         if isinstance(error, OSError) and error.errno and error.filename:
             return OSError(f"cannot {action} {name}: {error}")
-        if constants.HF_HUB_OFFLINE:
+        if self._client.constants.HF_HUB_OFFLINE:
             reason = "HF_HUB_OFFLINE is set"
         elif status is not None:
             reason = f"the hub answered HTTP {status}"

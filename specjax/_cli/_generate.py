@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         answer = decoder.stream(*request, _terminal.write)
     finally:
         _terminal.write("\n")
-    _terminal.note(_format_statistics("plain" if drafter is None else "speculative", answer))
+    _terminal.note(_format_speed("plain" if drafter is None else "speculative", answer))
     if constraint is not None and answer.status != "EOS":
         what = "--regex" if arguments.json_schema is None else "--json-schema"
         _terminal.note(f"specjax: warning: the output is unfinished, and may not satisfy {what}")
@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.compare:
         _terminal.progress("Decoding again without speculation...")
         plain = dataclasses.replace(decoder, drafter=None).stream(*request, lambda piece: None)
-        _terminal.note(_format_statistics("plain", plain))
+        _terminal.note(_format_speed("plain", plain))
         difference = decoder.first_difference(prompt, plain, answer)
-        _terminal.note(_format_comparison(plain, answer, difference, encode.tokenizer))
+        _terminal.note(_compare(plain, answer, difference, encode.tokenizer))
 
 
 def _read_prompt(argument: str) -> str:
@@ -82,7 +82,7 @@ def _read_prompt(argument: str) -> str:
     return text
 
 
-def _format_statistics(label: str, run: Run) -> str:
+def _format_speed(label: str, run: Run) -> str:
     rate, _, per_round, _ = speed([run])
     line = f"{label}: {len(run.tokens)} token{'' if len(run.tokens) == 1 else 's'}"
     if rate:
@@ -90,9 +90,7 @@ def _format_statistics(label: str, run: Run) -> str:
     return line + _ENDINGS.get(run.status, "")
 
 
-def _format_comparison(
-    plain: Run, answer: Run, difference: Difference | None, tokenizer: Tokenizer
-) -> str:
+def _compare(plain: Run, answer: Run, difference: Difference | None, tokenizer: Tokenizer) -> str:
     gain = ratio(*(speed([run]).decode_tokens_per_second for run in (answer, plain)))
     line = f"{gain:.2f}x the speed of plain decoding; " if gain else ""
     if difference is None:

@@ -82,7 +82,9 @@ class Arguments:
 
 def integers(arguments: Arguments, name: str, value: Any, shape: str) -> Any:
     """Checked int32. Concrete values stay concrete, even under the caller's `jit`."""
-    return arguments.narrowed(name, value if is_traced(value) else _to_host(value), shape)
+    if isinstance(value, jax.Array) and not is_traced(value):
+        value = np.asarray(value)
+    return arguments.narrowed(name, value, shape)
 
 
 def check_range(name: str, values: Any, low: int, high: int, what: str = "") -> None:
@@ -91,10 +93,6 @@ def check_range(name: str, values: Any, low: int, high: int, what: str = "") -> 
         where = np.unravel_index(np.argmax(bad), bad.shape)
         index = "".join(f"[{i}]" for i in where)
         raise ValueError(f"{name}{index} must be {what}from {low} to {high}, got {values[where]}")
-
-
-def _to_host(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, jax.Array) else value
 
 
 def numpy_for(value: Any) -> Any:

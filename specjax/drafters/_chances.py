@@ -38,24 +38,15 @@ def gather_evidence(
     tokens, scores = merge_candidates(
         offered, jnp.sqrt(entries.probs), implementation=implementation
     )
-
-    temperature, gumbel = (
-        jnp.zeros((*positions.shape, 1), jnp.float32),
-        jnp.zeros_like(tokens, jnp.float32),
-    )
+    temperature = jnp.zeros((*positions.shape, 1), jnp.float32)
+    gumbel = jnp.zeros_like(tokens, jnp.float32)
     if noise is not None:
         temperature += noise.sampling.temperature.clip(max=_MAX_TEMPERATURE)[:, None, None]
         gumbel = temperature * noise.gumbel(positions + 1, tokens) / 4
     counts = entries.counts.astype(jnp.float32)
-    confidence = (
-        counts.clip(max=1),
-        (counts - 1).clip(0) / (counts + 3),
-        entries.probs[..., 0],
-        temperature,
-    )
-    return Evidence(
-        tokens, jnp.concatenate([scores, gumbel[:, :, None]], 2), jnp.concatenate(confidence, -1)
-    )
+    confidence = counts.clip(max=1), (counts - 1).clip(0) / (counts + 3), entries.probs[..., 0]
+    for_token = jnp.concatenate([scores, gumbel[:, :, None]], 2)
+    return Evidence(tokens, for_token, jnp.concatenate([*confidence, temperature], -1))
 
 
 def log_chances(evidence: Evidence, weights: dict[str, Any]) -> jax.Array:

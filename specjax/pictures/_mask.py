@@ -6,23 +6,8 @@ import numpy as np
 
 from specjax._protocols import Block, Proposal
 from specjax._state.state import Info
-from specjax.pictures._picture import (
-    BLUE,
-    CHARACTER,
-    GREY,
-    Picture,
-    box,
-    figure,
-    label,
-    svg,
-)
-from specjax.pictures._tokens import (
-    display_width,
-    extract_tree,
-    parse_tokenizer,
-    row_of,
-    token_label,
-)
+from specjax.pictures._picture import BLUE, CHARACTER, GREY, Picture, box, figure, label, svg
+from specjax.pictures._tokens import display_width, get_tree, parse_tokenizer, row_of, token_label
 
 _CELL = 16  # pixels
 
@@ -36,7 +21,7 @@ def mask(source: Info | Proposal | Block, tokenizer: Any = None, *, request: int
         request: its row in the batch.
     """
     decode = parse_tokenizer(tokenizer)
-    tokens, parents = extract_tree(source, request)
+    tokens, parents = get_tree(source, request)
     sees: dict[int, set[Any]] = {}
     if isinstance(source, Block):
         sees = {

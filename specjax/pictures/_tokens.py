@@ -31,7 +31,7 @@ def row_of(array: jax.Array, request: int) -> Any:
     return np.asarray(array)[static_int("request", request, 0, len(array) - 1)].tolist()
 
 
-def extract_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int], dict[int, int]]:
+def get_tree(source: Info | Proposal | Block, request: int) -> tuple[list[int], dict[int, int]]:
     """The tokens, and the parent of each node that a round would run."""
     source = check_concrete("source", source, Info, Proposal, Block)
     tree = source.tree if isinstance(source, Info) else source

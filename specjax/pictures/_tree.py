@@ -11,7 +11,7 @@ from specjax.pictures._picture import BLUE, CHARACTER, GREY, ORANGE, Picture, fo
 from specjax.pictures._tokens import (
     check_concrete,
     display_width,
-    extract_tree,
+    get_tree,
     parse_tokenizer,
     row_of,
     token_label,
@@ -64,7 +64,7 @@ def tree(
         accepted: what `ops.verify_greedy` or the like emitted from this tree, to show that too.
     """
     decode = parse_tokenizer(tokenizer)
-    tokens, parents = extract_tree(source, request)
+    tokens, parents = get_tree(source, request)
     outcome = source if accepted is None else check_concrete("accepted", accepted, Accepted)
     if not parents:
         note = f"request {request} has no tree"

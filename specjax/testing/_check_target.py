@@ -36,23 +36,14 @@ def check_target(target: Target, *, tolerance: float | None = None) -> None:
     # By default an accelerator multiplies float32 in fewer bits.
     with jax.default_matmul_precision("highest"):
         probe = Probe(target, tolerance)
-        checks = [
-            _check_isolation,
-            _check_cache,
-            _check_chains,
-            _check_lengths,
-            _check_trees,
-            _check_row_reuse,
-            _check_scored,
-            _check_many_rounds,
-        ]
+        checks = [_isolation, _caching, _chains, _lengths, _trees, _reuse, _scored, _many_rounds]
         for check in checks:
             check(probe)
     if seen := TargetCapabilities(target)._lost_mask():
         raise rule_violation(target, "window", seen)
 
 
-def _check_isolation(probe: Probe) -> None:
+def _isolation(probe: Probe) -> None:
     requests = Requests(probe)
     probe.plain(requests.text(0, probe.longest + 1))  # so that a NaN is reported as one
     block = requests.block([_CHAIN] * BATCH)
@@ -62,7 +53,7 @@ def _check_isolation(probe: Probe) -> None:
         _assert_independent("rows", requests, block, changed, watched=~changed)
 
 
-def _check_cache(probe: Probe) -> None:
+def _caching(probe: Probe) -> None:
     """A model whose logits depend on the previous token must also read it from the cache."""
     if probe.width < 2:
         return
@@ -77,7 +68,7 @@ def _check_cache(probe: Probe) -> None:
         )
 
 
-def _check_chains(probe: Probe) -> None:
+def _chains(probe: Probe) -> None:
     requests = Requests(probe)
     block = requests.block([_CHAIN] * BATCH)
     # A model may have no use for positions, so ignoring them is a fault only if a chain is wrong.
@@ -87,7 +78,7 @@ def _check_chains(probe: Probe) -> None:
         requests.advance(rule, [_CHAIN] * BATCH, [_ALL] * BATCH)
 
 
-def _check_lengths(probe: Probe) -> None:
+def _lengths(probe: Probe) -> None:
     requests = Requests(probe)
     for tree, count in (_CHAIN, 2), (_CHAIN, 0), (_CHAIN[:3], 3), (_CHAIN, 0):
         requests.advance("count", [tree] * BATCH, [count] * BATCH)
@@ -96,7 +87,7 @@ def _check_lengths(probe: Probe) -> None:
         requests.advance("cursor", [_CHAIN] * BATCH, counts)
 
 
-def _check_trees(probe: Probe) -> None:
+def _trees(probe: Probe) -> None:
     if TargetCapabilities(probe.target).chains_only:
         return
     requests = Requests(probe)
@@ -108,7 +99,7 @@ def _check_trees(probe: Probe) -> None:
     requests.advance("commit", [_CHAIN] * BATCH, [1] * BATCH)
 
 
-def _check_row_reuse(probe: Probe) -> None:
+def _reuse(probe: Probe) -> None:
     requests = Requests(probe)
     requests.advance("cursor", [_CHAIN] * BATCH, (4, 3, 2))
     for trees in ((), _CHAIN, ()), (_CHAIN, (), _CHAIN), [_CHAIN] * BATCH:
@@ -118,7 +109,7 @@ def _check_row_reuse(probe: Probe) -> None:
         requests.advance("fresh", [_CHAIN] * BATCH, [2] * BATCH)
 
 
-def _check_scored(probe: Probe) -> None:
+def _scored(probe: Probe) -> None:
     if probe.width < 2:
         return
     requests = Requests(probe)
@@ -129,7 +120,7 @@ def _check_scored(probe: Probe) -> None:
     requests.compare("scored", block, logits, np.arange(probe.width) == nodes[:, None])
 
 
-def _check_many_rounds(probe: Probe) -> None:
+def _many_rounds(probe: Probe) -> None:
     requests, rng = Requests(probe), np.random.default_rng(0)
     shapes = [_CHAIN, _CHAIN[:3]]
     if not TargetCapabilities(probe.target).chains_only:
