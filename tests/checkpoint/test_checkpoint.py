@@ -166,7 +166,7 @@ def test_missing_extra(single, monkeypatch):
 READ_ALL = """
 import re, sys
 from pathlib import Path
-from specjax._loading._checkpoint import Checkpoint
+from specjax._checkpoint.files import Checkpoint
 
 def kilobytes(field):
     return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
