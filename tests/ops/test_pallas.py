@@ -24,8 +24,8 @@ def logits(rng, vocab):
 
 
 def naive_argmax(rows, live):
-    sound = live & ~np.isnan(rows).any(1) & np.isfinite(rows).any(1)
-    return np.where(sound, rows.argmax(1), -1)
+    valid = live & ~np.isnan(rows).any(1) & np.isfinite(rows).any(1)
+    return np.where(valid, rows.argmax(1), -1)
 
 
 @pytest.mark.parametrize(

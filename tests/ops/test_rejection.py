@@ -304,6 +304,6 @@ def test_sparse_sides_need_no_vocabulary():
     ],
 )
 def test_bad_arguments_are_named(rule, change, error, message):
-    sound = {"draft_probs": None, "target_probs": np.ones((1, 2, 3)), "uniforms": [[0.5] * 3]}
+    defaults = {"draft_probs": None, "target_probs": np.ones((1, 2, 3)), "uniforms": [[0.5] * 3]}
     with pytest.raises(error, match=message):
-        rule([[0]], **(sound | change))
+        rule([[0]], **(defaults | change))

@@ -170,6 +170,6 @@ def test_under_jit_and_vmap_with_x64_counts_and_bfloat16():
     ],
 )
 def test_bad_arguments_are_named(change, error, message):
-    sound = {"target_probs": [[[1.0]]], "uniforms": [[0.5, 0.5]]}
+    defaults = {"target_probs": [[[1.0]]], "uniforms": [[0.5, 0.5]]}
     with pytest.raises(error, match=message):
-        verify_tree_sampling([[0]], [[-1]], **(sound | change))
+        verify_tree_sampling([[0]], [[-1]], **(defaults | change))

@@ -75,7 +75,7 @@ def test_only_what_may_become_a_stop_string_is_held_back(tokenizer, groups, stop
         if starts:
             assert shown + answer.flush() == whole[: min(starts)]
             return
-        settled = "".join(pieces(tokenizer, tokens[:count])[:-1])
-        held = [n for stop in stops for n in range(len(stop)) if settled.endswith(stop[:n])]
-        assert shown == settled[: len(settled) - max(held, default=0)]
+        emitted = "".join(pieces(tokenizer, tokens[:count])[:-1])
+        held = [n for stop in stops for n in range(len(stop)) if emitted.endswith(stop[:n])]
+        assert shown == emitted[: len(emitted) - max(held, default=0)]
     assert shown + answer.flush() == tokenizer.decode(tokens)
