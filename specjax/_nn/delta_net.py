@@ -1,10 +1,10 @@
-"""Gated DeltaNet (Yang et al., arXiv 2412.06464) between its two projections, as Qwen3.5 has it.
+"""Gated DeltaNet (Yang et al., arXiv 2412.06464) as Qwen3.5 has it.
 
-`scan_tree` and `scan_path` over `_step` define it. The C++ takes the same walk a head at a time.
+`scan_tree` and `scan_path` over `_step` define it. The C++ does the same a head at a time.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import numpy as np
 
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation
-from specjax._nn.linear import rms_norm
+from specjax._nn.layer import LayerConfig
+from specjax._nn.linear import Linear, rms_norm
 from specjax._nn.recurrent import Walk, scan_path, scan_tree, states_held
 from specjax._protocols import Block
 from specjax._util.checks import Arguments
@@ -33,7 +34,7 @@ class DeltaNet:
     """The recurrence's weights, all float32.
 
     Its input for a node is queries, keys and values, which are the convolution's channels; then
-    the output's gates; then for each head a strength and a step.
+    the output's gates; then for each head the write strength (beta) and the time step (dt).
     """
 
     convolution: jax.Array  # [channels, 1, width]
@@ -86,10 +87,10 @@ class DeltaNet:
         newest, gate, strength, step = jnp.split(x, np.cumsum([channels, heads * value_dim, heads]))
         window = jnp.concatenate([state.window, newest[None]])
         mixed = jax.nn.silu((window * self.convolution[:, 0].T).sum(0))
-        addresses, value = jnp.split(mixed, [channels - heads * value_dim])
-        addresses = addresses.reshape(2, -1, key_dim, 1)
-        addresses *= jax.lax.rsqrt((addresses**2).sum(2, keepdims=True) + _LENGTH_EPSILON)
-        query, key = jnp.repeat(addresses, heads // addresses.shape[1], 1)
+        query_key, value = jnp.split(mixed, [channels - heads * value_dim])
+        query_key = query_key.reshape(2, -1, key_dim, 1)
+        query_key *= jax.lax.rsqrt((query_key**2).sum(2, keepdims=True) + _LENGTH_EPSILON)
+        query, key = jnp.repeat(query_key, heads // query_key.shape[1], 1)
 
         decay = jnp.exp(-jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias))
         memory = state.memory * decay[:, None, None]
@@ -101,7 +102,35 @@ class DeltaNet:
     def _call(
         self, name: str, results: list, state: DeltaState, x: jax.Array, block: Block
     ) -> functools.partial:
-        """A handler, given the operands that both begin with."""
+        """A C++ handler, bound to the operands that the tree's and the path's have in common."""
         shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
         operands = *state, x, self.convolution, self.log_rate, self.step_bias, block.start
         return functools.partial(native.call, name, shapes, *operands, in_place={0: 0, 1: 1})
+
+
+class DeltaCache(NamedTuple):
+    """One recurrent layer's cache. It is never paged."""
+
+    state: DeltaState
+    inputs: Any = None  # the recurrence's, kept from `forward` until `commit`
+
+    def place(self, block: Block, inv_freq: Any) -> Block:
+        """The block is all the metadata that a recurrence needs."""
+        return block
+
+
+@record
+class DeltaMixer:
+    """A `DeltaNet` between its two projections, in place of a layer's attention."""
+
+    norm: jax.Array
+    into: Linear
+    net: DeltaNet
+    out: Linear
+
+    def __call__(
+        self, x: Any, residual: Any, cache: DeltaCache, _: Any, block: Block, config: LayerConfig
+    ) -> tuple[jax.Array, DeltaCache]:
+        inputs = config.project(x, self.into, block.valid, norm=self.norm)
+        state, mixed = self.net.forward(cache.state, inputs, block, config.implementation)
+        return config.add(residual, mixed, self.out, block.valid), DeltaCache(state, inputs)

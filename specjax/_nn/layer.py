@@ -1,47 +1,29 @@
-"""One transformer layer, as the built-in models and the draft heads run it."""
+"""A layer is a mixer and an MLP. Built-in models and draft heads share one loop over layers."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from specjax._backends.dispatch import Implementation
 from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import Linear, add_normed, linear
+from specjax._protocols import Block
 from specjax._util.records import record
-
-
-@record
-class Layer:
-    """One layer's weights. Norm scales are float32, and None leaves a step out."""
-
-    attention_norm: jax.Array | None
-    qkv: Linear
-    query_norm: jax.Array | None
-    key_norm: jax.Array | None
-    attention_out: Linear
-    mlp_norm: jax.Array
-    gate_up: Linear
-    down: Linear
-    attention_out_norm: jax.Array | None = None
-    mlp_out_norm: jax.Array | None = None
-    attention_gate: Linear | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerConfig:
-    """What a model's layers compute that their weights do not tell.
-
-    Attributes:
-        score_scale: multiplies attention's scores; by default `head_dim ** -0.5`.
-    """
+    """What a model's layers compute that their weights do not tell."""
 
     epsilon: float
     implementation: Implementation
     gelu: bool = False
-    score_scale: float | None = None
+    score_scale: float | None = None  # multiplies attention's scores; by default head_dim ** -0.5
 
     def project(self, x: jax.Array, weights: Linear, live: jax.Array, **steps: Any) -> jax.Array:
         return linear(
@@ -63,36 +45,94 @@ class LayerConfig:
         return add_normed(x, out, norm, epsilon=self.epsilon, implementation=self.implementation)
 
 
-# Under `jit`, a model's layers share one trace.
-@functools.partial(jax.jit, static_argnames="arithmetic")
-def run_layer(
-    layer: Layer,
-    index: jax.Array,
-    x: jax.Array,
-    cache: KvCache,
-    placement: AttentionMetadata,
-    arithmetic: LayerConfig,
-    residual: jax.Array | None = None,
-) -> tuple[jax.Array, KvCache]:
-    """Attention and the MLP on `x`, float32 [B, T, H]. `index` is the layer's within `cache`.
+@record
+class Attention:
+    """The usual mixer. Norm scales are float32, and None leaves a step out."""
 
-    Attention's result is added to `residual`, by default `x`.
+    norm: jax.Array | None
+    qkv: Linear
+    query_norm: jax.Array | None
+    key_norm: jax.Array | None
+    out: Linear
+    out_norm: jax.Array | None = None
+    gate: Linear | None = None
+
+    def __call__(
+        self,
+        x: jax.Array,
+        residual: jax.Array,
+        cache: KvCache,
+        index: jax.Array,
+        metadata: AttentionMetadata,
+        config: LayerConfig,
+    ) -> tuple[jax.Array, KvCache]:
+        """`residual + attention(x)`, and the cache, of whose layers this is number `index`."""
+        live = metadata.valid
+        qkv = config.project(x, self.qkv, live, norm=self.norm)
+        cache, attended = cache.attend(
+            index,
+            qkv.reshape(*live.shape, -1, cache.kv.shape[-1]),
+            metadata,
+            query_norm=self.query_norm,
+            key_norm=self.key_norm,
+            epsilon=config.epsilon,
+            scale=config.score_scale,
+        )
+        if self.gate is not None:
+            gate = config.project(x, self.gate, live, norm=self.norm)
+            attended *= jax.nn.sigmoid(gate).reshape(attended.shape)
+        return config.add(residual, attended, self.out, live, self.out_norm), cache
+
+
+@record
+class Mlp:
+    """The dense gated MLP. A call returns `x + mlp(x)`."""
+
+    norm: jax.Array
+    gate_up: Linear
+    down: Linear
+    out_norm: jax.Array | None
+
+    def __call__(self, x: jax.Array, live: jax.Array, config: LayerConfig) -> jax.Array:
+        hidden = config.project(x, self.gate_up, live, norm=self.norm, gelu=config.gelu)
+        return config.add(x, hidden, self.down, live, self.out_norm)
+
+
+@record
+class Layer:
+    mixer: Any  # a record that is called like `Attention`, such as `DeltaMixer`
+    mlp: Any  # a record that is called like `Mlp`
+
+
+def run_layers(
+    layers: Sequence[Layer],
+    x: jax.Array,
+    caches: Sequence[Any],
+    blocks: Sequence[Block],
+    groups: Sequence[int],
+    inv_freqs: Sequence[tuple[float, ...]],
+    config: LayerConfig,
+    residual: jax.Array | None = None,
+) -> tuple[list[jax.Array], tuple[Any, ...]]:
+    """Returns `x`, float32 [B, T, H], followed by each layer's output; and the caches.
+
+    Layer i uses `caches[groups[i]]`, `blocks[groups[i]]` and RoPE's `inv_freqs[i]`. The first
+    mixer's result is added to `residual`, by default `x`.
     """
-    live = placement.valid
-    qkv = arithmetic.project(x, layer.qkv, live, norm=layer.attention_norm)
-    cache, attended = cache.attend(
-        index,
-        qkv.reshape(*live.shape, -1, cache.kv.shape[-1]),
-        placement,
-        query_norm=layer.query_norm,
-        key_norm=layer.key_norm,
-        epsilon=arithmetic.epsilon,
-        scale=arithmetic.score_scale,
-    )
-    if layer.attention_gate is not None:
-        gate = arithmetic.project(x, layer.attention_gate, live, norm=layer.attention_norm)
-        attended *= jax.nn.sigmoid(gate).reshape(attended.shape)
-    x = x if residual is None else residual
-    x = arithmetic.add(x, attended, layer.attention_out, live, layer.attention_out_norm)
-    hidden = arithmetic.project(x, layer.gate_up, live, norm=layer.mlp_norm, gelu=arithmetic.gelu)
-    return arithmetic.add(x, hidden, layer.down, live, layer.mlp_out_norm), cache
+    caches, states = list(caches), [x]
+    metadata_for = functools.cache(lambda g, inv_freq: caches[g].place(blocks[g], inv_freq))
+    for i, (layer, group, inv_freq) in enumerate(zip(layers, groups, inv_freqs, strict=True)):
+        index, metadata = np.int32(groups[:i].count(group)), metadata_for(group, inv_freq)
+        x, caches[group] = _run_layer(layer, x, residual, caches[group], index, metadata, config)
+        states.append(x)
+        residual = None
+    return states, tuple(caches)
+
+
+# Under `jit`, a model's layers share one trace.
+@functools.partial(jax.jit, static_argnames="config")
+def _run_layer(
+    layer: Layer, x: Any, residual: Any, cache: Any, index: Any, metadata: Any, config: LayerConfig
+) -> tuple[jax.Array, Any]:
+    x, cache = layer.mixer(x, x if residual is None else residual, cache, index, metadata, config)
+    return layer.mlp(x, metadata.valid, config), cache

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax._nn.delta_net import DeltaCache
 from specjax._nn.kv_cache import KvCache
 from specjax._sharding.mesh import mesh_of
 from specjax._state.state import Info, State
@@ -67,11 +68,12 @@ class Trace:
             raise ValueError("state does not continue the recorded text: use a Trace for each run")
         if self._recurrent is not None:
             entry["recurrent"] = _flatten("recurrent", self._recurrent(state.cache), len(text))
-        elif self._cache is _built_in_kv and (states := getattr(state.cache, "states", ())):
-            layers = np.stack([layer.memory for layer in states], 1)
-            entry["recurrent"] = _flatten("recurrent", layers, len(text))
         if self._cache is not None:
             entry |= self._changed_entries(self._cache(state.cache), entry["committed"])
+        built_in = self._cache is _built_in_kv and self._recurrent is None
+        if built_in and (parts := _find_parts(state.cache, DeltaCache)):
+            layers = np.stack([part.state.memory for part in parts], 1)
+            entry["recurrent"] = _flatten("recurrent", layers, len(text))
         self.text = text
         self.rounds.append(entry)
 
@@ -103,8 +105,7 @@ class Trace:
 def _built_in_kv(cache: Any) -> np.ndarray:
     if mesh_of(cache) is not None:
         raise ValueError("cache=True reads a cache on one device, and this one is on a mesh")
-    leaves = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, KvCache))
-    if parts := [leaf for leaf in leaves if isinstance(leaf, KvCache)]:
+    if parts := _find_parts(cache, KvCache):
         if any(part.table is not None or part.window is not None for part in parts):
             raise ValueError("cache=True reads a dense cache, and this one has pages or a window")
         cache = parts[0].kv
@@ -115,6 +116,11 @@ def _built_in_kv(cache: Any) -> np.ndarray:
             f"{list(shape) or type(cache).__name__}: give a function to [B, layers, slots, ...]"
         )
     return np.moveaxis(np.asarray(cache), 4, 2)
+
+
+def _find_parts(cache: Any, kind: type) -> list[Any]:
+    leaves = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def _flatten(name: str, view: Any, batch: int, slots: int | None = None) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax import _targets
 from specjax._checkpoint.config import fields
-from specjax._checkpoint.layers import read_layer
+from specjax._checkpoint.families.base import read_layer
 from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
@@ -73,15 +73,15 @@ class DFlash(Head):
     def _remember(self, features: jax.Array, caches: Caches, block: Block) -> Caches:
         """Writes each layer's keys and values for the target's `features` [B, T, taps, H]."""
         stack, config, live = self.stack, self.stack.config, block.valid
-        fused = stack.arithmetic.project(features, self.fuse, live)
+        fused = stack.layer_config.project(features, self.fuse, live)
         after = []
         for layer, cache in zip(stack.layers, caches, strict=True):
-            qkv = stack.arithmetic.project(fused, layer.qkv, live, norm=self.hidden_norm)
+            qkv = stack.layer_config.project(fused, layer.mixer.qkv, live, norm=self.hidden_norm)
             # Nothing reads what these nodes attend to, so all but the fewest queries are cut.
             qkv = qkv.reshape(*live.shape, -1, config.head_dim)[:, :, -3 * config.kv_heads :]
-            placement = cache.place(block, config.rope_frequencies)
+            placement = cache.place(block, config.inv_freq)
             cache, _ = cache.attend(
-                np.int32(0), qkv, placement, key_norm=layer.key_norm, epsilon=config.norm_eps
+                np.int32(0), qkv, placement, key_norm=layer.mixer.key_norm, epsilon=config.norm_eps
             )
             after.append(cache)
         return tuple(after)
@@ -129,12 +129,10 @@ def read_dflash(source: Source) -> DFlash:
     stack = Stack(
         embedding=source.embedding(config),
         layers=tuple(read_layer(reader, config, f"layers.{i}.") for i in range(config.layers)),
-        state_norm=None,
         output_norm=reader.scale("norm", hidden),
         output=source.output(config, config.vocab_size),
-        token_ids=None,
         config=config,
-        arithmetic=source.arithmetic(config),
+        implementation=reader.implementation,
     )
     return DFlash(
         stack=stack,

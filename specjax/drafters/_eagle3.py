@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax import ops
 from specjax._checkpoint.config import fields
-from specjax._checkpoint.layers import read_layer
+from specjax._checkpoint.families.base import read_layer
 from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block
 from specjax._util.records import record, static
@@ -35,7 +35,7 @@ class Eagle3(Stepwise):
     def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
         if self.tap_norms:
             features = self.stack.normed(features, jnp.stack(self.tap_norms))
-        return self.stack.arithmetic.project(features, self.fuse, live, norm=self.taps_norm)
+        return self.stack.layer_config.project(features, self.fuse, live, norm=self.taps_norm)
 
     def _step(
         self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
@@ -62,21 +62,22 @@ def read_eagle3(source: Source) -> Eagle3:
 
     prefix = "midlayer." if source.has("midlayer.hidden_norm.weight") else "layers.0."
     first = read_layer(reader, config, prefix, inputs=2 * hidden)
+    # The token and the state are normed apart, so the first layer has no norm over both.
+    unnormed = dataclasses.replace(first, mixer=dataclasses.replace(first.mixer, norm=None))
     others = (read_layer(reader, config, f"layers.{i}.") for i in range(1, config.layers))
 
     columns = fields.size(saved, "draft_vocab_size", default=config.vocab_size)
     state_norm, output_norm = _last_norm(reader.scale("norm", hidden), saved, nested)
     stack = Stack(
         embedding=source.embedding(config),
-        layers=(dataclasses.replace(first, attention_norm=None), *others),
+        layers=(unnormed, *others),
         state_norm=state_norm,
         output_norm=output_norm,
         output=source.output(config, columns),
         token_ids=_token_ids(source, columns, config.vocab_size),
         config=config,
-        arithmetic=source.arithmetic(config),
+        implementation=reader.implementation,
     )
-    assert first.attention_norm is not None
     normed_taps = range(len(taps) if fields.flag(saved, "fc_norm") else 0)
     joined, norms_joined = len(taps) * tap_size, fields.flag(saved, "norm_before_fc")
     return Eagle3(
@@ -89,7 +90,7 @@ def read_eagle3(source: Source) -> Eagle3:
         tap_norms=tuple(reader.scale(f"fc_norm.{i}", tap_size) for i in normed_taps),
         taps_norm=reader.scale("input_norm", joined) if norms_joined else None,
         fuse=reader.matrix("", ["fc"], joined, hidden),
-        token_norm=first.attention_norm,
+        token_norm=first.mixer.norm,
         hidden_norm=reader.scale(f"{prefix}hidden_norm", hidden),
         norm_before_residual=fields.flag(saved, "norm_before_residual"),
     )

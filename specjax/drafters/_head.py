@@ -6,13 +6,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
 from specjax._nn.kv_cache import KvCache
-from specjax._nn.layer import Layer, LayerConfig, run_layer
+from specjax._nn.layer import Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, rms_norm
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
@@ -34,12 +33,16 @@ class Stack:
 
     embedding: Linear
     layers: tuple[Layer, ...]
-    state_norm: jax.Array | None
-    output_norm: jax.Array | None
     output: Linear
-    token_ids: jax.Array | None
     config: Config = static()
-    arithmetic: LayerConfig = static()
+    implementation: Implementation = static()
+    state_norm: jax.Array | None = None
+    output_norm: jax.Array | None = None
+    token_ids: jax.Array | None = None
+
+    @property
+    def layer_config(self) -> LayerConfig:
+        return LayerConfig(self.config.norm_eps, self.implementation, self.config.gelu)
 
     def empty_caches(self, batch: int, slots: int) -> Caches:
         config = self.config
@@ -50,11 +53,11 @@ class Stack:
                 layers=1,
                 kv_heads=config.kv_heads,
                 head_dim=config.head_dim,
-                dtype=self.layers[0].qkv.dtype,
-                implementation=self.arithmetic.implementation,
+                dtype=self.layers[0].mixer.qkv.dtype,
+                implementation=self.implementation,
                 window=window,
             )
-            for window in config.windows or (None,) * len(self.layers)
+            for window in config.layer_windows
         )
 
     def run(
@@ -66,19 +69,19 @@ class Stack:
     ) -> tuple[jax.Array, Caches]:
         """With one block for all layers or one for each. `residual` is the first layer's."""
         blocks = [blocks] * len(caches) if isinstance(blocks, Block) else blocks
-        after = []
-        for layer, cache, block in zip(self.layers, caches, blocks, strict=True):
-            placement = cache.place(block, self.config.rope_frequencies)
-            x, cache = run_layer(layer, np.int32(0), x, cache, placement, self.arithmetic, residual)
-            residual = None
-            after.append(cache)
-        return self.normed(x, self.state_norm), tuple(after)
+        groups, inv_freqs = range(len(caches)), self.config.layer_inv_freqs
+        states, caches = run_layers(
+            self.layers, x, caches, blocks, groups, inv_freqs, self.layer_config, residual
+        )
+        return self.normed(states[-1], self.state_norm), caches
 
     def normed(self, x: jax.Array, scale: jax.Array | None) -> jax.Array:
         return rms_norm(x, scale, self.config.norm_eps)
 
     def logits(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        return self.arithmetic.project(x, self.output, live, norm=self.output_norm, zero_rest=True)
+        return self.layer_config.project(
+            x, self.output, live, norm=self.output_norm, zero_rest=True
+        )
 
 
 @record

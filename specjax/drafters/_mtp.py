@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._checkpoint.config import fields
-from specjax._checkpoint.layers import read_gated_layer
+from specjax._checkpoint.families.qwen3_5 import read_gated_layer
 from specjax._nn.linear import Linear, embed
 from specjax._protocols import Block
 from specjax._util.records import record
@@ -34,7 +34,7 @@ class Mtp(Stepwise):
         stack = self.stack
         embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
         both = jnp.concatenate([embedded, stack.normed(states, self.hidden_norm)], -1)
-        return stack.run(stack.arithmetic.project(both, self.fuse, live), caches, block)
+        return stack.run(stack.layer_config.project(both, self.fuse, live), caches, block)
 
 
 def read_mtp(source: Source) -> Mtp:
@@ -59,11 +59,9 @@ def read_mtp(source: Source) -> Mtp:
         embedding=source.lent("embed_tokens", config, target.embedding),
         layers=(read_gated_layer(reader, config, "mtp.layers.0."),),
         state_norm=norm("mtp.norm"),
-        output_norm=None,
         output=source.lent("lm_head", config, target.output),
-        token_ids=None,
         config=config,
-        arithmetic=source.arithmetic(config),
+        implementation=reader.implementation,
     )
     return Mtp(
         stack=stack,

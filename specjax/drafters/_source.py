@@ -11,10 +11,9 @@ import numpy as np
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
 from specjax._capabilities import TargetCapabilities
-from specjax._checkpoint.config import Config, parse
-from specjax._checkpoint.config.families import windows
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.families import FAMILIES, parse
 from specjax._checkpoint.reader import Reader
-from specjax._nn.layer import LayerConfig
 from specjax._nn.linear import Linear
 from specjax._protocols import Target
 from specjax._util.checks import INT32, static_int
@@ -78,11 +77,8 @@ class Source:
         if values.get("layer_types") is None:
             return config
         known = {"num_hidden_layers": config.layers, "max_position_embeddings": INT32.max}
-        sliding = windows(values | known | {"use_sliding_window": True}, "qwen3")
+        sliding = FAMILIES["qwen3"].windows(values | known)
         return dataclasses.replace(config, windows=sliding)
-
-    def arithmetic(self, config: Config) -> LayerConfig:
-        return LayerConfig(config.norm_eps, self.reader.implementation, config.gelu)
 
     def check(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
         """What the target does not state is checked when the head first runs."""

@@ -1,6 +1,7 @@
-"""The decoder of Llama, Qwen2, Qwen3, Mistral and Gemma 3."""
+"""The decoder of every built-in family."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,16 @@ from flax import nnx
 from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
-from specjax._nn.kv_cache import RING_BLOCK, KvCache
-from specjax._nn.layer import Layer, LayerConfig, run_layer
+from specjax._nn import kv_cache
+from specjax._nn.delta_net import DeltaCache, DeltaMixer, DeltaNet
+from specjax._nn.kv_cache import RING_BLOCK, KvCache, Paging
+from specjax._nn.layer import Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._protocols import Block, Output
 from specjax._state.tree_budget import Cost
-from specjax.models._paging import Pageable
+from specjax._util.checks import INT32, static_int
 
-# A round's time by rows, relative to one row, with each set of CPU kernels. Rows are nearly free
+# A round's time by nodes, relative to one node, with each set of CPU kernels. Nodes are nearly free
 # until arithmetic takes longer than reading the weights.
 _CPU_COSTS = {
     "amx": Cost((1, 8, 16, 20, 32, 64), (1.0, 1.13, 1.27, 1.55, 1.75, 3.4)),
@@ -26,9 +29,14 @@ _CPU_COSTS = {
     "portable": Cost((1, 2, 4, 8), (1.0, 1.5, 2.8, 5.2)),
 }
 
+# Under `jit`, a model's layers share one trace.
+_commit_delta = jax.jit(DeltaNet.commit, static_argnames="implementation")
 
-class Decoder(Pageable):
+
+class Decoder(nnx.Module):
     """A `Target`. Matmul inputs and the cache have the weights' dtype; all else is float32."""
+
+    paging: Paging | None = None
 
     def __init__(
         self,
@@ -85,72 +93,78 @@ class Decoder(Pageable):
         return 1e6 / max(weights, 5e8)
 
     @property
-    def arithmetic(self) -> LayerConfig:
+    def _layer_config(self) -> LayerConfig:
         config = self.config
         return LayerConfig(config.norm_eps, self.implementation, config.gelu, config.score_scale)
 
+    @property
+    def reserve(self) -> Callable[[Any, jax.Array], tuple[Any, jax.Array]] | None:
+        return None if self.paging is None else kv_cache.reserve
+
+    def paged(self, *, pages: int, page_size: int = 16) -> Self:
+        """See `Model.paged`."""
+        page_size = static_int("page_size", page_size, 1, INT32.max // 2)
+        pages = static_int("pages", pages, 1, INT32.max // page_size)
+        twin = jax.tree.map(lambda weights: weights, self)
+        twin.paging = Paging(pages, page_size)
+        return twin
+
     def init_cache(self, batch: int, slots: int) -> Any:
-        """A `KvCache` for the layers that see everything, and one for those with a window."""
-        windows = self._windows
-        return tuple(
-            self._empty_kv(batch, slots, windows.count(window), window)
-            for window in dict.fromkeys(windows)
-        )
+        return tuple(self._init_group(g, batch, slots) for g in range(max(self._cache_groups) + 1))
 
     def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
         x, valid = embed(self.embedding, block.tokens), block.valid
         if (scale := self.config.embedding_scale) is not None:
             x *= np.float32(self.dtype.type(scale))  # Gemma rounds it like a weight
-        states, cache = self._run_layers(x, cache, block)
+        blocks, inv_freqs = [block] * len(cache), self.config.layer_inv_freqs
+        states, cache = run_layers(
+            self.layers, x, cache, blocks, self._cache_groups, inv_freqs, self._layer_config
+        )
         x = states[-1]
         if block.scored is not None:
             x = jnp.take_along_axis(x, block.scored[..., None], 1, mode="clip")
             valid = jnp.take_along_axis(valid, block.scored, 1, mode="clip")
         head = self.embedding if self.head is None else self.head
-        logits = self.arithmetic.project(x, head, valid, norm=self.norm, zero_rest=True)
+        logits = self._layer_config.project(x, head, valid, norm=self.norm, zero_rest=True)
         return Output(logits, self._features(states, block)), cache
 
     def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
-        return tuple(part.commit(block.start, path, count) for part in cache)
+        def commit_group(group: int, part: Any) -> Any:
+            if isinstance(part, KvCache):
+                return part.commit(block.start, path, count)
+            net = self.layers[self._cache_groups.index(group)].mixer.net
+            return DeltaCache(_commit_delta(net, *part, block, path, count, self.implementation))
+
+        return tuple(commit_group(group, part) for group, part in enumerate(cache))
 
     @property
-    def _windows(self) -> tuple[int | None, ...]:
-        return self.config.windows or (None,) * self.config.layers
+    def _cache_groups(self) -> list[int]:
+        """Each layer's index into the cache. Attention layers with one window share a `KvCache`."""
+        keys = [
+            ("recurrent", i) if isinstance(layer.mixer, DeltaMixer) else window
+            for i, (layer, window) in enumerate(
+                zip(self.layers, self.config.layer_windows, strict=True)
+            )
+        ]
+        return list(map(list(dict.fromkeys(keys)).index, keys))
 
-    @property
-    def _kv_heads(self) -> int:
-        """On a mesh, this device's share, which only the weights tell."""
-        layer = next(layer for layer in self.layers if isinstance(layer, Layer))
-        return (layer.qkv.outputs - layer.attention_out.inputs) // (2 * self.config.head_dim)
-
-    def _empty_kv(self, batch: int, slots: int, layers: int, window: int | None = None) -> KvCache:
+    def _init_group(self, group: int, batch: int, slots: int) -> KvCache | DeltaCache:
+        first = self._cache_groups.index(group)
+        if isinstance(mixer := self.layers[first].mixer, DeltaMixer):
+            return DeltaCache(mixer.net.init_state(batch))
+        # Under tensor parallelism, only the weights tell this device's share of the KV heads.
+        kv_heads = (mixer.qkv.outputs - mixer.out.inputs) // (2 * self.config.head_dim)
         return KvCache.empty(
             batch,
             slots,
-            layers=layers,
-            kv_heads=self._kv_heads,
+            layers=self._cache_groups.count(group),
+            kv_heads=kv_heads,
             head_dim=self.config.head_dim,
             dtype=self.dtype,
             implementation=self.implementation,
-            window=window,
+            window=self.config.layer_windows[first],
             paging=self.paging,
         )
-
-    def _run_layers(self, x: jax.Array, cache: Any, block: Block) -> tuple[list[jax.Array], Any]:
-        """The embedding `x` and then each layer's output; and the cache."""
-        parts = {part.window: part for part in cache}
-        placements = {
-            window: part.place(block, self.config.frequencies_for(window))
-            for window, part in parts.items()
-        }
-        states, windows = [x], self._windows
-        for i, (layer, window) in enumerate(zip(self.layers, windows, strict=True)):
-            index = np.int32(windows[:i].count(window))
-            x, parts[window] = run_layer(
-                layer, index, x, parts[window], placements[window], self.arithmetic
-            )
-            states.append(x)
-        return states, tuple(parts.values())
 
     def _features(self, states: list[jax.Array], block: Block) -> jax.Array | None:
         if not block.taps:

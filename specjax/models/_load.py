@@ -1,24 +1,22 @@
 """Loads a checkpoint as the family of models that it names."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from specjax._backends.dispatch import Implementation
-from specjax._checkpoint.config.families import MODEL_TYPES
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.families import FAMILIES, read_config
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.reader import Reader
-from specjax.models import _llama, _qwen3_5
+from specjax.models._decoder import Decoder
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded
 
-# By the config's `model_type`. Each gives an `nnx.Module` that is a `Target`.
-_FAMILIES: dict[str, Callable[[Reader], Any]] = {
-    **dict.fromkeys(MODEL_TYPES, _llama.load),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _qwen3_5.load),
-}
+# The prefixes of the text model and of its head: alone, and in two layouts beside a vision tower.
+_LAYOUTS = {"model.": "", "language_model.model.": "language_model.", "model.language_model.": ""}
 
 
 def from_pretrained(
@@ -36,23 +34,42 @@ def from_pretrained(
             On a GPU without bfloat16 it is float32 if that fits, else float16.
         implementation: for its matmuls and attention. The weights are laid out for it, so it is
             chosen now: by default "ffi" on a CPU, else "xla". Under "pallas", they stay on XLA
-            and a kernel moves the cache's rows.
-        mesh: with axes "data", over which requests are sharded, and "model", for heads and the
-            MLP's width. Either may be absent.
+            and a kernel moves the KV cache's entries.
+        mesh: with axes "data", over which requests are sharded, and "model", for tensor
+            parallelism over heads and the MLP's width. Either may be absent.
     """
     reader = Reader(Checkpoint(name), dtype, implementation, mesh)
-    model = _FAMILIES[_model_type(reader.checkpoint)](reader)
+    model: Any = _read_decoder(reader)
     model.sources = reader.sources(model)
     return model if mesh is None else Sharded.of(model, mesh)
 
 
-def _model_type(checkpoint: Checkpoint) -> str:
-    name = checkpoint.config().get("model_type")
-    if not isinstance(name, str) or name not in _FAMILIES:
-        experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
-        what = "a mixture-of-experts model, which is " if experts else ""
-        raise ValueError(
-            f"cannot load {checkpoint.name}: model_type={name!r} is {what}not implemented "
-            f"(specjax has {', '.join(_FAMILIES)})"
-        )
-    return name
+def _read_decoder(reader: Reader) -> Decoder:
+    checkpoint, config = reader.checkpoint, read_config(reader.checkpoint)
+    family, stored = FAMILIES[checkpoint.config()["model_type"]], checkpoint.tensor_names
+    body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
+    embedding, head = f"{body}embed_tokens", f"{_LAYOUTS[body]}lm_head"
+    vocabulary = config.hidden_size, config.vocab_size
+    tied = config.tied and not _has_own_head(checkpoint, config, head, embedding)
+    decoder = Decoder(
+        config,
+        reader.matrix("", [embedding], *vocabulary),
+        [family.read_layer(reader, config, f"{body}layers.{i}.", i) for i in range(config.layers)],
+        reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
+        None if tied else reader.matrix("", [head], *vocabulary),
+        reader.implementation,
+    )
+    spare = "rotary_emb.inv_freq", "lm_head.weight"  # a tied head may be stored as well
+    reader.refuse_unread(
+        lambda name: name.endswith(spare) or name.removeprefix("model.").startswith(family.ignored)
+    )
+    return decoder
+
+
+def _has_own_head(checkpoint: Checkpoint, config: Config, head: str, embedding: str) -> bool:
+    """transformers leaves a stored head that differs from the embedding untied, config or no."""
+    if f"{head}.weight" not in checkpoint.tensor_names:
+        return False
+    shape = config.vocab_size, config.hidden_size
+    own, table = (checkpoint.tensor(f"{name}.weight", shape) for name in (head, embedding))
+    return not np.array_equal(own.view(np.uint8), table.view(np.uint8))

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specjax._checkpoint.config import Config, read_config
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.families import read_config
 from specjax._checkpoint.files import Checkpoint
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -47,7 +48,7 @@ def test_reads_every_field():
         output_bias=False,
         mlp_bias=False,
         qk_norm=False,
-        rope_frequencies=pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)),
+        inv_freq=pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)),
         eos_token_ids=(2,),
     )
     assert hash(config) == hash(dataclasses.replace(config))
@@ -58,10 +59,10 @@ def test_agrees_with_what_transformers_built(folder):
     checkpoint = Checkpoint(folder)
     config = read_config(checkpoint)
     expected = np.load(folder / "expected.npz")
-    assert config.rope_frequencies == tuple(expected["rope_frequencies"].tolist())
+    assert config.inv_freq == tuple(expected["rope_frequencies"].tolist())
     if "window_frequencies" in expected:
         # PyTorch's float32 power is not always the nearest one.
-        np.testing.assert_allclose(config.window_frequencies, expected["window_frequencies"], 2e-7)
+        np.testing.assert_allclose(config.window_inv_freq, expected["window_frequencies"], 2e-7)
 
     stored = [name for name in checkpoint.tensor_names if "vision" not in name]
     names = {re.sub(r"^(.*layers\.0|language_model)\.", "", name): name for name in stored}

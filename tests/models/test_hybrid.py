@@ -18,7 +18,7 @@ from support.toys import BUSHY, Scripted, outputs
 import specjax
 from specjax import Block, models
 from specjax._backends import cpu
-from specjax._checkpoint.config import parse
+from specjax._checkpoint.families import parse
 from specjax._nn.delta_net import DeltaNet
 from specjax._targets import chain
 

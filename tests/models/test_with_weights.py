@@ -83,7 +83,7 @@ def test_new_weights_compile_nothing_even_if_they_cannot_be_squeezed(tmp_path, m
         reloaded = saved(tmp_path / "new", folder, old | new)
         assert generate(models.from_pretrained(reloaded, dtype="bfloat16")) == after
     assert "Compiling" not in caplog.text
-    headers = [np.asarray(each.layers[0].down.matrix).flat[0] for each in (model, updated)]
+    headers = [np.asarray(each.layers[0].mlp.down.matrix).flat[0] for each in (model, updated)]
     assert headers == [1, 0]
 
 

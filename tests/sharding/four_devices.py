@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import operator
 import os
 import re
 from pathlib import Path
@@ -60,8 +61,8 @@ def test_a_device_holds_only_its_share_of_a_layer():
     mesh = jax.make_mesh((2,), ("model",))
     load = functools.partial(models.from_pretrained, GOLDEN / "llama", implementation="xla")
     layers = load().layers[0], load(mesh=mesh).layers[0]
-    for name in ("qkv", "attention_out", "gate_up", "down"):
-        whole, split = (getattr(layer, name).matrix for layer in layers)
+    for name in ("mixer.qkv", "mixer.out", "mlp.gate_up", "mlp.down"):
+        whole, split = (operator.attrgetter(name)(layer).matrix for layer in layers)
         assert [part.data.size for part in split.addressable_shards] == [whole.size // 2] * 2
 
 

@@ -1,9 +1,11 @@
-"""Reads single values of a config, and names the key where one is wrong."""
+"""Parses single values of a config, and names the key where one is wrong."""
 
 import math
 from typing import Any
 
-# Keys that change the arithmetic, with the values under which they do not. Null is always one.
+Values = dict[str, Any]  # a config.json, or an object in it
+
+# Keys that change a model's result, with the values under which they do not. Null is always one.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
@@ -21,7 +23,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_options(values: dict[str, Any]) -> None:
+def refuse_options(values: Values) -> None:
     for key, implemented in _IMPLEMENTED.items():
         value = values.get(key)
         if value is not None and value not in implemented:
@@ -31,28 +33,28 @@ def refuse_options(values: dict[str, Any]) -> None:
             raise unimplemented(key, value, repr(implemented[0]))
 
 
-def size(values: dict[str, Any], key: str, *, default: int | None = None, least: int = 1) -> int:
+def size(values: Values, key: str, *, default: int | None = None, least: int = 1) -> int:
     value = default if values.get(key) is None else values[key]
     if type(value) is not int or value < least:
         raise ValueError(f"{key} must be an integer of at least {least}, got {value!r}")
     return value
 
 
-def number(values: dict[str, Any], key: str) -> float:
+def number(values: Values, key: str) -> float:
     value: Any = values.get(key)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise ValueError(f"{key} must be a positive number, got {value!r}")
     return float(value)
 
 
-def flag(values: dict[str, Any], key: str) -> bool:
+def flag(values: Values, key: str) -> bool:
     value = values.get(key)
     if value not in (None, False, True):
         raise ValueError(f"{key} must be true or false, got {value!r}")
     return bool(value)
 
 
-def layer_types(values: dict[str, Any], known: tuple[str, ...]) -> list[str]:
+def layer_types(values: Values, known: tuple[str, ...]) -> list[str]:
     layers, types = size(values, "num_hidden_layers"), values["layer_types"]
     for layer_type in types if isinstance(types, list) else [types]:
         if layer_type not in known:

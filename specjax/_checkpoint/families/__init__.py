@@ -1,0 +1,78 @@
+"""The registry of model families, which parses a config and refuses what is not implemented."""
+
+import dataclasses
+
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.fields import Values, unimplemented
+from specjax._checkpoint.families import gemma3, llama, mistral, qwen, qwen3_5
+from specjax._checkpoint.families.base import Family
+from specjax._checkpoint.files import Checkpoint
+
+# By the config's `model_type`. A key other than the family's own is its multimodal form.
+FAMILIES: dict[str, Family] = {
+    "llama": llama.Llama(),
+    "qwen2": qwen.Qwen2(),
+    "qwen3": qwen.Qwen3(),
+    "mistral": mistral.Mistral(),
+    "ministral": mistral.Ministral(),
+    "gemma3_text": gemma3.Gemma3(),
+    "qwen3_5_text": qwen3_5.Qwen3_5(),
+    "gemma3": gemma3.Gemma3(),
+    "mistral3": mistral.Mistral(),
+    "qwen3_5": qwen3_5.Qwen3_5(),
+}
+
+
+def read_config(checkpoint: Checkpoint) -> Config:
+    """Reads config.json, as transformers 4 or 5 saves it, and generation_config.json."""
+    saved = checkpoint.config()
+    generation = checkpoint.json("generation_config.json") or {}
+    try:
+        return parse(saved, generation)
+    except ValueError as error:
+        raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
+
+
+def parse(saved: Values, generation: Values) -> Config:
+    name = saved.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
+        what = "a mixture-of-experts model, which is " if experts else ""
+        known = ", ".join(FAMILIES)
+        raise ValueError(f"model_type={name!r} is {what}not implemented (specjax has {known})")
+    family = FAMILIES[name]
+    text_only = name == family.model_type
+    expected = family.architecture if text_only else family.multimodal_architecture
+    architectures = saved.get("architectures") or [expected]
+    # The first Llama checkpoints spell it LLaMAForCausalLM.
+    if str(architectures).lower() != str([expected]).lower():
+        raise unimplemented("architectures", architectures, expected)
+    values = family.defaults | (saved if text_only else _text_config(saved, family))
+    config = family.parse(values)
+    ids = eos_token_ids(values, generation, config.vocab_size)
+    return dataclasses.replace(config, eos_token_ids=ids)
+
+
+def _text_config(saved: Values, family: Family) -> Values:
+    text = saved.get("text_config")
+    if not isinstance(text, dict):
+        raise ValueError(f"text_config must be an object, got {text!r}")
+    if text.get("model_type", family.model_type) != family.model_type:
+        raise unimplemented("text_config.model_type", text["model_type"], family.model_type)
+    # What the outer config says of the whole checkpoint comes first.
+    keys = "eos_token_id", "tie_word_embeddings", "quantization", "quantization_config"
+    outer = {key: saved[key] for key in keys if saved.get(key) is not None}
+    return text | ({"tie_word_embeddings": True} if family.multimodal_tied else {}) | outer
+
+
+def eos_token_ids(values: Values, generation: Values, vocab_size: int) -> tuple[int, ...]:
+    given = generation.get("eos_token_id")
+    if given is None:
+        given = values.get("eos_token_id")
+    if given is None:
+        return ()
+    ids = given if isinstance(given, list) else [given]
+    if not all(type(token) is int for token in ids):
+        raise ValueError(f"eos_token_id must be an integer or a list of them, got {given!r}")
+    # An id outside the vocabulary is never generated, so dropping it changes nothing.
+    return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)

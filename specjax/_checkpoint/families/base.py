@@ -1,0 +1,124 @@
+"""What families have in common: the config keys and tensor names that began with Llama."""
+
+from typing import Any, ClassVar
+
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.fields import (
+    Values,
+    flag,
+    layer_types,
+    number,
+    refuse_options,
+    size,
+    unimplemented,
+)
+from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.reader import Reader
+from specjax._nn.layer import Attention, Layer, Mlp
+
+_ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
+
+
+class Family:
+    """A subclass overrides what its models do differently."""
+
+    model_type: str
+    architecture: str  # the class that transformers would build
+    multimodal_architecture: str  # likewise, for a checkpoint with a vision tower
+    multimodal_tied = True  # whether that class ties the output head whatever `text_config` says
+    ignored: tuple[str, ...] = "vision_tower.", "multi_modal_projector."  # prefixes of tensors
+    activation_key = "hidden_act"
+    layer_types: tuple[str, ...] = "full_attention", "sliding_attention"
+    # What transformers assumes for an absent key. A null size is derived, and a null flag is off.
+    defaults: ClassVar[Values] = {
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+    }
+
+    def parse(self, values: Values) -> Config:
+        """`values` is the text model's config, with the defaults filled in."""
+        refuse_options(values)
+        if (activation := values[self.activation_key]) not in (None, *_ACTIVATIONS):
+            raise unimplemented(self.activation_key, activation, ", ".join(map(repr, _ACTIVATIONS)))
+        vocab_size, hidden_size = size(values, "vocab_size"), size(values, "hidden_size")
+        heads = size(values, "num_attention_heads")
+        kv_heads = size(values, "num_key_value_heads", default=heads)
+        head_dim = size(values, "head_dim", default=hidden_size // heads)
+        if heads % kv_heads:
+            raise ValueError(
+                f"num_key_value_heads={kv_heads} must divide num_attention_heads={heads}"
+            )
+        if head_dim % 2:
+            raise ValueError(f"head_dim must be even, got {head_dim}")
+        return Config(
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            intermediate_size=size(values, "intermediate_size"),
+            layers=size(values, "num_hidden_layers"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            norm_eps=number(values, "rms_norm_eps"),
+            max_context=size(values, "max_position_embeddings"),
+            tied=flag(values, "tie_word_embeddings"),
+            inv_freq=self.inv_freq(values, head_dim),
+            windows=self.windows(values),
+            gelu=activation == "gelu_pytorch_tanh",
+        )
+
+    def inv_freq(self, values: Values, head_dim: int) -> tuple[float, ...]:
+        return parse_inv_freq(values, head_dim)
+
+    def windows(self, values: Values) -> tuple[int | None, ...]:
+        """Each layer's sliding window, or () if none has one."""
+        if values.get("layer_types") is None:
+            sliding = [self.slides(values, i) for i in range(size(values, "num_hidden_layers"))]
+        else:
+            sliding = [t == "sliding_attention" for t in layer_types(values, self.layer_types)]
+        if not any(sliding):
+            return ()
+        # A longer window hides nothing, and might not fit int32.
+        window = min(size(values, "sliding_window"), size(values, "max_position_embeddings"))
+        return tuple(window if slides else None for slides in sliding)
+
+    def slides(self, values: Values, layer: int) -> bool:
+        """Whether a layer has a sliding window, in a config without `layer_types`."""
+        return values.get("sliding_window") is not None
+
+    def read_layer(self, reader: Reader, config: Any, prefix: str, index: int) -> Layer:
+        return read_layer(reader, config, prefix)
+
+
+def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None = None) -> Layer:
+    """`inputs` is the width that attention reads, if it is not the hidden size."""
+    hidden, dim, attention = config.hidden_size, config.head_dim, f"{prefix}self_attn."
+    queries, keys = (heads * dim for heads in reader.heads(config.heads, config.kv_heads))
+    qkv, sizes = ["q_proj", "k_proj", "v_proj"], (inputs or hidden, queries, keys, keys)
+
+    def norm(name: str | None, size: int = hidden) -> Any:
+        return name and reader.scale(prefix + name, size, config.norm_offset)
+
+    mixer = Attention(
+        norm=norm("input_layernorm"),
+        qkv=reader.matrix(attention, qkv, *sizes, bias=config.qkv_bias),
+        query_norm=norm("self_attn.q_norm", dim) if config.qk_norm else None,
+        key_norm=norm("self_attn.k_norm", dim) if config.qk_norm else None,
+        out=reader.matrix(attention, ["o_proj"], queries, hidden, bias=config.output_bias),
+        out_norm=norm(config.attention_out_norm),
+    )
+    return Layer(mixer, read_mlp(reader, config, prefix))
+
+
+def read_mlp(reader: Reader, config: Config, prefix: str) -> Mlp:
+    hidden, wide = config.hidden_size, reader.split(config.intermediate_size)
+    mlp, gate_up, bias = f"{prefix}mlp.", ["gate_proj", "up_proj"], config.mlp_bias
+    out_norm, offset = config.mlp_out_norm, config.norm_offset
+    return Mlp(
+        norm=reader.scale(prefix + config.mlp_norm, hidden, offset),
+        gate_up=reader.matrix(mlp, gate_up, hidden, wide, wide, bias=bias, gated=True),
+        down=reader.matrix(mlp, ["down_proj"], wide, hidden, bias=bias),
+        out_norm=reader.scale(prefix + out_norm, hidden, offset) if out_norm else None,
+    )

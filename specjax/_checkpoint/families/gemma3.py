@@ -1,0 +1,76 @@
+"""Gemma 3."""
+
+import dataclasses
+
+from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.fields import (
+    Values,
+    flag,
+    number,
+    size,
+    unimplemented,
+)
+from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.families.base import Family
+
+
+class Gemma3(Family):
+    model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
+    multimodal_architecture = "Gemma3ForConditionalGeneration"
+    activation_key = "hidden_activation"
+    defaults = Family.defaults | {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "eos_token_id": 1,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    }
+
+    def parse(self, values: Values) -> Config:
+        config, bias = super().parse(values), flag(values, "attention_bias")
+        return dataclasses.replace(
+            config,
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm=True,
+            gelu=config.gelu or values["hidden_activation"] is None,
+            norm_offset=1.0,
+            embedding_scale=config.hidden_size**0.5,
+            score_scale=number(values, "query_pre_attn_scalar") ** -0.5,
+            window_inv_freq=self.inv_freq(values, config.head_dim, full=False),
+            attention_out_norm="post_attention_layernorm",  # in Llama, the norm of the MLP's input
+            mlp_norm="pre_feedforward_layernorm",
+            mlp_out_norm="post_feedforward_layernorm",
+        )
+
+    def inv_freq(self, values: Values, head_dim: int, full: bool = True) -> tuple[float, ...]:
+        """Full and sliding attention each have a set. In transformers 4 they have separate keys."""
+        sets = values.get("rope_parameters") or {}
+        if not isinstance(sets, dict) or not all(
+            isinstance(one, dict | None) for one in sets.values()
+        ):
+            raise unimplemented("rope_parameters", sets, "one set for each type of layer")
+        scaling = (values.get("rope_scaling") if full else None) or {}
+        if not isinstance(scaling, dict):
+            raise ValueError(f"rope_scaling must be an object, got {scaling!r}")
+        own = {
+            "rope_theta": values["rope_theta" if full else "rope_local_base_freq"],
+            "rope_scaling": None,
+            "rope_parameters": (sets.get("full_attention" if full else "sliding_attention") or {})
+            | scaling,
+        }
+        return parse_inv_freq(values | own, head_dim)
+
+    def slides(self, values: Values, layer: int) -> bool:
+        return (layer + 1) % size(values, "sliding_window_pattern") != 0
