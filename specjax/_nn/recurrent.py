@@ -30,8 +30,8 @@ def scan_tree(
         block: the tree.
         initial: the state where `block.start` is 0, without the axis B. By default zeros.
     """
-    state, inputs, output = _checked(step, state, inputs, block)
-    state = _restarted(state, block.start == 0, initial)
+    state, inputs, output = _validate_scan(step, state, inputs, block)
+    state = _reset_new_requests(state, block.start == 0, initial)
     batch, nodes = block.valid.shape
     walk = Walk.of(block)
 
@@ -62,7 +62,7 @@ def scan_path(
     Give it what `scan_tree` got, with the `path` [B, A] and `count` [B] of a target's `commit`.
     Where `count` is 0 the state stays as it was.
     """
-    state, inputs, _ = _checked(step, state, inputs, block)
+    state, inputs, _ = _validate_scan(step, state, inputs, block)
     arguments = Arguments(B=len(block.start))
     path = arguments.indices("path", path, "B A")
     count = arguments.indices("count", count, "B").clip(0, path.shape[1])
@@ -72,7 +72,7 @@ def scan_path(
         after, _ = jax.vmap(step)(state, _get(inputs, path[:, j]))
         return _where(runs[:, j], after, state)
 
-    state = _restarted(state, (block.start == 0) & runs.any(1), initial)
+    state = _reset_new_requests(state, (block.start == 0) & runs.any(1), initial)
     return jax.lax.fori_loop(0, count.max(initial=0), advance, state) if path.size else state
 
 
@@ -80,12 +80,12 @@ class Walk(NamedTuple):
     """A depth-first order of a tree's nodes that needs few states at a time. All int32 [B, T].
 
     The child with the largest subtree comes last and overwrites its parent's state. Any other child
-    needs one more place, but has under half of its parent's nodes. The root's source is place 0.
+    needs one more buffer, but has under half of its parent's nodes. The root reads buffer 0.
     """
 
     nodes: jax.Array  # the node of each step, then -1
-    sources: jax.Array  # the place that holds its parent's state
-    targets: jax.Array  # the place for its own; -1 for a leaf, whose state nothing reads
+    sources: jax.Array  # the buffer that holds its parent's state
+    targets: jax.Array  # the buffer for its own; -1 for a leaf, whose state nothing reads
 
     @classmethod
     def of(cls, block: Block) -> "Walk":
@@ -95,20 +95,20 @@ class Walk(NamedTuple):
             return jnp.where(among, values[:, None], 0).sum(2, dtype=jnp.int32)
 
         sizes = total(block.visible.mT, block.valid)
-        turn = sizes * len(index) + index[None]
+        order = sizes * len(index) + index[None]
         siblings = (block.parents[..., None] == block.parents[:, None]) & block.valid[:, None]
-        earlier = siblings & (turn[:, None] < turn[..., None])
+        earlier = siblings & (order[:, None] < order[..., None])
         steps = total(block.visible, 1 + total(earlier, sizes)) - 1
-        places = total(block.visible, (earlier & block.valid[..., None]).any(1))
+        buffers = total(block.visible, (earlier & block.valid[..., None]).any(1))
 
         due = (steps[:, None] == index[None, :, None]) & block.valid[:, None]
         nodes = first_true(due)
-        sources = take(places, take(block.parents, nodes)).clip(0)
-        return cls(nodes, sources, take(jnp.where(sizes > 1, places, -1), nodes))
+        sources = take(buffers, take(block.parents, nodes)).clip(0)
+        return cls(nodes, sources, take(jnp.where(sizes > 1, buffers, -1), nodes))
 
 
 def states_held(nodes: int) -> int:
-    """The places that a `Walk` may need. Place k is first used with `3 * 2**k - 1` nodes."""
+    """How many states a `Walk` may hold. Buffer k is first used with `3 * 2**k - 1` nodes."""
     return max(1, ((nodes + 1) // 3).bit_length())
 
 
@@ -129,15 +129,17 @@ def _where(requests: jax.Array, chosen: State, others: State) -> State:
     return jax.tree.map(functools.partial(select, requests), chosen, others)
 
 
-def _restarted(state: State, fresh: jax.Array, initial: State | None) -> State:
+def _reset_new_requests(state: State, fresh: jax.Array, initial: State | None) -> State:
     if initial is None:
         return _where(fresh, jax.tree.map(jnp.zeros_like, state), state)
-    _check_same("initial", initial, _without_axes(state, 1), jnp.shape)
+    _check_same("initial", initial, _drop_axes(state, 1), jnp.shape)
     initial = jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype)[None], initial, state)
     return _where(fresh, initial, state)
 
 
-def _checked(step: Step[State], state: State, inputs: Any, block: Block) -> tuple[State, Any, Any]:
+def _validate_scan(
+    step: Step[State], state: State, inputs: Any, block: Block
+) -> tuple[State, Any, Any]:
     """`state` and `inputs` as JAX arrays, and the shapes of one node's output."""
     state, inputs = jax.tree.map(jnp.asarray, (state, inputs))
     batch, nodes = block.valid.shape
@@ -151,15 +153,15 @@ def _checked(step: Step[State], state: State, inputs: Any, block: Block) -> tupl
                     f"{name}{jax.tree_util.keystr(key)} must have shape [{described}, ...], "
                     f"got {list(leaf.shape)}"
                 )
-    before = _without_axes(state, 1)
-    result = jax.eval_shape(step, before, _without_axes(inputs, 2))
+    before = _drop_axes(state, 1)
+    result = jax.eval_shape(step, before, _drop_axes(inputs, 2))
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"step must return (state, output), got {type(result).__name__}")
     _check_same("step's new state", result[0], before, lambda a: f"{a.dtype}{list(a.shape)}")
     return state, inputs, result[1]
 
 
-def _without_axes(tree: Any, axes: int) -> Any:
+def _drop_axes(tree: Any, axes: int) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[axes:], leaf.dtype), tree)
 
 

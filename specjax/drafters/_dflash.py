@@ -10,18 +10,18 @@ import numpy as np
 from specjax import _targets
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.base import read_layer
-from specjax._nn.linear import Linear, embed
+from specjax._nn.linear import embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Head, HeadState, Stack
-from specjax.drafters._source import Source, layer_numbers, section
+from specjax.drafters._source import Source, parse_layer_ids
 
 
 @record
 class DFlash(Head):
     """Drafts up to `block_size - 1` levels in one pass. Get one from `from_pretrained`.
 
-    A level's odds do not depend on the drafts above it, so all of a tree's nodes at one depth are
+    A level's probabilities do not depend on the drafts above it, so all nodes at one depth are
     offered the same children.
 
     Attributes:
@@ -29,8 +29,6 @@ class DFlash(Head):
     """
 
     _: dataclasses.KW_ONLY
-    fuse: Linear
-    hidden_norm: jax.Array
     block_size: int = static()
     mask_token: int = static()
     causal: tuple[bool, ...] = static()  # for each layer: whether a mask sees only earlier ones
@@ -52,15 +50,15 @@ class DFlash(Head):
         return HeadState(self._empty_caches(setup, self.block_size), setup.implementation)
 
     def observe(self, state: HeadState, seen: Pass) -> HeadState:
-        block, features = self._committed(seen)
-        return dataclasses.replace(state, caches=self._remember(features, state.caches, block))
+        block, features = self._gather_committed(seen)
+        return dataclasses.replace(state, caches=self._write_context(features, state.caches, block))
 
     def propose(self, state: HeadState, context: Context) -> tuple[HeadState, Proposal]:
         start = (context.lengths - 1).clip(0)
         tokens = jnp.full((len(start), self.block_size), self.mask_token, jnp.int32)
         tokens = tokens.at[:, :1].set(context.last(1))
         block = _targets.chain(tokens, start, jnp.where(context.wanted, self.block_size, 0))
-        states, caches = self._fill(state.caches, block)
+        states, caches = self._run_masks(state.caches, block)
         drafts = slice(1, 1 + self.depth)
         logits = self._logits(states[:, drafts], block.valid[:, drafts])
 
@@ -70,7 +68,7 @@ class DFlash(Head):
         _, proposal = self._grow(state, context, logits[:, 0], deepen, None)
         return dataclasses.replace(state, caches=caches), proposal
 
-    def _remember(self, features: jax.Array, caches: Caches, block: Block) -> Caches:
+    def _write_context(self, features: jax.Array, caches: Caches, block: Block) -> Caches:
         """Writes each layer's keys and values for the target's `features` [B, T, taps, H]."""
         stack, config, live = self.stack, self.stack.config, block.valid
         fused = stack.layer_config.project(features, self.fuse, live)
@@ -79,14 +77,14 @@ class DFlash(Head):
             qkv = stack.layer_config.project(fused, layer.mixer.qkv, live, norm=self.hidden_norm)
             # Nothing reads what these nodes attend to, so all but the fewest queries are cut.
             qkv = qkv.reshape(*live.shape, -1, config.head_dim)[:, :, -3 * config.kv_heads :]
-            placement = cache.place(block, config.inv_freq)
+            metadata = cache.place(block, config.inv_freq)
             cache, _ = cache.attend(
-                np.int32(0), qkv, placement, key_norm=layer.mixer.key_norm, epsilon=config.norm_eps
+                np.int32(0), qkv, metadata, key_norm=layer.mixer.key_norm, epsilon=config.norm_eps
             )
             after.append(cache)
         return tuple(after)
 
-    def _fill(self, caches: Caches, block: Block) -> tuple[jax.Array, Caches]:
+    def _run_masks(self, caches: Caches, block: Block) -> tuple[jax.Array, Caches]:
         """Runs chains of a root and masks. Their nodes are the last columns of `block.visible`."""
         nodes = block.valid.shape[1]
         chains = block.visible[..., -nodes:]
@@ -107,11 +105,11 @@ def read_dflash(source: Source) -> DFlash:
     reader, saved = source.reader, source.saved
     config = source.config(saved | {"is_causal": None, "final_logit_softcapping": None}, "qwen3")
     options = {"input_embedding_scale": 1, "output_multiplier": 1}
-    options |= saved | section(saved, "dflash_config")
+    options |= saved | fields.section(saved, "dflash_config")
     hidden = config.hidden_size
     layers = fields.size(saved, "num_target_layers", default=source.target.layers)
-    source.check(hidden_size=hidden, vocab_size=config.vocab_size, layers=layers)
-    stated = layer_numbers(options, "target_layer_ids", 1)
+    source.check_sizes(hidden_size=hidden, vocab_size=config.vocab_size, layers=layers)
+    stated = parse_layer_ids(options, "target_layer_ids", 1)
     taps = source.taps(stated or _default_taps(layers, config.layers))
 
     block_size = fields.size(options, "block_size", default=16, least=2)
@@ -127,10 +125,10 @@ def read_dflash(source: Source) -> DFlash:
         causal = (fields.flag(saved, "is_causal"),) * config.layers
     capped = options.get("final_logit_softcapping")
     stack = Stack(
-        embedding=source.embedding(config),
+        embedding=source.matrix("embed_tokens", config, config.vocab_size, source.target.embedding),
         layers=tuple(read_layer(reader, config, f"layers.{i}.") for i in range(config.layers)),
         output_norm=reader.scale("norm", hidden),
-        output=source.output(config, config.vocab_size),
+        output=source.matrix("lm_head", config, config.vocab_size, source.target.output),
         config=config,
         implementation=reader.implementation,
     )

@@ -10,11 +10,11 @@ import numpy as np
 from specjax import ops
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.base import read_layer
-from specjax._nn.linear import Linear, embed
+from specjax._nn.linear import embed
 from specjax._protocols import Block
 from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Stack
-from specjax.drafters._source import Source, layer_numbers, section
+from specjax.drafters._source import Source, parse_layer_ids
 from specjax.drafters._stepwise import Stepwise
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -27,12 +27,9 @@ class Eagle3(Stepwise):
     _: dataclasses.KW_ONLY
     tap_norms: tuple[jax.Array, ...]  # none, or one for each tap
     taps_norm: jax.Array | None  # over all taps together
-    fuse: Linear
-    token_norm: jax.Array
-    hidden_norm: jax.Array
     norm_before_residual: bool = static()
 
-    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+    def _encode_features(self, features: jax.Array, live: jax.Array) -> jax.Array:
         if self.tap_norms:
             features = self.stack.normed(features, jnp.stack(self.tap_norms))
         return self.stack.layer_config.project(features, self.fuse, live, norm=self.taps_norm)
@@ -50,15 +47,15 @@ class Eagle3(Stepwise):
 def read_eagle3(source: Source) -> Eagle3:
     reader, saved = source.reader, source.saved
     nested = "transformer_layer_config" in saved
-    values = section(saved, "transformer_layer_config") if nested else saved
+    values = fields.section(saved, "transformer_layer_config") if nested else saved
     family = values.get("model_type", "qwen3") if nested else "llama"
     if family not in ("llama", "qwen3"):
         raise fields.unimplemented("transformer_layer_config.model_type", family, "llama, qwen3")
     config = source.config(values, family)
     hidden = config.hidden_size
     tap_size = fields.size(saved, "target_hidden_size", default=hidden)
-    source.check(hidden_size=tap_size, vocab_size=config.vocab_size)
-    taps = source.taps(_stated_taps(saved), lambda layers: (2, layers // 2, layers - 3))
+    source.check_sizes(hidden_size=tap_size, vocab_size=config.vocab_size)
+    taps = source.taps(_parse_stated_taps(saved), lambda layers: (2, layers // 2, layers - 3))
 
     prefix = "midlayer." if source.has("midlayer.hidden_norm.weight") else "layers.0."
     first = read_layer(reader, config, prefix, inputs=2 * hidden)
@@ -67,14 +64,14 @@ def read_eagle3(source: Source) -> Eagle3:
     others = (read_layer(reader, config, f"layers.{i}.") for i in range(1, config.layers))
 
     columns = fields.size(saved, "draft_vocab_size", default=config.vocab_size)
-    state_norm, output_norm = _last_norm(reader.scale("norm", hidden), saved, nested)
+    state_norm, output_norm = _assign_last_norm(reader.scale("norm", hidden), saved, nested)
     stack = Stack(
-        embedding=source.embedding(config),
+        embedding=source.matrix("embed_tokens", config, config.vocab_size, source.target.embedding),
         layers=(unnormed, *others),
         state_norm=state_norm,
         output_norm=output_norm,
-        output=source.output(config, columns),
-        token_ids=_token_ids(source, columns, config.vocab_size),
+        output=source.matrix("lm_head", config, columns, source.target.output),
+        token_ids=_read_token_ids(source, columns, config.vocab_size),
         config=config,
         implementation=reader.implementation,
     )
@@ -96,7 +93,7 @@ def read_eagle3(source: Source) -> Eagle3:
     )
 
 
-def _last_norm(
+def _assign_last_norm(
     norm: jax.Array, saved: dict[str, Any], speculators: bool
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """A `Stack`'s `state_norm` and `output_norm`. The two formats differ on what the key means."""
@@ -105,15 +102,15 @@ def _last_norm(
     return None, norm if fields.flag({"norm_output": True} | saved, "norm_output") else None
 
 
-def _stated_taps(saved: dict[str, Any]) -> tuple[int, ...] | None:
+def _parse_stated_taps(saved: dict[str, Any]) -> tuple[int, ...] | None:
     """speculators counts the embedding as 0; SpecForge, in `eagle_config`, the first layer."""
-    eagle = section(saved, "eagle_config")
+    eagle = fields.section(saved, "eagle_config")
     if eagle.get("use_aux_hidden_state") is False:
         raise fields.unimplemented("use_aux_hidden_state", False, "True")
-    return layer_numbers(saved, _TAPS, 0) or layer_numbers(eagle, _TAPS, 1)
+    return parse_layer_ids(saved, _TAPS, 0) or parse_layer_ids(eagle, _TAPS, 1)
 
 
-def _token_ids(source: Source, columns: int, vocab_size: int) -> jax.Array | None:
+def _read_token_ids(source: Source, columns: int, vocab_size: int) -> jax.Array | None:
     if columns == vocab_size and not source.has("d2t"):
         return None
     offsets = source.reader.tensor("d2t", columns)

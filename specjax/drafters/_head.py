@@ -17,7 +17,7 @@ from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
 from specjax.drafters._growth import grow_tree, parse_tree_shape
 
-# For each layer a `KvCache`, or something that places and attends like one.
+# For each layer a `KvCache`, or an object with its `place` and `attend`.
 Caches = tuple[Any, ...]
 
 
@@ -104,6 +104,8 @@ class Head:
     """
 
     stack: Stack
+    fuse: Linear  # projects the joined inputs to the hidden size
+    hidden_norm: jax.Array
     taps: tuple[int, ...] = static()
     tap_size: int = static()
     width: int = static()
@@ -128,17 +130,17 @@ class Head:
         return dataclasses.replace(self, width=width, depth=depth, nodes=nodes)
 
     def reset(self, state: HeadState, rows: jax.Array) -> HeadState:
-        # A new request's first pass starts at slot 0 and writes its anchor, so nothing is due.
+        # A new request's first pass starts at slot 0 and writes its anchor, so nothing is cleared.
         return state
 
     def _empty_caches(self, setup: Setup, spare: int) -> Caches:
         """With `spare` slots past the text, for drafts."""
-        refuse_misfit("vocabulary", self.stack.config.vocab_size, setup.vocab_size)
+        check_target_size("vocabulary", self.stack.config.vocab_size, setup.vocab_size)
         return self.stack.empty_caches(setup.batch, setup.capacity + max(setup.max_block, spare))
 
-    def _committed(self, seen: Pass) -> tuple[Block, jax.Array]:
+    def _gather_committed(self, seen: Pass) -> tuple[Block, jax.Array]:
         """The committed nodes as a chain of the tokens that followed them, and their features."""
-        refuse_misfit("hidden size", self.tap_size, seen.output.features.shape[-1])
+        check_target_size("hidden size", self.tap_size, seen.output.features.shape[-1])
         path = seen.path.clip(0)[..., None, None]
         features = jnp.take_along_axis(seen.output.features, path, 1, mode="clip")
         block = _targets.chain(seen.tokens, seen.block.start, seen.count)
@@ -164,7 +166,7 @@ class Head:
         )
 
 
-def refuse_misfit(what: str, expected: int, found: int) -> None:
+def check_target_size(what: str, expected: int, found: int) -> None:
     if expected != found:
         raise ValueError(
             f"the head was made for a target whose {what} is {expected}, but this target's is"

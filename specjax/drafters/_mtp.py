@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.qwen3_5 import read_gated_layer
-from specjax._nn.linear import Linear, embed
+from specjax._nn.linear import embed
 from specjax._protocols import Block
 from specjax._util.records import record
 from specjax.drafters._head import Caches, Stack
-from specjax.drafters._source import Source, section
+from specjax.drafters._source import Source, validate_shared
 from specjax.drafters._stepwise import Stepwise
 
 
@@ -20,12 +20,7 @@ from specjax.drafters._stepwise import Stepwise
 class Mtp(Stepwise):
     """Drafts a chain or a tree from the target's final state. Get one from `from_pretrained`."""
 
-    _: dataclasses.KW_ONLY
-    token_norm: jax.Array
-    hidden_norm: jax.Array
-    fuse: Linear
-
-    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+    def _encode_features(self, features: jax.Array, live: jax.Array) -> jax.Array:
         return features[:, :, 0]
 
     def _step(
@@ -40,9 +35,9 @@ class Mtp(Stepwise):
 def read_mtp(source: Source) -> Mtp:
     """The head has no config of its own: its layer is like the target's attention layers."""
     reader, target = source.reader, source.target
-    values = section(source.saved, "text_config") or source.saved
+    values = fields.section(source.saved, "text_config") or source.saved
     hidden = fields.size(values, "hidden_size")
-    source.check(
+    source.check_sizes(
         hidden_size=hidden,
         vocab_size=fields.size(values, "vocab_size"),
         layers=fields.size(values, "num_hidden_layers"),
@@ -56,10 +51,10 @@ def read_mtp(source: Source) -> Mtp:
     config = dataclasses.replace(target.config, layers=1, windows=(), norm_offset=1.0)
     norm = functools.partial(reader.scale, size=hidden, offset=config.norm_offset)
     stack = Stack(
-        embedding=source.lent("embed_tokens", config, target.embedding),
+        embedding=validate_shared("embed_tokens", config, target.embedding),
         layers=(read_gated_layer(reader, config, "mtp.layers.0."),),
         state_norm=norm("mtp.norm"),
-        output=source.lent("lm_head", config, target.output),
+        output=validate_shared("lm_head", config, target.output),
         config=config,
         implementation=reader.implementation,
     )

@@ -13,7 +13,7 @@ from specjax.drafters._dflash import DFlash, read_dflash
 from specjax.drafters._eagle3 import Eagle3, read_eagle3
 from specjax.drafters._growth import parse_tree_shape
 from specjax.drafters._mtp import Mtp, read_mtp
-from specjax.drafters._source import SharedEmbeddings, Source, read_taps
+from specjax.drafters._source import SharedEmbeddings, Source, parse_taps
 
 AnyHead = Eagle3 | Mtp | DFlash
 
@@ -41,17 +41,17 @@ def from_pretrained(
         nodes: the tree's size, the root included. By default `1 + width * depth`.
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
     """
-    # What is wrong whatever the head is must not cost a download.
+    # Check the arguments first, so that a bad one costs no download.
     parse_tree_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
-    taps = None if taps is None else read_taps(taps)
-    lender, checkpoint = SharedEmbeddings.of(target), HeadCheckpoint(name)
+    taps = None if taps is None else parse_taps(taps)
+    shared, checkpoint = SharedEmbeddings.of(target), HeadCheckpoint(name)
     saved = checkpoint.config()
     reader = Reader(
-        checkpoint, lender.dtype, lender.implementation, TargetCapabilities(target).mesh
+        checkpoint, shared.dtype, shared.implementation, TargetCapabilities(target).mesh
     )
     reader.shards = 1  # a head is small, so every device of a mesh holds all of it
     try:
-        head = read_head(Source(reader, saved, lender, taps))
+        head = read_head(Source(reader, saved, shared, taps))
     except ValueError as error:
         raise ValueError(f"cannot load the head {checkpoint.name}: {error}") from None
     if isinstance(head, Mtp):
@@ -63,7 +63,7 @@ def from_pretrained(
 
 def read_head(source: Source) -> AnyHead:
     saved = source.saved
-    if (read := _format(saved)) is None:
+    if (read := _detect_format(saved)) is None:
         raise ValueError(
             f"its config (model_type={saved.get('model_type')!r}, architectures="
             f"{saved.get('architectures')}) is that of no EAGLE-3, DFlash or Qwen3.5 MTP head;"
@@ -75,13 +75,13 @@ def read_head(source: Source) -> AnyHead:
 def is_head(name: str) -> bool:
     """Whether a checkpoint holds a head and no model."""
     checkpoint = HeadCheckpoint(name)
-    read = _format(checkpoint.json("config.json") or {})
+    read = _detect_format(checkpoint.json("config.json") or {})
     if read is read_mtp:
         return all(tensor.startswith("mtp.") for tensor in checkpoint.tensor_names)
     return read is not None
 
 
-def _format(saved: dict[str, Any]) -> Callable[[Source], AnyHead] | None:
+def _detect_format(saved: dict[str, Any]) -> Callable[[Source], AnyHead] | None:
     """By the config alone, so that a wrong name costs no download of weights."""
     if (kind := saved.get("speculators_model_type")) is not None:
         if kind != "eagle3":

@@ -1,4 +1,4 @@
-"""A head's checkpoint beside the target that it is to serve, and what each lends the head."""
+"""A head's checkpoint beside the target that it is to serve, and what the head takes from each."""
 
 import dataclasses
 from collections.abc import Callable, Sized
@@ -17,12 +17,12 @@ from specjax._checkpoint.reader import Reader
 from specjax._nn.linear import Linear
 from specjax._protocols import Target
 from specjax._util.checks import INT32, static_int
-from specjax.drafters._head import refuse_misfit
+from specjax.drafters._head import check_target_size
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedEmbeddings:
-    """What a target states for heads; None for what it does not."""
+    """What a head shares with its target, and the sizes it is checked against. None if unstated."""
 
     vocab_size: int
     layers: int | None
@@ -34,7 +34,7 @@ class SharedEmbeddings:
     def of(cls, target: Target) -> "SharedEmbeddings":
         _targets.require_target("target", target)
         stated = TargetCapabilities(target)
-        embedding, head = _matrix(stated.embedding), _matrix(stated.head)
+        embedding, head = _as_linear(stated.embedding), _as_linear(stated.head)
         layers = stated.layers
         if not isinstance(layers, int):
             layers = len(layers) if isinstance(layers, Sized) else None
@@ -43,7 +43,7 @@ class SharedEmbeddings:
 
     @property
     def matrix(self) -> Linear | None:
-        """Either of the two, for what they have in common."""
+        """Either matrix, for the hidden size, dtype and implementation that they have in common."""
         return self.embedding or self.output
 
     @property
@@ -80,20 +80,20 @@ class Source:
         sliding = FAMILIES["qwen3"].windows(values | known)
         return dataclasses.replace(config, windows=sliding)
 
-    def check(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
+    def check_sizes(self, *, hidden_size: int, vocab_size: int, layers: int | None = None) -> None:
         """What the target does not state is checked when the head first runs."""
         if self.target.matrix is not None:
-            refuse_misfit("hidden size", hidden_size, self.target.matrix.inputs)
-        refuse_misfit("vocabulary", vocab_size, self.target.vocab_size)
+            check_target_size("hidden size", hidden_size, self.target.matrix.inputs)
+        check_target_size("vocabulary", vocab_size, self.target.vocab_size)
         if layers is not None and self.target.layers is not None:
-            refuse_misfit("number of layers", layers, self.target.layers)
+            check_target_size("number of layers", layers, self.target.layers)
 
     def taps(
         self,
         stated: tuple[int, ...] | None,
         default: Callable[[int], tuple[int, ...]] | None = None,
     ) -> tuple[int, ...]:
-        """`default` goes by the target's number of layers."""
+        """`default` is given the target's number of layers."""
         taps, layers = stated, self.target.layers
         if self.given_taps is not None:
             taps = self.given_taps
@@ -109,45 +109,32 @@ class Source:
             )
         return taps
 
-    def embedding(self, config: Config) -> Linear:
-        return self._own_or_lent("embed_tokens", config, config.vocab_size, self.target.embedding)
-
-    def output(self, config: Config, columns: int) -> Linear:
-        lent = self.target.output if columns == config.vocab_size else None
-        return self._own_or_lent("lm_head", config, columns, lent)
-
-    def lent(self, name: str, config: Config, weights: Linear | None) -> Linear:
-        if weights is None:
-            raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
-        refuse_misfit("hidden size", config.hidden_size, weights.inputs)
-        if weights.outputs != config.vocab_size:
-            raise ValueError(
-                f"it has no {name}.weight of its own, and the target's has {weights.outputs} rows"
-                f" for a vocabulary of {config.vocab_size}"
-            )
-        return weights
-
-    def _own_or_lent(self, name: str, config: Config, rows: int, lent: Linear | None) -> Linear:
+    def matrix(self, name: str, config: Config, size: int, shared: Linear | None) -> Linear:
+        """The head's own embedding or output matrix, of `size` tokens, or else the target's."""
         if self.has(f"{name}.weight"):
-            return self.reader.matrix("", [name], config.hidden_size, rows)
-        return self.lent(name, config, lent)
+            return self.reader.matrix("", [name], config.hidden_size, size)
+        return validate_shared(name, config, shared if size == config.vocab_size else None)
 
 
-def read_taps(taps: Any) -> tuple[int, ...]:
+def validate_shared(name: str, config: Config, shared: Linear | None) -> Linear:
+    if shared is None:
+        raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
+    check_target_size("hidden size", config.hidden_size, shared.inputs)
+    if shared.outputs != config.vocab_size:
+        raise ValueError(
+            f"it has no {name}.weight of its own, and the target's has {shared.outputs} rows"
+            f" for a vocabulary of {config.vocab_size}"
+        )
+    return shared
+
+
+def parse_taps(taps: Any) -> tuple[int, ...]:
     if not isinstance(taps, list | tuple) or not taps:
         raise TypeError(f"taps must be a list or tuple of one or more integers, got {taps!r}")
     return tuple(static_int("each of taps", tap, 0) for tap in taps)
 
 
-def section(saved: dict[str, Any], key: str) -> dict[str, Any]:
-    """A nested object of a config; empty if it is absent."""
-    values = saved.get(key) or {}
-    if not isinstance(values, dict):
-        raise ValueError(f"{key} must be an object, got {values!r}")
-    return values
-
-
-def layer_numbers(values: dict[str, Any], key: str, first: int) -> tuple[int, ...] | None:
+def parse_layer_ids(values: dict[str, Any], key: str, first: int) -> tuple[int, ...] | None:
     """The taps under `key`, in a format whose number 0 is the tap `first`."""
     numbers = values.get(key)
     if numbers is None:
@@ -157,7 +144,7 @@ def layer_numbers(values: dict[str, Any], key: str, first: int) -> tuple[int, ..
     return tuple(number + first for number in numbers)
 
 
-def _matrix(value: Any) -> Linear | None:
+def _as_linear(value: Any) -> Linear | None:
     """A built-in model's, or any target's array [V, H]."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 2:
         return Linear(jnp.asarray(value), None, value.shape[1], value.shape[0], False)

@@ -35,8 +35,11 @@ class _Frontier(NamedTuple):
 
 @record
 class Stepwise(Head, abc.ABC):
+    _: dataclasses.KW_ONLY
+    token_norm: jax.Array
+
     @abc.abstractmethod
-    def _enter(self, features: jax.Array, live: jax.Array) -> jax.Array:
+    def _encode_features(self, features: jax.Array, live: jax.Array) -> jax.Array:
         """The states [B, T, H] that the target's `features` [B, T, taps, H'] stand for."""
 
     @abc.abstractmethod
@@ -52,10 +55,10 @@ class Stepwise(Head, abc.ABC):
 
     def observe(self, state: _State, seen: Pass) -> _State:
         # The committed slots are redone from the target's states, over whatever drafts left there.
-        block, features = self._committed(seen)
-        states = self._enter(features, block.valid)
+        block, features = self._gather_committed(seen)
+        states = self._encode_features(features, block.valid)
         states, caches = self._step(states, block.tokens, block.valid, state.caches, block)
-        last = _rows(states, seen.count[:, None] - 1)[:, 0]
+        last = _take_nodes(states, seen.count[:, None] - 1)[:, 0]
         anchor = jnp.where(seen.count[:, None] > 0, last, state.anchor)
         return dataclasses.replace(state, caches=caches, anchor=anchor)
 
@@ -64,16 +67,16 @@ class Stepwise(Head, abc.ABC):
         slot = jnp.arange((self.depth - 1) * width, dtype=jnp.int32)
 
         def deepen(above: _Frontier, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
-            # The beam renumbers its nodes, so a node's slot goes by its place in its frontier.
+            # The beam renumbers its nodes, so a node's slot follows its index in the frontier.
             first, live = (depth - 1) * width, beam.frontier >= 0
             own = slot[None] == first + jnp.arange(width, dtype=jnp.int32)[:, None]
-            visible = _rows(above.visible, beam.origins) | own[None]
+            visible = _take_nodes(above.visible, beam.origins) | own[None]
             states, levels = self._step(
-                _rows(above.states, beam.origins),
+                _take_nodes(above.states, beam.origins),
                 take(beam.tokens, beam.frontier),
                 live,
                 tuple(_Level(cache, first, width) for cache in above.caches),
-                _all_levels(start, depth, live, visible),
+                _build_level_block(start, depth, live, visible),
             )
             caches = tuple(level.cache for level in levels)
             return _Frontier(caches, states, visible), self.stack.logits(states, live)
@@ -88,29 +91,31 @@ class Stepwise(Head, abc.ABC):
         return dataclasses.replace(state, caches=last.caches), proposal
 
 
-def _rows(values: jax.Array, index: jax.Array) -> jax.Array:
+def _take_nodes(values: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, index.clip(0)[..., None], 1, mode="clip")
 
 
-def _all_levels(start: jax.Array, depth: jax.Array, live: jax.Array, visible: jax.Array) -> Block:
+def _build_level_block(
+    start: jax.Array, depth: jax.Array, live: jax.Array, visible: jax.Array
+) -> Block:
     """A block of every level's slots, in which only the level at `depth` is not padding."""
     _, width, slots = visible.shape
     level = jnp.arange(slots, dtype=jnp.int32)[None] // width
     valid = jnp.tile(live, (1, slots // width)) & (level == depth - 1)
     visible = jnp.tile(visible, (1, slots // width, 1))
     visible = jnp.where(valid[..., None], visible, jnp.eye(slots, dtype=bool)[None])
-    unread = jnp.zeros(valid.shape, jnp.int32)
-    return Block(unread, start, start[:, None] + level, unread - 1, valid, visible)
+    zeros = jnp.zeros(valid.shape, jnp.int32)
+    return Block(zeros, start, start[:, None] + level, zeros - 1, valid, visible)
 
 
-class _LevelPlacement(NamedTuple):
+class _LevelMetadata(NamedTuple):
     valid: jax.Array  # bool [B, width]
     whole: AttentionMetadata
 
 
 @record
 class _Level:
-    """A cache as one level sees it, so that a layer's matmuls run on `width` rows and no more.
+    """A cache as one level sees it, so that a layer's matmuls run on `width` nodes and no more.
 
     Attention is shown every level's slots. Padding writes nothing, so the levels above stay put.
     """
@@ -123,15 +128,15 @@ class _Level:
     def kv(self) -> jax.Array:
         return self.cache.kv
 
-    def place(self, block: Block, frequencies: Sequence[float]) -> _LevelPlacement:
-        return _LevelPlacement(self._own(block.valid), self.cache.place(block, frequencies))
+    def place(self, block: Block, inv_freq: Sequence[float]) -> _LevelMetadata:
+        return _LevelMetadata(self._slice_level(block.valid), self.cache.place(block, inv_freq))
 
     def attend(
-        self, layer: jax.Array, qkv: jax.Array, placement: _LevelPlacement, **steps: Any
+        self, layer: jax.Array, qkv: jax.Array, metadata: _LevelMetadata, **steps: Any
     ) -> tuple["_Level", jax.Array]:
-        qkv = jnp.tile(qkv, (1, placement.whole.valid.shape[1] // self.width, 1, 1))
-        cache, attended = self.cache.attend(layer, qkv, placement.whole, **steps)
-        return dataclasses.replace(self, cache=cache), self._own(attended)
+        qkv = jnp.tile(qkv, (1, metadata.whole.valid.shape[1] // self.width, 1, 1))
+        cache, attended = self.cache.attend(layer, qkv, metadata.whole, **steps)
+        return dataclasses.replace(self, cache=cache), self._slice_level(attended)
 
-    def _own(self, nodes: jax.Array) -> jax.Array:
+    def _slice_level(self, nodes: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(nodes, self.first, self.width, 1)

@@ -26,7 +26,7 @@ class Blank:
     """A checkpoint that makes up whatever tensor it is asked for.
 
     Attributes:
-        head: float32, on `xla`. Its embedding and its output's rows are the target's, and stay so.
+        head: float32, on `xla`. Its embedding and its output matrix are the target's, and stay so.
         trained: the arrays of `head` that training may change.
     """
 
@@ -42,30 +42,30 @@ class Blank:
         rng: np.random.Generator,
     ) -> None:
         self._rng, self._tensors = rng, dict[str, np.ndarray]()
-        config, lender = target.config, SharedEmbeddings.of(target)
-        assert lender.output is not None
-        rows = np.asarray(lender.output.columns(jax.device_put(token_ids)), np.float32)
+        config, shared = target.config, SharedEmbeddings.of(target)
+        assert shared.output is not None
+        vectors = np.asarray(shared.output.columns(jax.device_put(token_ids)), np.float32)
         if kind is Eagle3:
             self._saved = _eagle3(config, taps, len(token_ids))
-            self._tensors[_OUTPUT] = rows
+            self._tensors[_OUTPUT] = vectors
             self._tensors["d2t"] = token_ids.astype(np.int64) - np.arange(len(token_ids))
             self._tensors["t2d"] = np.isin(np.arange(config.vocab_size), token_ids)
-            self.tensor("midlayer.hidden_norm.weight", (config.hidden_size,))  # tells the style
+            self.tensor("midlayer.hidden_norm.weight", (config.hidden_size,))  # SpecForge's prefix
             output = None
         else:
             self._saved = _dflash(config, taps, depth) if kind is DFlash else _mtp(config)
-            output = Linear(jax.device_put(rows), None, config.hidden_size, len(rows), False)
+            output = Linear(jax.device_put(vectors), None, config.hidden_size, len(vectors), False)
         if kind is Mtp:
             self.tensor("mtp.fc.weight", (config.hidden_size, 2 * config.hidden_size))
         reader = Reader(self, np.float32, "xla")  # type: ignore[arg-type]
-        lender = dataclasses.replace(lender, output=output)
-        self.head: AnyHead = read_head(Source(reader, self._saved, lender))
-        self._recipes = {
-            i: recipe
-            for i, recipe in enumerate(reader.sources(self.head).recipes)
-            if recipe is not None and _OUTPUT not in recipe.shapes
+        shared = dataclasses.replace(shared, output=output)
+        self.head: AnyHead = read_head(Source(reader, self._saved, shared))
+        self._loaders = {
+            i: loader
+            for i, loader in enumerate(reader.sources(self.head).recipes)
+            if loader is not None and _OUTPUT not in loader.shapes
         }
-        self.trained = {i: parts(self.head)[0][i] for i in self._recipes}
+        self.trained = {i: parts(self.head)[0][i] for i in self._loaders}
 
     @property
     def tensor_names(self) -> frozenset[str]:
@@ -83,23 +83,23 @@ class Blank:
     stored = tensor
 
     def save(self, trained: dict[int, Any], folder: Path) -> None:
-        """Undoes what reading did: matrices that were joined, and rows that were reordered."""
-        for i, recipe in self._recipes.items():
-            if isinstance(recipe, Matrix):
-                self._unjoin(recipe, "weight", trained[i].matrix)
-                if recipe.bias:
-                    self._unjoin(recipe, "bias", trained[i].bias)
+        """Undoes what reading did: matrices that were joined, and channels that were reordered."""
+        for i, loader in self._loaders.items():
+            if isinstance(loader, Matrix):
+                self._split_matrix(loader, "weight", trained[i].matrix)
+                if loader.bias:
+                    self._split_matrix(loader, "bias", trained[i].bias)
             else:
-                values = np.asarray(trained[i]) - recipe.offset
-                self._tensors[recipe.name][recipe.rows.picks[0]] = values
+                values = np.asarray(trained[i]) - loader.offset
+                self._tensors[loader.name][loader.rows.picks[0]] = values
         safetensors.numpy.save_file(self._tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self._saved, indent=2) + "\n")
 
-    def _unjoin(self, recipe: Matrix, kind: str, joined: jax.Array) -> None:
-        ends = np.cumsum([rows.local for rows in recipe.sizes])
+    def _split_matrix(self, loader: Matrix, kind: str, joined: jax.Array) -> None:
+        ends = np.cumsum([spec.local for spec in loader.sizes])
         pieces = np.split(np.asarray(joined), ends[:-1])
-        for name, rows, piece in zip(recipe.names, recipe.sizes, pieces, strict=True):
-            self._tensors[f"{name}.{kind}"][rows.picks[0]] = piece
+        for name, spec, piece in zip(loader.names, loader.sizes, pieces, strict=True):
+            self._tensors[f"{name}.{kind}"][spec.picks[0]] = piece
 
 
 def with_trained(head: AnyHead, trained: dict[int, Any]) -> AnyHead:
@@ -108,7 +108,7 @@ def with_trained(head: AnyHead, trained: dict[int, Any]) -> AnyHead:
 
 
 def _layers(config: Config, count: int) -> dict[str, Any]:
-    """As large as the target's."""
+    """The config of `count` layers as large as the target's."""
     return {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,

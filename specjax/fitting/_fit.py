@@ -28,15 +28,15 @@ from specjax._sampling.options import Sampling
 from specjax._util.checks import static_int
 from specjax.drafters import DFlash, Eagle3, Mtp, from_pretrained
 from specjax.drafters._pretrained import AnyHead
-from specjax.drafters._source import read_taps
-from specjax.fitting._texts import Texts, write_texts
+from specjax.drafters._source import parse_taps
+from specjax.fitting._texts import Texts, generate_texts
 from specjax.fitting._unroll import unroll_blocks, unroll_steps
 
 _log = logging.getLogger("specjax.fitting")
 
-_WRITING_SHARE = 0.5  # of `seconds`
+_GENERATION_SHARE = 0.5  # of `seconds`
 _WARM_UP = 0.03  # of the training
-_EACH_STEP = 0.8  # a draft counts for this much of the one above it, without which it is lost
+_DEPTH_DECAY = 0.8  # each depth's weight in the loss, relative to the depth above it
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
 
 
@@ -78,7 +78,7 @@ def fit_head(
         seed: for the texts, the first weights and the order of training.
     """
     began = time.monotonic()
-    config = _config_of(kind, target)
+    config = _validate_target(kind, target)
     if steps is None and seconds is None:
         raise ValueError("give steps=, seconds= or both")
     for name, value in (("seconds", seconds), ("learning_rate", learning_rate)):
@@ -87,22 +87,24 @@ def fit_head(
     steps = None if steps is None else static_int("steps", steps, 1)
     depth, batch = static_int("depth", depth, 1, 64), static_int("batch", batch, 1)
     length = static_int("length", length, depth + 2, config.max_context)
-    taps = _taps(kind, taps, config.layers)
-    columns = _columns(kind, draft_vocab_size, config.vocab_size)
-    folder = _empty_folder(folder)
+    taps = _parse_taps(kind, taps, config.layers)
+    columns = _parse_draft_vocab_size(kind, draft_vocab_size, config.vocab_size)
+    folder = _make_empty_folder(folder)
 
-    texts = write_texts(
+    texts = generate_texts(
         target,
         prompts,
         length=length,
         taps=(*taps, config.layers),
         sampling=Sampling(0.7, top_k=50) if sampling is None else sampling,
         key=jax.random.key(seed),
-        deadline=began + _WRITING_SHARE * (seconds or math.inf),
+        deadline=began + _GENERATION_SHARE * (seconds or math.inf),
     )
     _log.info("wrote %d tokens in %.0f s", texts.tokens.size, time.monotonic() - began)
     rng = np.random.default_rng(seed)
-    blank = Blank(kind, target, taps, depth, _commonest(texts, columns, config.vocab_size), rng)
+    blank = Blank(
+        kind, target, taps, depth, _pick_draft_vocab(texts, columns, config.vocab_size), rng
+    )
     deadline = began + (seconds or math.inf)
     trained = _train(blank, texts, depth, batch, learning_rate, steps or math.inf, deadline, rng)
     blank.save(trained, folder)
@@ -123,15 +125,15 @@ def _train(
     trained, moments = blank.trained, jax.jit(_ADAM.init)(blank.trained)
     count = len(texts.tokens)
     order = itertools.chain.from_iterable(rng.permutation(count) for _ in itertools.count())
-    places = texts.states.shape[1] - depth
+    positions = texts.states.shape[1] - depth
     began, losses = time.monotonic(), []
     progress = 0.0
     for step in itertools.count(1):
-        rows = list(itertools.islice(order, batch))
+        chosen = list(itertools.islice(order, batch))
         rate = learning_rate * min((progress + 1e-3) / _WARM_UP, 1 - progress)
         trained, moments, loss = _update(
-            *(trained, moments, blank.head, Texts(texts.tokens[rows], texts.states[rows])),
-            rng.integers(places, size=-(-2 * places // depth), dtype=np.int32),
+            *(trained, moments, blank.head, Texts(texts.tokens[chosen], texts.states[chosen])),
+            rng.integers(positions, size=-(-2 * positions // depth), dtype=np.int32),
             np.float32(rate),
             depth,
         )
@@ -141,7 +143,7 @@ def _train(
                 f"the loss is {losses[-1]} at step {step}: lower learning_rate"
             )
         now, before = time.monotonic(), progress
-        began = now if step == 1 else began  # which compiled
+        began = now if step == 1 else began  # the first step's time is compilation
         progress = max(step / steps, 1 if now >= deadline else (now - began) / (deadline - began))
         if int(progress * 10) > int(before * 10):
             _log.info("step %d: loss %.3f", step, np.mean(losses))
@@ -157,39 +159,39 @@ def _update(
     moments: Any,
     head: AnyHead,
     texts: Texts,
-    places: jax.Array,
+    positions: jax.Array,
     rate: jax.Array,
     depth: int,
 ) -> tuple[Any, Any, jax.Array]:
     loss, gradients = jax.value_and_grad(
-        lambda trained: _loss(with_trained(head, trained), texts, places, depth)
+        lambda trained: _loss(with_trained(head, trained), texts, positions, depth)
     )(trained)
     updates, moments = _ADAM.update(gradients, moments)
     return jax.tree.map(lambda x, update: x - rate * update, trained, updates), moments, loss
 
 
-def _loss(head: AnyHead, texts: Texts, places: jax.Array, depth: int) -> jax.Array:
-    """The cross-entropy against the target. Drafting a block costs more, so only at `places`."""
+def _loss(head: AnyHead, texts: Texts, positions: jax.Array, depth: int) -> jax.Array:
+    """The cross-entropy against the target. DFlash costs more, so it drafts only at `positions`."""
     states = texts.states.astype(jnp.float32)
     features, final = states[:, :, :-1], states[:, :, -1]
     if isinstance(head, DFlash):
-        logits = unroll_blocks(head, features, texts.tokens, places)
+        logits = unroll_blocks(head, features, texts.tokens, positions)
     else:
         logits = unroll_steps(head, features, texts.tokens, depth)
-        places = jnp.arange(logits.shape[1])
+        positions = jnp.arange(logits.shape[1])
     wanted = jax.nn.softmax(final @ head.stack.output.matrix.T)
-    wanted = wanted[:, places[:, None] + 1 + jnp.arange(depth)[None]]
-    weights = np.float32(_EACH_STEP) ** np.arange(depth, dtype=np.float32)
+    wanted = wanted[:, positions[:, None] + 1 + jnp.arange(depth)[None]]
+    weights = np.float32(_DEPTH_DECAY) ** np.arange(depth, dtype=np.float32)
     return optax.softmax_cross_entropy(logits, wanted).mean((0, 1)) @ (weights / weights.sum())
 
 
-def _commonest(texts: Texts, count: int, vocab_size: int) -> np.ndarray:
-    """Ascending. Among tokens that never came, tokenizers number the common ones first."""
+def _pick_draft_vocab(texts: Texts, count: int, vocab_size: int) -> np.ndarray:
+    """The commonest tokens, ascending. Ties go to low ids, which tokenizers give common tokens."""
     uses = np.bincount(texts.tokens.ravel(), minlength=vocab_size)
     return np.sort(np.argsort(-uses, kind="stable")[:count]).astype(np.int32)
 
 
-def _config_of(kind: Any, target: Any) -> Config:
+def _validate_target(kind: Any, target: Any) -> Config:
     if kind not in (Eagle3, Mtp, DFlash):
         raise TypeError(f"kind must be the class drafters.Eagle3, Mtp or DFlash, got {kind!r}")
     if not isinstance(config := TargetCapabilities(target).config, Config):
@@ -199,7 +201,7 @@ def _config_of(kind: Any, target: Any) -> Config:
     return config
 
 
-def _taps(kind: type, taps: Sequence[int] | None, layers: int) -> tuple[int, ...]:
+def _parse_taps(kind: type, taps: Sequence[int] | None, layers: int) -> tuple[int, ...]:
     if kind is Mtp:
         if taps is not None:
             raise ValueError("an Mtp head reads the final state, so it takes no taps")
@@ -207,7 +209,7 @@ def _taps(kind: type, taps: Sequence[int] | None, layers: int) -> tuple[int, ...
     if taps is None:
         usual = 2, layers // 2, layers - 3
         return usual if layers > 6 else (1, max(layers // 2, 1), max(layers - 1, 1))
-    taps = read_taps(taps)
+    taps = parse_taps(taps)
     if not all(1 <= tap <= layers for tap in taps):
         raise ValueError(f"taps must be from 1 to the target's {layers} layers, got {taps}")
     if kind is Eagle3 and len(taps) != 3:
@@ -215,7 +217,7 @@ def _taps(kind: type, taps: Sequence[int] | None, layers: int) -> tuple[int, ...
     return taps
 
 
-def _columns(kind: type, draft_vocab_size: int | None, vocab_size: int) -> int:
+def _parse_draft_vocab_size(kind: type, draft_vocab_size: int | None, vocab_size: int) -> int:
     if draft_vocab_size is None:
         return min(8192, vocab_size) if kind is Eagle3 else vocab_size
     if kind is not Eagle3:
@@ -223,7 +225,7 @@ def _columns(kind: type, draft_vocab_size: int | None, vocab_size: int) -> int:
     return static_int("draft_vocab_size", draft_vocab_size, 1, vocab_size)
 
 
-def _empty_folder(name: str | os.PathLike[str]) -> Path:
+def _make_empty_folder(name: str | os.PathLike[str]) -> Path:
     """Made now, so that a bad path does not cost the training."""
     folder = Path(name).expanduser()
     folder.mkdir(parents=True, exist_ok=True)

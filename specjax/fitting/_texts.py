@@ -1,4 +1,4 @@
-"""Has the target write texts, and keeps the hidden states that it computes on the way."""
+"""Has the target generate texts, and keeps the hidden states that it computes on the way."""
 
 import itertools
 import time
@@ -46,7 +46,7 @@ class _Recorder:
         return state, Proposal(root, root * 0 - 1, root >= 0)
 
 
-def write_texts(
+def generate_texts(
     target: Any,
     prompts: Iterable[Sequence[int]],
     *,
@@ -56,7 +56,7 @@ def write_texts(
     key: jax.Array,
     deadline: float,
 ) -> Texts:
-    """Continues each prompt to `length` tokens, past any EOS, while another batch is in time."""
+    """Continues each prompt to `length` tokens, past any EOS, in batches until `deadline`."""
     recorder, prompts = _Recorder(taps, target.config.hidden_size), iter(prompts)
     batches: list[Texts] = []
     while group := list(itertools.islice(prompts, _BATCH)):

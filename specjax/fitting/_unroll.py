@@ -1,4 +1,4 @@
-"""What a head would draft at many places of a known text, were its earlier drafts right.
+"""Teacher forcing: what a head would draft at many positions of a known text.
 
 It runs the head's own code. Only the cache is replaced, by one that takes any mask.
 """
@@ -20,24 +20,24 @@ from specjax.drafters._stepwise import Stepwise
 
 
 @record
-class _Tape(KvCache):
+class _TrainingCache(KvCache):
     """Appends each block. A block's `visible` has a column for every node so far."""
 
     def attend(
-        self, layer: jax.Array, qkv: jax.Array, placement: AttentionMetadata, **steps: Any
-    ) -> tuple["_Tape", jax.Array]:
-        def turned(x: jax.Array, norm: str) -> jax.Array:
-            return rotate(rms_norm(x, steps.get(norm), steps["epsilon"]), placement)
+        self, layer: jax.Array, qkv: jax.Array, metadata: AttentionMetadata, **steps: Any
+    ) -> tuple["_TrainingCache", jax.Array]:
+        def norm_and_rotate(x: jax.Array, norm: str) -> jax.Array:
+            return rotate(rms_norm(x, steps.get(norm), steps["epsilon"]), metadata)
 
         kv_heads, every = self.kv.shape[3], qkv.shape[2]
         queries, keys, values = jnp.split(qkv, [every - 2 * kv_heads, every - kv_heads], 2)
-        new = jnp.stack([turned(keys, "key_norm"), values], 1).swapaxes(2, 3)[:, None]
+        new = jnp.stack([norm_and_rotate(keys, "key_norm"), values], 1).swapaxes(2, 3)[:, None]
         kv = jnp.concatenate([self.kv, new], 4)
         attended = jax.nn.dot_product_attention(
-            turned(queries, "query_norm"),
+            norm_and_rotate(queries, "query_norm"),
             kv[:, 0, 0].swapaxes(1, 2),
             kv[:, 0, 1].swapaxes(1, 2),
-            mask=placement.visible[:, None],
+            mask=metadata.visible[:, None],
         )
         return dataclasses.replace(self, kv=kv), attended
 
@@ -48,11 +48,14 @@ def unroll_steps(head: Stepwise, features: jax.Array, text: jax.Array, depth: in
     Entry [t, k] is for token t + 2 + k, with the target's states known up to t.
     """
     count = features.shape[1] - depth
-    place, live = jnp.arange(count, dtype=jnp.int32), jnp.ones((len(text), count), bool)
-    states, caches = head._enter(features[:, :count], live), _tapes(head, len(text))
+    position, live = jnp.arange(count, dtype=jnp.int32), jnp.ones((len(text), count), bool)
+    states, caches = (
+        head._encode_features(features[:, :count], live),
+        _empty_training_caches(head, len(text)),
+    )
     visible, logits = jnp.tri(count, dtype=bool), []
     for step in range(depth):
-        block = _block(text[:, 1 + step :][:, :count], place + step, visible)
+        block = _block(text[:, 1 + step :][:, :count], position + step, visible)
         states, caches = head._step(states, block.tokens, live, caches, block)
         logits.append(head.stack.logits(states, live))
         visible = jnp.concatenate([visible, jnp.eye(count, dtype=bool)], 1)
@@ -60,31 +63,31 @@ def unroll_steps(head: Stepwise, features: jax.Array, text: jax.Array, depth: in
 
 
 def unroll_blocks(
-    head: DFlash, features: jax.Array, text: jax.Array, places: jax.Array
+    head: DFlash, features: jax.Array, text: jax.Array, positions: jax.Array
 ) -> jax.Array:
-    """Like `unroll_steps`, at `places` [R] only: [B, R, block_size - 1, D]."""
+    """Like `unroll_steps`, at `positions` [R] only: [B, R, block_size - 1, D]."""
     (batch, count), size = features.shape[:2], head.block_size
-    place = jnp.arange(count, dtype=jnp.int32)
-    known = _block(text[:, :count], place, jnp.tri(count, dtype=bool))
-    caches = head._remember(features, _tapes(head, batch), known)
+    position = jnp.arange(count, dtype=jnp.int32)
+    known = _block(text[:, :count], position, jnp.tri(count, dtype=bool))
+    caches = head._write_context(features, _empty_training_caches(head, batch), known)
 
-    chain, level = jnp.divmod(jnp.arange(len(places) * size, dtype=jnp.int32), size)
-    root = places[chain] + 1
+    chain, level = jnp.divmod(jnp.arange(len(positions) * size, dtype=jnp.int32), size)
+    root = positions[chain] + 1
     tokens = jnp.where(level[None] == 0, text[:, root], head.mask_token)
     earlier = (chain[None] == chain[:, None]) & (level[None] <= level[:, None])
-    visible = jnp.concatenate([place[None] < root[:, None], earlier], 1)
-    states, _ = head._fill(caches, _block(tokens, root + level, visible))
-    states = states.reshape(batch, len(places), size, -1)[:, :, 1:]
+    visible = jnp.concatenate([position[None] < root[:, None], earlier], 1)
+    states, _ = head._run_masks(caches, _block(tokens, root + level, visible))
+    states = states.reshape(batch, len(positions), size, -1)[:, :, 1:]
     return head._logits(states, jnp.ones(states.shape[:3], bool))
 
 
-def _tapes(head: Head, batch: int) -> Caches:
-    return tuple(_Tape(**vars(cache)) for cache in head.stack.empty_caches(batch, 0))
+def _empty_training_caches(head: Head, batch: int) -> Caches:
+    return tuple(_TrainingCache(**vars(cache)) for cache in head.stack.empty_caches(batch, 0))
 
 
 def _block(tokens: jax.Array, positions: jax.Array, visible: jax.Array) -> Block:
-    unread = jnp.zeros_like(tokens)
+    zeros = jnp.zeros_like(tokens)
     return Block(
-        *(tokens, unread[:, 0], unread + positions[None], unread - 1, unread == 0),
+        *(tokens, zeros[:, 0], zeros + positions[None], zeros - 1, zeros == 0),
         jnp.broadcast_to(visible, (len(tokens), *visible.shape)),
     )

@@ -14,7 +14,7 @@ from specjax._checkpoint.config import Config
 from specjax._nn import kv_cache
 from specjax._nn.delta_net import DeltaCache, DeltaMixer, DeltaNet
 from specjax._nn.kv_cache import RING_BLOCK, KvCache, Paging
-from specjax._nn.layer import Layer, LayerConfig, run_layers
+from specjax._nn.layer import Attention, Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._protocols import Block, Output
 from specjax._state.tree_budget import Cost
@@ -88,7 +88,7 @@ class Decoder(nnx.Module):
 
     @property
     def _padding_cost(self) -> float:
-        """A node that is skipped still has logits, and costs like reading a megabyte of weights."""
+        """A padding node still gets logits, which cost as much as reading 1 MB of weights."""
         weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
         return 1e6 / max(weights, 5e8)
 
@@ -140,13 +140,10 @@ class Decoder(nnx.Module):
     @property
     def _cache_groups(self) -> list[int]:
         """Each layer's index into the cache. Attention layers with one window share a `KvCache`."""
-        keys = [
-            ("recurrent", i) if isinstance(layer.mixer, DeltaMixer) else window
-            for i, (layer, window) in enumerate(
-                zip(self.layers, self.config.layer_windows, strict=True)
-            )
-        ]
-        return list(map(list(dict.fromkeys(keys)).index, keys))
+        groups: dict[Any, int] = {}
+        pairs = enumerate(zip(self.layers, self.config.layer_windows, strict=True))
+        keys = (w if isinstance(layer.mixer, Attention) else ("own", i) for i, (layer, w) in pairs)
+        return [groups.setdefault(key, len(groups)) for key in keys]
 
     def _init_group(self, group: int, batch: int, slots: int) -> KvCache | DeltaCache:
         first = self._cache_groups.index(group)

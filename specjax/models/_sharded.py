@@ -18,7 +18,7 @@ class Sharded(OnMesh):
     """A `Target` with the attributes of the model in `tree`.
 
     The round takes that model out and runs it on each device. The methods here are for loops that
-    call a target themselves, and give every device all rows of the logits.
+    call a target themselves, and give every device the whole batch's logits.
     """
 
     @classmethod

@@ -54,6 +54,14 @@ def flag(values: Values, key: str) -> bool:
     return bool(value)
 
 
+def section(saved: Values, key: str) -> Values:
+    """A nested object of a config; empty if it is absent."""
+    values = saved.get(key) or {}
+    if not isinstance(values, dict):
+        raise ValueError(f"{key} must be an object, got {values!r}")
+    return values
+
+
 def layer_types(values: Values, known: tuple[str, ...]) -> list[str]:
     layers, types = size(values, "num_hidden_layers"), values["layer_types"]
     for layer_type in types if isinstance(types, list) else [types]:

@@ -49,7 +49,7 @@ def parse(saved: Values, generation: Values) -> Config:
         raise unimplemented("architectures", architectures, expected)
     values = family.defaults | (saved if text_only else _text_config(saved, family))
     config = family.parse(values)
-    ids = eos_token_ids(values, generation, config.vocab_size)
+    ids = _parse_eos(values, generation, config.vocab_size)
     return dataclasses.replace(config, eos_token_ids=ids)
 
 
@@ -65,7 +65,7 @@ def _text_config(saved: Values, family: Family) -> Values:
     return text | ({"tie_word_embeddings": True} if family.multimodal_tied else {}) | outer
 
 
-def eos_token_ids(values: Values, generation: Values, vocab_size: int) -> tuple[int, ...]:
+def _parse_eos(values: Values, generation: Values, vocab_size: int) -> tuple[int, ...]:
     given = generation.get("eos_token_id")
     if given is None:
         given = values.get("eos_token_id")

@@ -3,13 +3,7 @@
 import dataclasses
 
 from specjax._checkpoint.config import Config
-from specjax._checkpoint.config.fields import (
-    Values,
-    flag,
-    number,
-    size,
-    unimplemented,
-)
+from specjax._checkpoint.config.fields import Values, flag, number, section, size, unimplemented
 from specjax._checkpoint.config.rope import parse_inv_freq
 from specjax._checkpoint.families.base import Family
 
@@ -57,18 +51,13 @@ class Gemma3(Family):
     def inv_freq(self, values: Values, head_dim: int, full: bool = True) -> tuple[float, ...]:
         """Full and sliding attention each have a set. In transformers 4 they have separate keys."""
         sets = values.get("rope_parameters") or {}
-        if not isinstance(sets, dict) or not all(
-            isinstance(one, dict | None) for one in sets.values()
-        ):
+        if not isinstance(sets, dict) or not all(isinstance(s, dict | None) for s in sets.values()):
             raise unimplemented("rope_parameters", sets, "one set for each type of layer")
-        scaling = (values.get("rope_scaling") if full else None) or {}
-        if not isinstance(scaling, dict):
-            raise ValueError(f"rope_scaling must be an object, got {scaling!r}")
+        rope = section(sets, "full_attention" if full else "sliding_attention")
         own = {
             "rope_theta": values["rope_theta" if full else "rope_local_base_freq"],
             "rope_scaling": None,
-            "rope_parameters": (sets.get("full_attention" if full else "sliding_attention") or {})
-            | scaling,
+            "rope_parameters": rope | (section(values, "rope_scaling") if full else {}),
         }
         return parse_inv_freq(values | own, head_dim)
 

@@ -3,12 +3,7 @@
 import dataclasses
 
 from specjax._checkpoint.config import Config
-from specjax._checkpoint.config.fields import (
-    Values,
-    flag,
-    size,
-    unimplemented,
-)
+from specjax._checkpoint.config.fields import Values, flag, size, unimplemented
 from specjax._checkpoint.families.base import Family
 
 

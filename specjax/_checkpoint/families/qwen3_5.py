@@ -3,13 +3,7 @@
 import dataclasses
 
 from specjax._checkpoint.config import Config
-from specjax._checkpoint.config.fields import (
-    Values,
-    layer_types,
-    number,
-    size,
-    unimplemented,
-)
+from specjax._checkpoint.config.fields import Values, layer_types, number, size, unimplemented
 from specjax._checkpoint.config.rope import parse_inv_freq
 from specjax._checkpoint.families.base import Family, read_mlp
 from specjax._checkpoint.families.qwen import Qwen3
