@@ -13,8 +13,8 @@ struct Visit {
 };
 
 struct DeltaNet {
-  // A row is queries, keys and values (the channels), then gates, strengths and steps.
-  const float* x;            // [batch, nodes, row_size]
+  // A node's input is queries, keys and values (the channels), then gates, strengths and steps.
+  const float* x;            // [batch, nodes, input_size]
   const float* convolution;  // [channels, width]
   const float* log_rate;     // [heads]
   const float* step_bias;    // [heads]
@@ -27,7 +27,7 @@ struct DeltaNet {
   // [batch, nodes, heads, value_dim]. If null, the visits are a path, and it is committed.
   float* out;
   int64_t batch, nodes, most_visits, places, heads, key_heads, key_dim, value_dim, width;
-  int64_t channels, row_size;
+  int64_t channels, input_size;
   float epsilon;
 };
 

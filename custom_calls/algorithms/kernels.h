@@ -1,7 +1,7 @@
 // The kernels that are compiled once for each instruction set, and the choice among them.
 //
-// Every kernel computes a row's result in an order that depends on that row alone, never on how
-// many rows there are or which thread took it. That is what makes logits bit-identical whatever
+// Every kernel computes a token's result in an order that depends on that token alone, never on how
+// many tokens there are or which thread took it. That is what makes logits bit-identical whatever
 // the shape of the pass.
 #pragma once
 
@@ -10,32 +10,12 @@
 #include "algorithms/delta_net.h"
 #include "algorithms/parallel.h"
 #include "algorithms/sglang.h"
+#include "algorithms/weight_format.h"
 
 namespace specjax {
 
-// Weights are packed in panels of this many output columns: [panel][step][column] 32-bit words,
-// where a word is one float or two neighbouring bfloat16 inputs.
-constexpr int kPanel = 32;
-
-// out = gate(norm(x) @ weights + bias) + residual, for the listed rows. Null means "leave out".
-struct Linear {
-  const float* x;  // [.., inputs]
-  const void* weights;
-  const float* norm;      // [inputs], the scale of an RMS norm
-  const float* bias;      // [panels * kPanel], in the weights' column order
-  const float* residual;  // like out
-  float* out;             // [.., outputs]
-  const int32_t* rows;
-  int64_t row_count, inputs, outputs, panels, steps;
-  float epsilon;
-  bool bf16;
-  bool squeezed;  // whether each panel is a row of the groups in squeeze.h
-  bool gated;  // a panel is 16 gates, then their 16 values; the result is silu(gate) * value
-  bool gelu;   // in its tanh form, in place of silu
-};
-
 // One layer's attention, for the valid nodes of a block. A request's slots fill its `width` pages
-// and then wrap around. Without a table, its one page is its row of the cache.
+// and then wrap around. Without a block table, its one page is its row of the cache.
 struct Attention {
   const float* qkv;  // [batch, nodes, heads + 2 * kv_heads, dim]
   const float* cos;  // [batch, nodes, dim / 2]
@@ -48,24 +28,24 @@ struct Attention {
   const int32_t* table;  // [batch, width], any values; or null
   void* cache;           // [batch, layers, 2, kv_heads, slots, dim]; with a table, one row for all
   float* out;            // [batch, nodes, heads, dim]
-  const int32_t* rows;   // the valid nodes as request * nodes + node, ascending
-  int64_t row_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots, width, page_size;
+  const int32_t* tokens;  // the valid nodes as request * nodes + node, ascending
+  int64_t token_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots, width, page_size;
   float epsilon, scale;
   bool bf16;
 };
 
 struct Kernels {
   const char* name;
-  void (*linear)(const Workers&, const Linear&);
+  const WeightFormat* formats;  // ends with one whose name is null
   void (*attention)(const Workers&, const Attention&);
-  // out = residual + norm(x), for one row.
+  // out = residual + norm(x), for one token.
   void (*add_normed)(const float* residual, const float* x, const float* norm, float epsilon,
                      int64_t size, float* out);
   void (*delta_net)(const Workers&, const DeltaNet&);
   // The lowest index of the largest value, or -1 given a NaN or no finite value.
-  int32_t (*argmax)(const float* row, int64_t size);
+  int32_t (*argmax)(const float* logits, int64_t size);
   // The k largest in descending order, ties to the lower index. NaN counts as -inf.
-  void (*top_k)(const float* row, int64_t size, int64_t k, float* values, int32_t* indices);
+  void (*top_k)(const float* logits, int64_t size, int64_t k, float* values, int32_t* indices);
   // Null, or a quicker way to a tree's mask, links and depths (in `positions`). It returns false,
   // and leaves them undefined, if the tree is malformed or too large for it.
   bool (*small_tree)(const sglang::Selection&, bool* mask, const sglang::TreeIndices&);

@@ -27,46 +27,46 @@ struct Moves {
   }
 };
 
-void move_rows(const Moves& moves, char* plane, int64_t row_bytes) {
+void move_rows(const Moves& moves, char* plane, int64_t entry_bytes) {
   if (moves.frontwards) {
     for (const auto [from, to] : moves.list) {
-      std::memcpy(plane + to * row_bytes, plane + from * row_bytes, row_bytes);
+      std::memcpy(plane + to * entry_bytes, plane + from * entry_bytes, entry_bytes);
     }
     return;
   }
-  std::vector<char> saved(moves.list.size() * row_bytes);
+  std::vector<char> saved(moves.list.size() * entry_bytes);
   for (size_t i = 0; i < moves.list.size(); ++i) {
-    std::memcpy(&saved[i * row_bytes], plane + moves.list[i].from * row_bytes, row_bytes);
+    std::memcpy(&saved[i * entry_bytes], plane + moves.list[i].from * entry_bytes, entry_bytes);
   }
   for (size_t i = 0; i < moves.list.size(); ++i) {
-    std::memcpy(plane + moves.list[i].to * row_bytes, &saved[i * row_bytes], row_bytes);
+    std::memcpy(plane + moves.list[i].to * entry_bytes, &saved[i * entry_bytes], entry_bytes);
   }
 }
 
 void apply(const Workers& workers, const DenseCache& cache, const std::vector<Moves>& moves) {
   int64_t bytes = 0;
-  for (const Moves& row : moves) bytes += row.list.size() * cache.planes * cache.row_bytes;
+  for (const Moves& row : moves) bytes += row.list.size() * cache.planes * cache.entry_bytes;
   if (bytes == 0) return;
   parallel_for(workers, cache.batch * cache.planes, bytes / kBytesPerOperation, [&](int64_t item) {
     const int64_t request = item / cache.planes, plane = item % cache.planes;
-    move_rows(moves[request], cache.slot(request, plane, 0), cache.row_bytes);
+    move_rows(moves[request], cache.slot(request, plane, 0), cache.entry_bytes);
   });
 }
 
 }  // namespace
 
-void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache& rows,
+void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache& entries,
               const int32_t* start) {
-  if (cache.row_bytes == 0) return;
+  if (cache.entry_bytes == 0) return;
   const int64_t items = cache.batch * cache.planes;
-  const int64_t work = items * rows.slots * rows.row_bytes / kBytesPerOperation;
+  const int64_t work = items * entries.slots * entries.entry_bytes / kBytesPerOperation;
   parallel_for(workers, items, work, [&](int64_t item) {
     const int64_t request = item / cache.planes, plane = item % cache.planes;
     const int64_t first = std::max<int64_t>(start[request], 0);
-    const int64_t end = std::min(start[request] + rows.slots, cache.slots);
+    const int64_t end = std::min(start[request] + entries.slots, cache.slots);
     if (first >= end) return;
     std::memcpy(cache.slot(request, plane, first),
-                rows.slot(request, plane, first - start[request]), (end - first) * cache.row_bytes);
+                entries.slot(request, plane, first - start[request]), (end - first) * cache.entry_bytes);
   });
 }
 

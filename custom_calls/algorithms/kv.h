@@ -7,18 +7,18 @@
 
 namespace specjax {
 
-// Any cache, seen as [batch, planes, slots, row_bytes]: planes are layers, heads and the like.
+// Any cache, seen as [batch, planes, slots, entry_bytes]: planes are layers, heads and the like.
 struct DenseCache {
   char* data;
-  int64_t batch, planes, slots, row_bytes;
+  int64_t batch, planes, slots, entry_bytes;
 
   char* slot(int64_t request, int64_t plane, int64_t index) const {
-    return data + ((request * planes + plane) * slots + index) * row_bytes;
+    return data + ((request * planes + plane) * slots + index) * entry_bytes;
   }
 };
 
-// Copies row t of `rows`, which differs from `cache` only in its slots, to slot start + t.
-void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache& rows,
+// Copies entry t of `entries`, which differs from `cache` only in its slots, to slot start + t.
+void write_kv(const Workers& workers, const DenseCache& cache, const DenseCache& entries,
               const int32_t* start);
 
 // Moves slot start + path[j] to start + j for j below count. `path` is [batch, width].

@@ -1,4 +1,4 @@
-// A fork-join loop over somebody else's thread pool.
+// A fork-join loop over a thread pool that the caller owns.
 #pragma once
 
 #include <cstdint>

@@ -40,7 +40,7 @@ class NodeFinder {
 void find_parents(const Selection& selection, int32_t* parents) {
   const auto [nodes, topk, depth, parent_list, selected] = selection;
   const uint32_t candidates = topk + (depth - 1) * topk * topk;
-  // Dividing is dear, and this is exact for ids below 2^30, which all candidates are.
+  // Division is slow, and this is exact for ids below 2^30, which all candidates are.
   const uint64_t reciprocal = (uint64_t{1} << 40) / topk + 1;
   const NodeFinder finder(selected, nodes - 1);
   parents[0] = -1;
@@ -66,7 +66,7 @@ void mark_climbs(int nodes, const int32_t* parents, int limit, bool* mask, int32
   depths[0] = climb(nodes, parents, 0, limit, mask);
   for (int node = 1; node < nodes; ++node) {
     const int above = std::max(parents[node], 0);
-    if (above < node && depths[above] < limit) {  // always so in a healthy tree
+    if (above < node && depths[above] < limit) {  // always so in a valid tree
       depths[node] = depths[above] + 1;
       extend_row(nodes, mask + above * nodes, node, mask + node * nodes);
     } else {

@@ -24,12 +24,12 @@ struct Operands {
     SPECJAX_REQUIRE(x.dimensions().size() == 3);
     d.batch = shape[0], d.heads = shape[1], d.key_dim = shape[2], d.value_dim = shape[3];
     d.nodes = x.dimensions()[1], d.width = window.dimensions()[1] + 1;
-    d.channels = window.dimensions()[2], d.row_size = d.channels + d.heads * (d.value_dim + 2);
+    d.channels = window.dimensions()[2], d.input_size = d.channels + d.heads * (d.value_dim + 2);
     SPECJAX_REQUIRE(d.key_dim > 0);
     d.key_heads = (d.channels - d.heads * d.value_dim) / (2 * d.key_dim);
     SPECJAX_REQUIRE(d.key_heads > 0 && d.heads % d.key_heads == 0);
     SPECJAX_REQUIRE(window.dimensions()[0] == d.batch && have_shape({d.batch}, start));
-    SPECJAX_REQUIRE(have_shape({d.batch, d.nodes, d.row_size}, x));
+    SPECJAX_REQUIRE(have_shape({d.batch, d.nodes, d.input_size}, x));
     SPECJAX_REQUIRE(have_shape({d.channels, 1, d.width}, convolution));
     SPECJAX_REQUIRE(have_shape({d.heads}, log_rate, step_bias));
     d.x = x.typed_data(), d.convolution = convolution.typed_data(), d.start = start.typed_data();

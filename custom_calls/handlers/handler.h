@@ -53,7 +53,7 @@ inline Workers workers_of(ffi::ThreadPool& pool) {
 #define SPECJAX_REQUIRE(condition) \
   if (!(condition)) return xla::ffi::Error::InvalidArgument("specjax expected " #condition)
 
-// Exports `function` as the symbol `specjax_<name>`, which `ops/_native.py` looks up.
+// Exports `function` as the symbol `specjax_<name>`, which `_backends/native.py` looks up.
 #define SPECJAX_HANDLER(name, function, binding)                                       \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* specjax_##name(     \
       XLA_FFI_CallFrame*);                                                             \

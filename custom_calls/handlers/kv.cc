@@ -14,7 +14,7 @@ DenseCache dense_cache(const ffi::AnyBuffer& buffer, int64_t axis) {
   DenseCache cache{static_cast<char*>(buffer.untyped_data()), shape[0], 1, shape[axis],
                    static_cast<int64_t>(ffi::ByteWidth(buffer.element_type()))};
   for (int64_t i = 1; i < axis; ++i) cache.planes *= shape[i];
-  for (size_t i = axis + 1; i < shape.size(); ++i) cache.row_bytes *= shape[i];
+  for (size_t i = axis + 1; i < shape.size(); ++i) cache.entry_bytes *= shape[i];
   return cache;
 }
 
@@ -22,10 +22,10 @@ ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer n
                    Out<ffi::AnyBuffer> after, int64_t axis) {
   SPECJAX_REQUIRE(updated_in_place(before, *after));
   SPECJAX_REQUIRE(has_slot_axis(*after, axis) && has_slot_axis(new_rows, axis));
-  const DenseCache cache = dense_cache(*after, axis), rows = dense_cache(new_rows, axis);
-  SPECJAX_REQUIRE(rows.batch == cache.batch && rows.planes == cache.planes &&
-                  rows.row_bytes == cache.row_bytes && have_shape({cache.batch}, start));
-  write_kv(workers_of(pool), cache, rows, start.typed_data());
+  const DenseCache cache = dense_cache(*after, axis), entries = dense_cache(new_rows, axis);
+  SPECJAX_REQUIRE(entries.batch == cache.batch && entries.planes == cache.planes &&
+                  entries.entry_bytes == cache.entry_bytes && have_shape({cache.batch}, start));
+  write_kv(workers_of(pool), cache, entries, start.typed_data());
   return ffi::Error::Success();
 }
 

@@ -1,10 +1,10 @@
 // Handlers for a decoder's matmuls and attention. An empty operand means "leave that step out".
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "algorithms/kernels.h"
-#include "algorithms/squeeze.h"
 #include "handlers/handler.h"
 
 namespace specjax {
@@ -24,29 +24,36 @@ bool empty_or(const Buffer& buffer, int64_t size) {
   return holds(buffer, 0) || holds(buffer, size);
 }
 
+const WeightFormat* find_format(std::string_view name) {
+  for (const WeightFormat* format = kernels().formats; format->name; ++format) {
+    if (name == format->name) return format;
+  }
+  return nullptr;
+}
+
+Matrix matrix_of(const ffi::AnyBuffer& buffer) {
+  const ffi::DataType type = buffer.element_type();
+  return {buffer.untyped_data(),
+          type == ffi::U8     ? ElementType::kU8
+          : type == ffi::BF16 ? ElementType::kBf16
+          : type == ffi::F32  ? ElementType::kF32
+                              : ElementType::kOther,
+          static_cast<int64_t>(buffer.dimensions().size()),
+          {extent(buffer, 0), extent(buffer, 1), extent(buffer, 2), extent(buffer, 3)}};
+}
+
 ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools live, Floats norm,
-                  Floats bias, Floats residual, Out<Floats> out, float epsilon, bool gated,
-                  bool gelu, bool zero_rest) {
-  const bool has_header = weights.element_type() == ffi::U8;
-  const bool bf16 = has_header || weights.element_type() == ffi::BF16;
-  const auto packed = weights.dimensions();
-  SPECJAX_REQUIRE(bf16 || weights.element_type() == ffi::F32);
+                  Floats bias, Floats residual, Out<Floats> out, std::string_view format_name,
+                  float epsilon, bool gated, bool gelu, bool zero_rest) {
+  const WeightFormat* format = find_format(format_name);
+  const Matrix matrix = matrix_of(weights);
   SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2);
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions()[1];
-  const int64_t steps = bf16 ? (inputs + 1) / 2 : inputs;
-  SPECJAX_REQUIRE(inputs > 0 && packed.size() == (has_header ? 3 : 4));
-  const auto* stored = static_cast<const uint8_t*>(weights.untyped_data());
-  bool squeezed = false;
-  if (has_header) {
-    SPECJAX_REQUIRE(packed[0] > 0 && packed[1] * kGroupSteps == steps && packed[2] == kRoomBytes);
-    squeezed = stored[0];
-    stored += kHeaderBytes;
-  } else {
-    SPECJAX_REQUIRE(packed[1] == steps && packed[2] == kPanel && packed[3] == (bf16 ? 2 : 1));
-  }
-  SPECJAX_REQUIRE(outputs <= packed[0] * (gated ? kPanel / 2 : kPanel));
+  SPECJAX_REQUIRE(inputs > 0 && format && format->matches(matrix, inputs));
+  const int64_t columns = matrix.shape[0] * kPanel;
+  SPECJAX_REQUIRE(outputs <= (gated ? columns / 2 : columns));
   SPECJAX_REQUIRE(out->dimensions()[0] == rows && holds(live, rows));
-  SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, packed[0] * kPanel));
+  SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, columns));
   SPECJAX_REQUIRE(empty_or(residual, rows * outputs));
 
   std::vector<int32_t> wanted;
@@ -60,27 +67,27 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
       std::memset(out->typed_data() + row * outputs, 0, outputs * sizeof(float));
     });
   }
-  kernels().linear(workers_of(pool),
-                   {x.typed_data(), stored, or_null(norm), or_null(bias),
-                    or_null(residual), out->typed_data(), wanted.data(),
-                    static_cast<int64_t>(wanted.size()), inputs, outputs, packed[0], steps,
-                    epsilon, bf16, squeezed, gated, gelu});
+  format->linear(workers_of(pool),
+                 {x.typed_data(), matrix, or_null(norm), or_null(bias), or_null(residual),
+                  out->typed_data(), wanted.data(), static_cast<int64_t>(wanted.size()), inputs,
+                  outputs, epsilon, gated, gelu});
   return ffi::Error::Success();
 }
 
-ffi::Error embed(ffi::Buffer<ffi::U8> weights, Ints tokens, Out<Floats> out) {
-  const int64_t panels = extent(weights, 0), groups = extent(weights, 1), rows = extent(tokens, 0);
-  const int64_t inputs = groups * 2 * kGroupSteps;
-  SPECJAX_REQUIRE(panels > 0 && groups > 0 && have_shape({panels, groups, kRoomBytes}, weights));
-  SPECJAX_REQUIRE(have_shape({rows}, tokens) && have_shape({rows, inputs}, *out));
+ffi::Error embed(ffi::AnyBuffer weights, Ints tokens, Out<Floats> out, std::string_view format_name) {
+  const WeightFormat* format = find_format(format_name);
+  const Matrix matrix = matrix_of(weights);
+  const int64_t panels = matrix.shape[0], count = extent(tokens, 0), inputs = extent(*out, 1);
+  SPECJAX_REQUIRE(format && format->read_column);
+  SPECJAX_REQUIRE(panels > 0 && inputs > 0 && format->matches(matrix, inputs));
+  SPECJAX_REQUIRE(have_shape({count}, tokens) && have_shape({count, inputs}, *out));
   const int32_t* token = tokens.typed_data();
-  for (int64_t row = 0; row < rows; ++row) {
-    float* into = out->typed_data() + row * inputs;
-    if (row > 0 && token[row] == token[row - 1]) {  // as padding is
+  for (int64_t i = 0; i < count; ++i) {
+    float* into = out->typed_data() + i * inputs;
+    if (i > 0 && token[i] == token[i - 1]) {  // padding repeats one token, and a copy is cheaper
       std::copy_n(into - inputs, inputs, into);
     } else {
-      const int64_t column = std::clamp<int64_t>(token[row], 0, panels * kPanel - 1);
-      read_column(weights.typed_data(), groups, column, into);
+      format->read_column(matrix, std::clamp<int64_t>(token[i], 0, panels * kPanel - 1), into);
     }
   }
   return ffi::Error::Success();
@@ -90,9 +97,9 @@ ffi::Error add_normed(ffi::ThreadPool pool, Floats residual, Floats x, Floats no
                       float epsilon) {
   const int64_t size = norm.element_count(), total = out->element_count();
   SPECJAX_REQUIRE(size > 0 && total % size == 0 && holds(x, total) && holds(residual, total));
-  parallel_for(workers_of(pool), total / size, total / 4, [&](int64_t row) {
-    kernels().add_normed(residual.typed_data() + row * size, x.typed_data() + row * size,
-                         norm.typed_data(), epsilon, size, out->typed_data() + row * size);
+  parallel_for(workers_of(pool), total / size, total / 4, [&](int64_t token) {
+    kernels().add_normed(residual.typed_data() + token * size, x.typed_data() + token * size,
+                         norm.typed_data(), epsilon, size, out->typed_data() + token * size);
   });
   return ffi::Error::Success();
 }
@@ -123,23 +130,23 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
   SPECJAX_REQUIRE(holds(visible, batch * nodes * nodes) && empty_or(first, batch * nodes));
   SPECJAX_REQUIRE(holds(layer, 1) && *layer.typed_data() >= 0 && *layer.typed_data() < layers);
 
-  std::vector<int32_t> rows, firsts(batch * nodes);
-  rows.reserve(batch * nodes);
+  std::vector<int32_t> tokens, firsts(batch * nodes);
+  tokens.reserve(batch * nodes);
   for (int64_t request = 0; request < batch; ++request) {
     const int32_t committed = start.typed_data()[request];
     const int64_t begin = request * nodes, end = begin + nodes;
     int64_t oldest = committed;
-    for (int64_t row = begin; row < end && committed >= 0; ++row) {
-      if (!holds(first, 0)) firsts[row] = std::clamp(first.typed_data()[row], 0, committed);
-      oldest = std::min<int64_t>(oldest, firsts[row]);
+    for (int64_t token = begin; token < end && committed >= 0; ++token) {
+      if (!holds(first, 0)) firsts[token] = std::clamp(first.typed_data()[token], 0, committed);
+      oldest = std::min<int64_t>(oldest, firsts[token]);
     }
     const bool fits = committed >= 0 && committed + nodes - oldest <= width * page_size;
-    for (int64_t row = begin; row < end; ++row) {
-      if (!valid.typed_data()[row]) continue;
+    for (int64_t token = begin; token < end; ++token) {
+      if (!valid.typed_data()[token]) continue;
       if (fits) {
-        rows.push_back(row);
+        tokens.push_back(token);
       } else {
-        std::fill_n(out->typed_data() + row * heads * dim, heads * dim, __builtin_nanf(""));
+        std::fill_n(out->typed_data() + token * heads * dim, heads * dim, __builtin_nanf(""));
       }
     }
   }
@@ -147,7 +154,7 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
                       {qkv.typed_data(), cos.typed_data(), sin.typed_data(), or_null(query_norm),
                        or_null(key_norm), start.typed_data(), visible.typed_data(), firsts.data(),
                        paged ? table.typed_data() : nullptr, cache->untyped_data(),
-                       out->typed_data(), rows.data(), static_cast<int64_t>(rows.size()), batch,
+                       out->typed_data(), tokens.data(), static_cast<int64_t>(tokens.size()), batch,
                        nodes, heads, kv_heads, dim, layers, *layer.typed_data(), slots, width,
                        page_size, epsilon, scale, bf16});
   return ffi::Error::Success();
@@ -158,10 +165,12 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
 SPECJAX_HANDLER(linear, linear,
                 threaded().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Bools>()
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
-                    .Attr<float>("epsilon").Attr<bool>("gated").Attr<bool>("gelu")
-                    .Attr<bool>("zero_rest"));
+                    .Attr<std::string_view>("format").Attr<float>("epsilon").Attr<bool>("gated")
+                    .Attr<bool>("gelu").Attr<bool>("zero_rest"));
 
-SPECJAX_HANDLER(embed, embed, ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::U8>>().Arg<Ints>().Ret<Floats>());
+SPECJAX_HANDLER(embed, embed,
+                ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                    .Attr<std::string_view>("format"));
 
 SPECJAX_HANDLER(add_normed, add_normed,
                 threaded()

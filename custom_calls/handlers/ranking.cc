@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "algorithms/candidates.h"
 #include "algorithms/kernels.h"
-#include "algorithms/tally.h"
 #include "handlers/handler.h"
 
 namespace specjax {
@@ -41,24 +41,24 @@ ffi::Error top_k(ffi::ThreadPool pool, Floats logits, Bools live, Out<Floats> va
   return ffi::Error::Success();
 }
 
-ffi::Error tally_rows(ffi::ThreadPool pool, Ints tokens, Floats votes, Out<Ints> candidates,
+ffi::Error merge_each(ffi::ThreadPool pool, Ints tokens, Floats scores, Out<Ints> candidates,
                       Out<Floats> totals) {
   const auto shape = tokens.dimensions();
   SPECJAX_REQUIRE(shape.size() >= 2);
   const int64_t sources = shape[shape.size() - 2], each = shape.back(), size = sources * each;
   const size_t count = tokens.element_count();
-  SPECJAX_REQUIRE(size > 0 && votes.element_count() == count);
+  SPECJAX_REQUIRE(size > 0 && scores.element_count() == count);
   SPECJAX_REQUIRE(candidates->element_count() == count && totals->element_count() == count * sources);
-  parallel_for(workers_of(pool), count / size, count * size / 4, [&](int64_t row) {
-    tally(tokens.typed_data() + row * size, votes.typed_data() + row * size, sources, each,
-          candidates->typed_data() + row * size, totals->typed_data() + row * sources * size);
+  parallel_for(workers_of(pool), count / size, count * size / 4, [&](int64_t i) {
+    merge_candidates(tokens.typed_data() + i * size, scores.typed_data() + i * size, sources, each,
+                     candidates->typed_data() + i * size, totals->typed_data() + i * sources * size);
   });
   return ffi::Error::Success();
 }
 
 }  // namespace
 
-SPECJAX_HANDLER(tally, tally_rows,
+SPECJAX_HANDLER(merge_candidates, merge_each,
                 threaded().Arg<Ints>().Arg<Floats>().Ret<Ints>().Ret<Floats>());
 
 SPECJAX_HANDLER(argmax, argmax,

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
+import jax
+
 from specjax._backends import native
 
 WITH_AVX512 = "amx", "avx512"
@@ -13,6 +15,13 @@ def instruction_set() -> str:
     name = native.library().specjax_instruction_set
     name.restype = ctypes.c_char_p
     return name().decode()
+
+
+def sharding() -> jax.sharding.Sharding | None:
+    """Where the kernels' weights belong. None leaves them uncommitted, like a user's own arrays."""
+    if jax.default_backend() == "cpu":
+        return None
+    return jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
 
 
 @contextlib.contextmanager

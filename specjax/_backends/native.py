@@ -81,5 +81,5 @@ def call(
 
 
 def or_empty(array: jax.Array | None, dtype: type = np.float32) -> Any:
-    """How a handler is told to leave a step out."""
+    """An empty operand tells a handler to leave out the step that needs it."""
     return np.zeros(0, dtype) if array is None else array

@@ -20,7 +20,7 @@ def read_dtype(dtype: Any) -> np.dtype:
 
 
 def default_dtype(stored: Any, device: Any, weights: int) -> np.dtype:
-    """For so many `weights` on each `device`, from a checkpoint that says it is `stored` so."""
+    """The dtype for `weights` parameters on each `device`, given the config's dtype `stored`."""
     if not _lacks_bfloat16(device):
         return np.dtype(jnp.bfloat16 if stored == "bfloat16" else np.float32)
     memory = device.memory_stats() or {}

@@ -8,21 +8,23 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation, check_implementation, ffi_available
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.precision import default_dtype, read_dtype
 from specjax._checkpoint.weight_loaders import Matrix, Sources, Vector, WeightLoader, parts
+from specjax._nn.formats import choose_format
+from specjax._nn.formats.arena import Arena
 from specjax._nn.linear import Linear
-from specjax._nn.packing import Packer
 from specjax._sharding.shard_spec import DATA, MODEL, ShardSpec, split_heads
 
 Size = int | ShardSpec
 
 
 class Reader:
-    """A size that is a `ShardSpec` is shared out along the mesh's "model" axis; all else is replicated.
+    """A size that is a `ShardSpec` is sharded on the mesh's "model" axis; all else is replicated.
 
-    Put what it returns into a model unchanged: `sources` finds each array's recipe by identity.
+    Put what it returns into a model unchanged: `sources` finds each array's loader by identity.
     """
 
     def __init__(
@@ -41,12 +43,13 @@ class Reader:
         self.implementation = implementation or self._default_implementation()
         if self.implementation == "ffi":
             self._check_ffi()
+        self._arena = Arena()
         self._read: set[str] = set()
         self._made: list[tuple[Any, WeightLoader]] = []
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
-        """Of the matrices. The default may download the weights, so it waits until it is needed."""
+        """The matrices' dtype. It is lazy, because finding the default may download the weights."""
         if self._dtype is not None:
             return self._dtype
         config = self.checkpoint.json("config.json") or {}
@@ -70,12 +73,14 @@ class Reader:
         bias: bool = False,
         gated: bool = False,
     ) -> Linear:
-        """One matrix from several that share their input."""
+        """One fused matrix from the projections `names`, which share their input."""
         layers, rows = tuple(prefix + name for name in names), tuple(map(ShardSpec.whole, sizes))
-        return self._make(Matrix(layers, rows, ShardSpec.whole(inputs), bias, gated))
+        spec = ShardSpec.whole(inputs)
+        weight_format = choose_format(self.dtype, spec.local, self.implementation)
+        return self._make(Matrix(layers, rows, spec, bias, gated, weight_format, self.dtype))
 
     def scale(self, name: str, size: Size, offset: float = 0.0) -> jax.Array:
-        """A norm's, as float32. Some models store it less an `offset` of 1."""
+        """A norm's weight as float32, plus `offset`: some models store it minus 1."""
         return self._make(Vector(f"{name}.weight", ShardSpec.whole(size), (), offset))
 
     def array(self, name: str, size: Size, *rest: int) -> jax.Array:
@@ -88,7 +93,7 @@ class Reader:
         return self.checkpoint.tensor(name, shape)
 
     def refuse_unread(self, harmless: Callable[[str], bool] = lambda name: False) -> None:
-        """A tensor that nothing reads is a part of the model that would be left out in silence."""
+        """Raises for an unread tensor: it is a part of the model that would be silently missing."""
         left = self.checkpoint.tensor_names - self._read
         if unread := sorted(name for name in left if not harmless(name)):
             raise ValueError(
@@ -97,26 +102,22 @@ class Reader:
             )
 
     def sources(self, model: Any) -> Sources:
-        recipes = {id(made): recipe for made, recipe in self._made}
+        loaders = {id(made): loader for made, loader in self._made}
         return Sources(
-            tuple(recipes.get(id(part)) for part in parts(model)[0]),
+            tuple(loaders.get(id(part)) for part in parts(model)[0]),
             self.checkpoint.tensor_names - self._read,
             hash(frozenset(self._read)),
         )
 
-    @functools.cached_property
-    def _packer(self) -> Packer:
-        return Packer(self.dtype, packed=self.implementation == "ffi")
-
-    def _make(self, recipe: WeightLoader) -> Any:
-        sharding: Any = self._packer.sharding
+    def _make(self, loader: WeightLoader) -> Any:
+        sharding: Any = cpu.sharding() if self.implementation == "ffi" else None
         if self.mesh is not None:
-            spec = PartitionSpec(MODEL) if recipe.shards > 1 else PartitionSpec()
+            spec = PartitionSpec(MODEL) if loader.shards > 1 else PartitionSpec()
             sharding = NamedSharding(self.mesh, spec)
-        tensors = {name: self.checkpoint.stored(name, each) for name, each in recipe.shapes.items()}
+        tensors = {name: self.checkpoint.stored(name, each) for name, each in loader.shapes.items()}
         self._read.update(tensors)
-        made = recipe.make(tensors, self._packer, sharding)
-        self._made.append((made, recipe))
+        made = loader.make(tensors, self._arena, sharding)
+        self._made.append((made, loader))
         return made
 
     def _default_implementation(self) -> Implementation:

@@ -1,4 +1,4 @@
-"""How each of a model's arrays is made from named tensors: at loading, and from new ones later."""
+"""Weight loaders: how each of a model's arrays is made from a checkpoint's named tensors."""
 
 import dataclasses
 import functools
@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax._nn.formats import FORMATS
+from specjax._nn.formats.arena import Arena
+from specjax._nn.formats.panels import from_panel_order, to_panel_order
 from specjax._nn.linear import Linear
-from specjax._nn.packing import Packer, from_panels, unpacked
 from specjax._sharding.shard_spec import MODEL, ShardSpec
 
 Tensors = Mapping[str, Any]  # NumPy arrays, or `Stored` ones that are read as they are sliced
@@ -33,22 +35,24 @@ class Vector:
     def shards(self) -> int:
         return self.rows.shards
 
-    def make(self, tensors: Tensors, packer: Packer, sharding: Sharding, old: Any = None) -> Any:
+    def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
         values = tensors[self.name][:].astype(np.float32)
         if self.offset:
             values += np.float32(self.offset)
-        return _placed(functools.partial(self.rows.take, values), self.shards, sharding)
+        return _device_put(functools.partial(self.rows.take, values), self.shards, sharding)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """`Linear`: several layers that share their input, one below another."""
+    """A `Linear` that fuses several projections of the same input, such as q, k and v."""
 
     names: tuple[str, ...]
     sizes: tuple[ShardSpec, ...]
     inputs: ShardSpec
     bias: bool
     gated: bool
+    format: str
+    dtype: np.dtype
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -60,41 +64,38 @@ class Matrix:
 
     @property
     def shards(self) -> int:
-        return max(split.shards for split in (self.inputs, *self.sizes))
+        return max(spec.shards for spec in (self.inputs, *self.sizes))
 
-    def make(self, tensors: Tensors, packer: Packer, sharding: Sharding, old: Any = None) -> Any:
+    def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
         """What `tensors` lacks comes from the `old` weights."""
         columns, inputs = sum(rows.local for rows in self.sizes), self.inputs.local
-        summed = self.inputs.shards > 1
+        row_parallel, layout = self.inputs.shards > 1, FORMATS[self.format]
 
         def matrix(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
-                return unpacked(self._shard_of(old.matrix, shard), columns, inputs, self.gated)
+                return layout.unpack(self._shard_of(old.matrix, shard), columns, inputs, self.gated)
 
-            return packer.matrix(self._parts(tensors, "weight", shard, before), self.gated)
+            parts = self._parts(tensors, "weight", shard, before)
+            return layout.pack(parts, self.dtype, self.gated, arena)
 
         def bias(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
                 kept = self._shard_of(old.bias, shard)
-                return from_panels(kept, columns, self.gated) if packer.packed else kept
+                return from_panel_order(kept, columns, self.gated) if layout.PACKED else kept
 
             parts = self._parts(tensors, "bias", shard, before)
             values = np.concatenate([part[:].astype(np.float32) for part in parts])
-            # The shards' products are added up, and the sum must hold the bias once.
-            return packer.bias(np.zeros_like(values) if summed and shard else values, self.gated)
+            if row_parallel and shard:  # the all-reduce must add the bias only once
+                values = np.zeros_like(values)
+            return to_panel_order(values, self.gated) if layout.PACKED else values
 
-        def made(kind: str, shard: Callable[[int], np.ndarray], otherwise: Any) -> Any:
+        def load(kind: str, shard: Callable[[int], np.ndarray], otherwise: Any) -> Any:
             given = any(f"{name}.{kind}" in tensors for name in self.names)
-            return _placed(shard, self.shards, sharding) if given else otherwise
+            return _device_put(shard, self.shards, sharding) if given else otherwise
 
-        return Linear(
-            made("weight", matrix, old and old.matrix),
-            made("bias", bias, old and old.bias),
-            inputs,
-            columns // 2 if self.gated else columns,
-            self.gated,
-            row_parallel_axis=MODEL if summed else None,
-        )
+        arrays = load("weight", matrix, old and old.matrix), load("bias", bias, old and old.bias)
+        outputs, axis = columns // 2 if self.gated else columns, MODEL if row_parallel else None
+        return Linear(*arrays, inputs, outputs, self.gated, axis, self.format)
 
     def _parts(
         self, tensors: Tensors, kind: str, shard: int, before: Callable[[], np.ndarray]
@@ -113,11 +114,8 @@ class Matrix:
         if self.shards == 1:
             return np.asarray(array)
         first = shard * (len(array) // self.shards)
-        return next(
-            np.asarray(part.data)
-            for part in array.addressable_shards
-            if part.index[0].start == first
-        )
+        held = {part.index[0].start: part.data for part in array.addressable_shards}
+        return np.asarray(held[first])
 
 
 WeightLoader = Vector | Matrix
@@ -125,16 +123,16 @@ WeightLoader = Vector | Matrix
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    """A model's recipes, as a static attribute of it.
+    """A model's weight loaders, as a static attribute of it.
 
     Attributes:
-        recipes: one for each of `parts(model)`; None for one that no tensor gives.
+        loaders: one for each of `parts(model)`; None for one that no tensor gives.
         ignored: the checkpoint's other tensors.
         digest: a hash of the tensors' names, which tells apart checkpoints that differ in nothing
             else. `jit` compares `Sources` at every call, so nothing more is compared.
     """
 
-    recipes: tuple[WeightLoader | None, ...] = dataclasses.field(compare=False, repr=False)
+    loaders: tuple[WeightLoader | None, ...] = dataclasses.field(compare=False, repr=False)
     ignored: frozenset[str] = dataclasses.field(compare=False, repr=False)
     digest: int
 
@@ -144,7 +142,7 @@ def parts(model: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(model, is_leaf=lambda node: isinstance(node, Linear))
 
 
-def _placed(make: Callable[[int], np.ndarray], shards: int, sharding: Sharding) -> jax.Array:
+def _device_put(make: Callable[[int], np.ndarray], shards: int, sharding: Sharding) -> jax.Array:
     """The shards one after another on axis 0. A process makes only those that it holds."""
     if sharding is None:
         return jax.device_put(make(0))

@@ -1,4 +1,4 @@
-"""One layer's tree attention: rotate, write the block to the cache, attend."""
+"""One layer's tree attention: RoPE, write to the KV cache, attend. `ffi` fuses the three."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ from specjax._util.masks import node_mask, slot_mask
 
 
 class AttentionMetadata(NamedTuple):
-    """Where a block's nodes stand. The same for all layers that look back equally far."""
+    """A block's slots, tree mask and RoPE angles. Layers with the same window share it."""
 
     start: jax.Array  # int32 [B]
     valid: jax.Array  # bool [B, T]
     visible: jax.Array  # bool [B, T, T]
-    cos: jax.Array  # float32 [B, T, D / 2], of each node's rotary angles
+    cos: jax.Array  # float32 [B, T, D / 2], of each node's RoPE angles
     sin: jax.Array
     first: jax.Array | None = None  # int32 [B, T]: a node sees no committed slot below this
 
@@ -30,7 +30,7 @@ def attention(
     cache: jax.Array,
     layer: jax.Array,
     qkv: jax.Array,
-    placement: AttentionMetadata,
+    metadata: AttentionMetadata,
     *,
     table: jax.Array | None = None,
     page_size: int = 0,
@@ -42,62 +42,93 @@ def attention(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the cache and float32 `[B, T, heads, D]`, from `qkv` `[B, T, heads + 2 kv_heads, D]`.
 
-    `cache` and `table` are as in `_pages.py`. A NaN reaches only the nodes that see it, and a slot
-    without a page counts as one. Padding writes nothing, and what it gets is unspecified. A request
-    whose block would wrap around onto a slot that it sees writes nothing and gets NaN.
+    `cache` and `table` are as in `block_table.py`. A NaN reaches only the nodes that see it, and a
+    slot without a page reads as NaN. Padding writes nothing, and its output is unspecified. A
+    request whose block would wrap around onto a slot that it sees writes nothing and gets NaN.
     """
-    scale = qkv.shape[-1] ** -0.5 if scale is None else scale
-    settings: dict[str, Any] = {"page_size": page_size, "epsilon": epsilon, "scale": scale}
-    return dispatch(
-        implementation,
-        *(cache, table, layer, qkv, placement, query_norm, key_norm),
-        xla=functools.partial(_xla, **settings),
-        ffi=functools.partial(_ffi, **settings),
-    )
+    (batch, nodes, all_heads, dim), kv_heads = qkv.shape, cache.shape[3]
+    heads, scale = all_heads - 2 * kv_heads, dim**-0.5 if scale is None else scale
+
+    def xla(cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any) -> Any:
+        queries, keys, values = jnp.split(qkv, [heads, heads + kv_heads], 2)
+        queries = apply_rope(rms_norm(queries, norms[0], epsilon), metadata)
+        keys = apply_rope(rms_norm(keys, norms[1], epsilon), metadata)
+        cache = write_cache(cache, table, page_size, layer, keys, values, metadata)
+        return cache, attend(cache, table, page_size, layer, queries, metadata, scale)
+
+    def ffi(cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any) -> Any:
+        out = jax.ShapeDtypeStruct((batch, nodes, heads, dim), jnp.float32)
+        return native.call(
+            "attention",
+            (jax.ShapeDtypeStruct(cache.shape, cache.dtype), out),
+            *(cache, qkv, metadata.cos, metadata.sin, *map(or_empty, norms)),
+            *(metadata.start, metadata.valid, metadata.visible, layer),
+            *(or_empty(metadata.first, np.int32), or_empty(table, np.int32)),
+            in_place={0: 0},
+            page_size=np.int64(0 if table is None else page_size),
+            epsilon=np.float32(epsilon),
+            scale=np.float32(scale),
+        )
+
+    operands = cache, table, layer, qkv, metadata, (query_norm, key_norm)
+    return dispatch(implementation, *operands, xla=xla, ffi=ffi)
 
 
-def _xla(
+def apply_rope(x: jax.Array, metadata: AttentionMetadata) -> jax.Array:
+    """Rotates `x` [B, T, heads, D] by each node's RoPE angles. Channel i pairs with i + D / 2."""
+    low, high = jnp.split(x, 2, -1)
+    cos, sin = metadata.cos[:, :, None], metadata.sin[:, :, None]
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def write_cache(
     cache: jax.Array,
     table: jax.Array | None,
-    layer: jax.Array,
-    qkv: jax.Array,
-    placement: AttentionMetadata,
-    query_norm: jax.Array | None,
-    key_norm: jax.Array | None,
-    *,
     page_size: int,
-    epsilon: float,
-    scale: float,
-) -> tuple[jax.Array, jax.Array]:
-    (batch, nodes, all_heads, dim), kv_heads = qkv.shape, cache.shape[3]
-    queries, keys, values = jnp.split(qkv, [all_heads - 2 * kv_heads, all_heads - kv_heads], 2)
-    queries = rotate(rms_norm(queries, query_norm, epsilon), placement).astype(cache.dtype)
-    keys = rotate(rms_norm(keys, key_norm, epsilon), placement)
+    layer: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    metadata: AttentionMetadata,
+) -> jax.Array:
+    """Stores node t's `keys` and `values`, each [B, T, kv_heads, D], in slot `start + t`."""
+    fits = _fits(metadata, block_table.slot_count(cache, table, page_size))
+    nodes = jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
+    slots = block_table.slot_mapping(cache, table, page_size, metadata.start, nodes)
+    at = cache.at[block_table.index(cache, layer, jnp.where(fits & metadata.valid, slots, -1))]
+    entries = jnp.stack([keys, values], 1).swapaxes(2, 3)[:, None].astype(cache.dtype)
+    return at.set(entries, mode="drop", wrap_negative_indices=False)
 
-    slots = block_table.period(cache, table, page_size)
-    locate = functools.partial(block_table.locate, cache, table, page_size)
-    mask, fits = _reach(placement, slots)
+
+def attend(
+    cache: jax.Array,
+    table: jax.Array | None,
+    page_size: int,
+    layer: jax.Array,
+    queries: jax.Array,
+    metadata: AttentionMetadata,
+    scale: float,
+) -> jax.Array:
+    """Attention of `queries` [B, T, heads, D] over a cache that already holds the block."""
+    (batch, nodes, _, dim), slots = queries.shape, block_table.slot_count(cache, table, page_size)
     # Fused into the softmax, the mask's gather makes a GPU's kernel spill registers.
-    mask = jax.lax.optimization_barrier(mask)
-    own = locate(placement.start, jnp.arange(nodes, dtype=jnp.int32)[None])
-    at = cache.at[block_table.index(cache, layer, jnp.where(fits & placement.valid, own, -1))]
-    rows = jnp.stack([keys, values], 1).swapaxes(2, 3)[:, None].astype(cache.dtype)
-    cache = at.set(rows, mode="drop", wrap_negative_indices=False)
+    mask = jax.lax.optimization_barrier(_mask(metadata, slots))
     if table is None:
         keys, values = cache[:, layer, 0], cache[:, layer, 1]
     else:
-        every = locate(jnp.zeros(batch, jnp.int32), jnp.arange(slots, dtype=jnp.int32)[None])
+        every = jnp.arange(slots, dtype=jnp.int32)[None]
+        every = block_table.slot_mapping(cache, table, page_size, jnp.zeros(batch, "int32"), every)
         at = cache.at[block_table.index(cache, layer, every)]
-        held = at.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-        keys, values = held[:, 0, 0], held[:, 0, 1]
+        gathered = at.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        keys, values = gathered[:, 0, 0], gathered[:, 0, 1]
 
-    scores = _product("bthgd,bhsd->bhgts", queries.reshape(batch, nodes, kv_heads, -1, dim), keys)
+    grouped = queries.astype(cache.dtype).reshape(batch, nodes, cache.shape[3], -1, dim)
+    scores = _product("bthgd,bhsd->bhgts", grouped, keys)
     # A weight of zero would not stop a NaN value, so move it to the score, which the mask replaces.
     finite = jnp.isfinite(values)
     scores = jnp.where(finite.all(-1)[:, :, None, None], scores * scale, jnp.nan)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf))
     out = _product("bhgts,bhsd->bthgd", weights.astype(cache.dtype), jnp.where(finite, values, 0))
-    return cache, jnp.where(fits[..., None, None], out.reshape(queries.shape), jnp.nan)
+    return jnp.where(_fits(metadata, slots)[..., None, None], out.reshape(queries.shape), jnp.nan)
 
 
 def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -105,64 +136,30 @@ def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
         jnp.einsum, axes, precision="highest", preferred_element_type=jnp.float32
     )
 
-    def widened(a: jax.Array, b: jax.Array) -> jax.Array:
+    def upcast(a: jax.Array, b: jax.Array) -> jax.Array:
         return dot(a.astype(jnp.float32), b.astype(jnp.float32))
 
     if b.dtype == jnp.float32:
         return dot(a, b)
     # A CPU may not implement a batched bfloat16 dot.
-    return jax.lax.platform_dependent(a, b, cpu=widened, default=dot)
+    return jax.lax.platform_dependent(a, b, cpu=upcast, default=dot)
 
 
-def _reach(placement: AttentionMetadata, slots: int) -> tuple[jax.Array, jax.Array]:
-    """bool [B, T, slots], what each node sees; and bool [B, 1], whether the block fits."""
-    start, visible = placement.start[:, None], placement.visible
-    room = slots - visible.shape[-1]
-    if placement.first is None:
-        return slot_mask(placement.start, visible, slots), (start >= 0) & (start <= room)
+def _fits(metadata: AttentionMetadata, slots: int) -> jax.Array:
+    """bool [B, 1]: whether the block can be written without overwriting a slot that it sees."""
+    start = seen = metadata.start[:, None]
+    if metadata.first is not None:
+        seen = (start - metadata.first.clip(0, start)).max(1, keepdims=True)
+    return (start >= 0) & (seen <= slots - metadata.visible.shape[-1])
+
+
+def _mask(metadata: AttentionMetadata, slots: int) -> jax.Array:
+    """bool [B, T, slots]: the slots that each node sees."""
+    if metadata.first is None:
+        return slot_mask(metadata.start, metadata.visible, slots)
     # The ring is counted from the block's start, so that no sum can overflow.
-    behind = start - placement.first.clip(0, start)
+    start, column = metadata.start[:, None], jnp.arange(slots, dtype=jnp.int32)[None]
+    behind = start - metadata.first.clip(0, start)
     farthest = behind.max(1, keepdims=True)
-    column = jnp.arange(slots, dtype=jnp.int32)[None]
     node = ((column - (start - farthest)) % slots - farthest)[:, None]
-    return node_mask(visible, node) & (node >= -behind[..., None]), (start >= 0) & (
-        farthest <= room
-    )
-
-
-def rotate(x: jax.Array, placement: AttentionMetadata) -> jax.Array:
-    """Turns `x` [B, T, heads, D] by each node's angles. Channel i pairs with i + D / 2."""
-    low, high = jnp.split(x, 2, -1)
-    cos, sin = placement.cos[:, :, None], placement.sin[:, :, None]
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def _ffi(
-    cache: jax.Array,
-    table: jax.Array | None,
-    layer: jax.Array,
-    qkv: jax.Array,
-    placement: AttentionMetadata,
-    query_norm: jax.Array | None,
-    key_norm: jax.Array | None,
-    *,
-    page_size: int,
-    epsilon: float,
-    scale: float,
-) -> tuple[jax.Array, jax.Array]:
-    batch, nodes, all_heads, dim = qkv.shape
-    cache, out = native.call(
-        "attention",
-        [
-            jax.ShapeDtypeStruct(cache.shape, cache.dtype),
-            jax.ShapeDtypeStruct((batch, nodes, all_heads - 2 * cache.shape[3], dim), jnp.float32),
-        ],
-        *(cache, qkv, placement.cos, placement.sin, or_empty(query_norm), or_empty(key_norm)),
-        *(placement.start, placement.valid, placement.visible, layer),
-        *(or_empty(placement.first, np.int32), or_empty(table, np.int32)),
-        in_place={0: 0},
-        page_size=np.int64(0 if table is None else page_size),
-        epsilon=np.float32(epsilon),
-        scale=np.float32(scale),
-    )
-    return cache, out
+    return node_mask(metadata.visible, node) & (node >= -behind[..., None])

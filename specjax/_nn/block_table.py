@@ -1,10 +1,10 @@
-"""Page tables: who owns which page of a pool, and where a request's slots lie in it.
+"""Block tables: which pages of the pool each request holds, and where its slots lie in the pool.
 
-A cache is `[B, layers, 2, kv_heads, S, D]`, keys before values. A pool is a cache of one row that
-all requests share, with a table int32 `[B, W]` of each one's pages and then -1. The table is the
-whole record: a page is free if no row names it, so none can leak.
+A cache is `[B, layers, 2, kv_heads, S, D]`, keys before values. A pool is a cache with B = 1 that
+all requests share. Its block table, int32 `[B, W]`, lists each request's pages and then -1. There
+is no free list: a page is free if the table does not name it, so none can leak.
 
-A request's slots wrap around where its row, or its row of the table, ends.
+A request's slots wrap around at the end of its row of the cache, or of the block table.
 """
 
 import functools
@@ -21,7 +21,7 @@ from specjax.ops._slots import read_slots, write_slots
 SLOT_AXIS = 4
 
 
-def owned(table: jax.Array) -> jax.Array:
+def page_counts(table: jax.Array) -> jax.Array:
     return (table >= 0).sum(1, dtype=jnp.int32)
 
 
@@ -34,14 +34,14 @@ def is_free(table: jax.Array, pages: int) -> jax.Array:
 def resize(
     table: jax.Array, wanted: jax.Array, pages: int, implementation: Implementation
 ) -> tuple[jax.Array, jax.Array]:
-    """Leaves each request `wanted` [B] pages. Returns the table, and bool [B]: who got them.
+    """Leaves each request `wanted` [B] pages. Returns the table, and bool [B]: which succeeded.
 
-    All shrink first. Then each in turn gets everything that it lacks, or nothing.
+    Surplus pages are freed first. Then each request in order gets all that it lacks, or nothing.
     """
     batch, width = table.shape
     wanted = wanted.clip(0, width)
     table = jnp.where(jnp.arange(width)[None] < wanted[:, None], table, -1)
-    held = owned(table)
+    held = page_counts(table)
     lacking = wanted - held
 
     def grow(table: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,9 +51,9 @@ def resize(
         rank = jnp.where(free, jnp.cumsum(free) - 1, pages)
         ids = jnp.arange(pages, dtype=jnp.int32)
         queue = jnp.full_like(ids, -1).at[rank].set(ids, mode="drop")[None]
-        turn = jnp.cumsum(count) - count
+        first = jnp.cumsum(count) - count
         fresh = read_slots(
-            queue, turn * 0, turn, size=width, count=count, implementation=implementation
+            queue, first * 0, first, size=width, count=count, implementation=implementation
         )
         rows = jnp.arange(batch, dtype=jnp.int32)
         table = write_slots(table, rows, held, fresh, count=count, implementation=implementation)
@@ -72,16 +72,16 @@ def _first_fit(lacking: jax.Array, free: jax.Array) -> jax.Array:
     return jax.lax.while_loop(lambda count: count.sum() > free, refuse_one, lacking)
 
 
-def period(cache: jax.Array, table: jax.Array | None, page_size: int) -> int:
+def slot_count(cache: jax.Array, table: jax.Array | None, page_size: int) -> int:
     """How many slots a request has before they wrap around."""
     return cache.shape[SLOT_AXIS] if table is None else table.shape[1] * page_size
 
 
-def locate(
+def slot_mapping(
     cache: jax.Array, table: jax.Array | None, page_size: int, start: jax.Array, nodes: jax.Array
 ) -> jax.Array:
     """Where slots `start` [B] + `nodes` [B, T] lie on the cache's slot axis; -1 without a page."""
-    length = period(cache, table, page_size)
+    length = slot_count(cache, table, page_size)
     slots = (start[:, None] % length + nodes) % length
     if table is None:
         return slots
@@ -90,13 +90,13 @@ def locate(
     return jnp.where(in_pool, page * page_size + slots % page_size, -1)
 
 
-def index(cache: jax.Array, layers: jax.Array, places: jax.Array) -> tuple[jax.Array, ...]:
-    """Selects `[B, len(layers), 2, kv_heads, T, D]`, for `places` [B, T] from `locate`.
+def index(cache: jax.Array, layers: jax.Array, slots: jax.Array) -> tuple[jax.Array, ...]:
+    """Selects `[B, len(layers), 2, kv_heads, T, D]`, for `slots` [B, T] from `slot_mapping`.
 
     Every leading axis gets an index, because XLA would transpose the cache to slice one.
     """
     rows, _, kinds, heads, _ = jnp.indices((len(cache), 1, *cache.shape[2:4], 1), jnp.int32, True)
-    return rows, layers.reshape(1, -1, 1, 1, 1), kinds, heads, places[:, None, None, None]
+    return rows, layers.reshape(1, -1, 1, 1, 1), kinds, heads, slots[:, None, None, None]
 
 
 def commit(
@@ -108,21 +108,22 @@ def commit(
     page_size: int,
     implementation: Implementation,
 ) -> jax.Array:
-    """`commit_kv` through a table or around a ring. A move that lacks a page is dropped."""
+    """`commit_kv` through a block table or a ring buffer. A move that lacks a page is dropped."""
     start, path = start.astype(jnp.int32), path.astype(jnp.int32)
     step = jnp.broadcast_to(jnp.arange(path.shape[1], dtype=jnp.int32), path.shape)
-    sources, destinations = (locate(cache, table, page_size, start, at) for at in (path, step))
+    sources = slot_mapping(cache, table, page_size, start, path)
+    destinations = slot_mapping(cache, table, page_size, start, step)
     moves = (step < count[:, None]) & (path != step) & (start[:, None] >= 0) & (sources >= 0)
-    moves &= within(path, period(cache, table, page_size))
+    moves &= within(path, slot_count(cache, table, page_size))
     ends = (jnp.where(moves, at, -1).reshape(len(cache), -1) for at in (sources, destinations))
     return dispatch(implementation, cache, *ends, xla=_move_xla, ffi=_move_ffi)
 
 
 def _move_xla(cache: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
     layers = jnp.arange(cache.shape[1], dtype=jnp.int32)
-    rows = cache.at[index(cache, layers, sources)].get(mode="clip", wrap_negative_indices=False)
+    moved = cache.at[index(cache, layers, sources)].get(mode="clip", wrap_negative_indices=False)
     at = cache.at[index(cache, layers, destinations)]
-    return at.set(rows, mode="drop", wrap_negative_indices=False)
+    return at.set(moved, mode="drop", wrap_negative_indices=False)
 
 
 def _move_ffi(cache: jax.Array, *ends: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The keys and values of the built-in models: dense or paged, whole or a window's ring."""
+"""The KV cache of the built-in models: dense or paged, with or without a sliding window."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ class Paging:
 
 @record
 class KvCache:
-    """The keys and values of some layers that all look back equally far.
+    """The keys and values of the layers that share one sliding window, or have none.
 
-    With a window, a request's slots form a ring. It is longer than the window by a block, so a
-    rejected draft overwrites only what no later node can see.
+    With a window, a request's slots form a ring buffer. It is longer than the window by a block, so
+    a rejected draft overwrites only what no later node can see.
 
     Attributes:
         kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool.
-        table: int32 [B, W], each request's pages and then -1; None if dense.
+        table: the block table, int32 [B, W]: each request's pages and then -1; None if dense.
         window: how many positions a node sees, its own included.
     """
 
@@ -76,10 +76,10 @@ class KvCache:
         kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
         return cls(kv, table, page_size, window, implementation)
 
-    def place(self, block: Block, frequencies: Sequence[float]) -> AttentionMetadata:
-        """What `attend` needs of a block, given the rotary `frequencies` [D / 2]."""
-        turns = np.array(frequencies, np.float32)[None, None]
-        angles = block.positions[..., None].astype(jnp.float32) * turns
+    def place(self, block: Block, inv_freq: Sequence[float]) -> AttentionMetadata:
+        """What `attend` needs of a block, given RoPE's `inv_freq` [D / 2]."""
+        positions = block.positions[..., None].astype(jnp.float32)
+        angles = positions * np.array(inv_freq, np.float32)[None, None]
         visible, first = block.visible, None
         if self.window is not None:
             if (nodes := visible.shape[1]) > RING_BLOCK:
@@ -91,19 +91,11 @@ class KvCache:
         )
 
     def attend(
-        self, layer: jax.Array, qkv: jax.Array, placement: AttentionMetadata, **steps: Any
+        self, layer: jax.Array, qkv: jax.Array, metadata: AttentionMetadata, **steps: Any
     ) -> tuple["KvCache", jax.Array]:
         """`attention` for one of its layers."""
-        kv, out = attention(
-            self.kv,
-            layer,
-            qkv,
-            placement,
-            table=self.table,
-            page_size=self.page_size,
-            implementation=self.implementation,
-            **steps,
-        )
+        steps.update(table=self.table, page_size=self.page_size, implementation=self.implementation)
+        kv, out = attention(self.kv, layer, qkv, metadata, **steps)
         return dataclasses.replace(self, kv=kv), out
 
     def commit(self, start: jax.Array, path: jax.Array, count: jax.Array) -> "KvCache":
@@ -128,18 +120,18 @@ def reserve(tree: Tree, slots: jax.Array) -> tuple[Tree, jax.Array]:
         longest.table, wanted, longest.pages, longest.implementation
     )
 
-    def follow(node: Any) -> Any:
+    def resize(node: Any) -> Any:
         if node is longest:
             return dataclasses.replace(node, table=table)
         if not _is_paged(node):
             return node
         # A ring takes no more pages than the longest cache does, so its own pool cannot run short.
         ring, _ = block_table.resize(
-            node.table, block_table.owned(table), node.pages, node.implementation
+            node.table, block_table.page_counts(table), node.pages, node.implementation
         )
         return dataclasses.replace(node, table=ring)
 
-    return jax.tree.map(follow, tree, is_leaf=_is_paged), granted
+    return jax.tree.map(resize, tree, is_leaf=_is_paged), granted
 
 
 def _is_paged(node: Any) -> bool:

@@ -11,11 +11,11 @@ DATA, MODEL = "data", "model"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShardSpec:
-    """A size that is shared out. `heads * 64` counts rows, and `a + b` lays sections end to end.
+    """How an axis of a tensor is sharded. `heads * 64` gives their rows; `a + b` concatenates.
 
     Attributes:
-        size: how many the checkpoint has.
-        picks: int [shards, local], which of them each shard takes, in order; -1 for zeros.
+        size: the axis's length in the checkpoint.
+        picks: int [shards, local], the indices that each shard takes, in order; -1 for zeros.
     """
 
     size: int
@@ -23,14 +23,14 @@ class ShardSpec:
 
     @classmethod
     def whole(cls, size: "int | ShardSpec", order: Iterable[int] | None = None) -> "ShardSpec":
-        """One that every shard takes all of, or just what `order` lists."""
+        """A replicated axis: every shard takes all of it, or the indices in `order`."""
         if isinstance(size, ShardSpec):
             return size
         return cls(size, np.array([np.arange(size) if order is None else list(order)], np.int32))
 
     @classmethod
     def evenly(cls, size: int, shards: int) -> "ShardSpec":
-        """Equal runs, of which the last are filled up with zeros."""
+        """Equal contiguous shards, padded with zeros at the end."""
         picks = np.arange(size + -size % shards, dtype=np.int32).reshape(shards, -1)
         return cls(size, np.where(picks < size, picks, -1))
 
@@ -40,7 +40,7 @@ class ShardSpec:
 
     @property
     def local(self) -> int:
-        """How many each shard has."""
+        """The axis's length on each shard."""
         return self.picks.shape[1]
 
     def each(self, width: int, channels: Iterable[int]) -> "ShardSpec":
@@ -70,7 +70,7 @@ class ShardSpec:
 
 
 def split_heads(heads: int, kv_heads: int, shards: int) -> tuple[ShardSpec, ShardSpec]:
-    """Keeps each query head beside its key head. A head of zeros adds nothing to the output."""
+    """Keeps each query head on its KV head's shard. Padding heads are zero, and add nothing."""
     if shards % kv_heads == 0 and heads % shards == 0:
         repeated = np.arange(shards, dtype=np.int32)[:, None] // (shards // kv_heads)
         return ShardSpec.evenly(heads, shards), ShardSpec(kv_heads, repeated)

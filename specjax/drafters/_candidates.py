@@ -35,5 +35,5 @@ def _ffi(tokens: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         jax.ShapeDtypeStruct((*rows, sources * each), jnp.int32),
         jax.ShapeDtypeStruct((*rows, sources, sources * each), jnp.float32),
     )
-    candidates, totals = native.call("tally", results, tokens, scores)
+    candidates, totals = native.call("merge_candidates", results, tokens, scores)
     return candidates, totals

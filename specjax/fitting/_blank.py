@@ -62,7 +62,7 @@ class Blank:
         self.head: AnyHead = read_head(Source(reader, self._saved, shared))
         self._loaders = {
             i: loader
-            for i, loader in enumerate(reader.sources(self.head).recipes)
+            for i, loader in enumerate(reader.sources(self.head).loaders)
             if loader is not None and _OUTPUT not in loader.shapes
         }
         self.trained = {i: parts(self.head)[0][i] for i in self._loaders}

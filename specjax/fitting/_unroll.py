@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._nn.attention import AttentionMetadata, rotate
+from specjax._nn.attention import AttentionMetadata, apply_rope
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import rms_norm
 from specjax._protocols import Block
@@ -27,7 +27,7 @@ class _TrainingCache(KvCache):
         self, layer: jax.Array, qkv: jax.Array, metadata: AttentionMetadata, **steps: Any
     ) -> tuple["_TrainingCache", jax.Array]:
         def norm_and_rotate(x: jax.Array, norm: str) -> jax.Array:
-            return rotate(rms_norm(x, steps.get(norm), steps["epsilon"]), metadata)
+            return apply_rope(rms_norm(x, steps.get(norm), steps["epsilon"]), metadata)
 
         kv_heads, every = self.kv.shape[3], qkv.shape[2]
         queries, keys, values = jnp.split(qkv, [every - 2 * kv_heads, every - kv_heads], 2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.weight_loaders import Sources, WeightLoader, parts
-from specjax._nn.packing import Packer
+from specjax._nn.formats.arena import Arena
 from specjax._sharding import mesh
 from specjax._util.checks import is_traced
 from specjax.models._model import Model
@@ -31,31 +31,30 @@ def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
     """
     if isinstance(model, Sharded):
         return Sharded(with_weights(model.tree, weights), model.mesh, model.specs)  # type: ignore[return-value]
-    loaded: Any = model
     sources = TargetCapabilities(model).sources
     if not isinstance(sources, Sources):
         raise TypeError(f"model must come from from_pretrained, got {type(model).__name__}")
     _check(weights, sources)
-    packer = Packer(loaded.dtype, packed=loaded.implementation == "ffi")
+    arena = Arena()
 
-    def updated(old: Any, recipe: WeightLoader | None) -> Any:
-        names = [] if recipe is None else [name for name in recipe.shapes if name in weights]
-        if recipe is None or not names:
+    def updated(old: Any, loader: WeightLoader | None) -> Any:
+        names = [] if loader is None else [name for name in loader.shapes if name in weights]
+        if loader is None or not names:
             return old
         # Whether an array is committed to its device is part of a program's signature.
         array = jax.tree.leaves(old)[0]
         tensors = {name: mesh.to_host(weights[name]) for name in names}
-        return recipe.make(tensors, packer, array.sharding if array.committed else None, old)
+        return loader.make(tensors, arena, array.sharding if array.committed else None, old)
 
     old, structure = parts(model)
-    return structure.unflatten([updated(*pair) for pair in zip(old, sources.recipes, strict=True)])
+    return structure.unflatten([updated(*pair) for pair in zip(old, sources.loaders, strict=True)])
 
 
 def _check(weights: Any, sources: Sources) -> None:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map tensors' names to arrays, got {type(weights).__name__}")
-    recipes = filter(None, sources.recipes)
-    shapes = {name: shape for recipe in recipes for name, shape in recipe.shapes.items()}
+    loaders = filter(None, sources.loaders)
+    shapes = {name: shape for loader in loaders for name, shape in loader.shapes.items()}
     for name, array in weights.items():
         if name not in shapes and name not in sources.ignored and not str(name).endswith(_HEAD):
             alike = difflib.get_close_matches(str(name), shapes, 1, 0)[0]

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax import models
-from specjax._nn.compression import restored
+from specjax._nn.formats.compressed import decompress
 
 GOLDEN = Path(__file__).parent / "golden"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -31,8 +31,8 @@ def saved(folder, like, tensors, **changes):
 
 
 def values_of(leaf):
-    """A squeezed matrix ends in room that it does not use, which may hold anything."""
-    return restored(np.asarray(leaf)) if leaf.dtype == np.uint8 else leaf
+    """A compressed matrix ends in unused bytes, which may hold anything."""
+    return decompress(np.asarray(leaf)) if leaf.dtype == np.uint8 else leaf
 
 
 def assert_same(model, expected):
@@ -62,8 +62,8 @@ def test_it_equals_loading_a_checkpoint_with_those_tensors(folder, implementatio
     assert_same(model, models.from_pretrained(folder, implementation=implementation))
 
 
-def test_new_weights_compile_nothing_even_if_they_cannot_be_squeezed(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("specjax._nn.packing.instruction_set", lambda: "avx512")
+def test_new_weights_compile_nothing_even_if_they_do_not_compress(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("specjax._backends.cpu.instruction_set", lambda: "avx512")
     rng, folder = np.random.default_rng(0), GOLDEN / "llama"
     old = tensors_of(folder)
     down = "model.layers.0.mlp.down_proj.weight"  # its 64 inputs are a whole group

@@ -1,6 +1,7 @@
 """Matmul, attention and ranking against NumPy, with every set of CPU kernels."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 
@@ -13,8 +14,9 @@ from support.packing import weights_of
 from specjax import ops
 from specjax._backends import cpu
 from specjax._nn.attention import AttentionMetadata, attention
+from specjax._nn.formats import FORMATS, compressed
+from specjax._nn.formats.arena import Arena
 from specjax._nn.linear import Linear, add_normed, embed, linear
-from specjax._nn.packing import Packer, unpacked
 from specjax._sampling.ranking import argmax, top_k
 from specjax.drafters._candidates import merge_candidates
 
@@ -92,9 +94,8 @@ def test_gelu_gate_and_added_norm(kernels):
 
 
 @pytest.mark.parametrize("varied", [False, True])
-def test_squeezed_weights_lose_nothing(monkeypatch, varied):
-    """Weights that are too varied to squeeze stay whole, in a buffer of the same shape."""
-    monkeypatch.setattr("specjax._nn.packing.instruction_set", lambda: "avx512")
+def test_compression_is_lossless(varied):
+    """Weights that are too varied to compress stay uncompressed, in a buffer of the same shape."""
     rng = np.random.default_rng(3)
     matrix = rng.normal(size=(70, 320)).astype(jnp.bfloat16)
     # Rare exponents, several in one step, and at a group's first and last places.
@@ -102,12 +103,12 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
     matrix[:3, 0], matrix[31, 63], matrix[40, 5] = (1e-20, -1e-25, 1e6), 1e-30, -0.0
     if varied:
         matrix[50, 64:128] = 2.0 ** np.arange(-96, 96, 3)
-    packer = Packer(jnp.bfloat16, packed=True)
-    first, following = packer.matrix([matrix], False), packer.matrix([-matrix], False)
+    arena = Arena()
+    first, following = (compressed.pack([m], m.dtype, False, arena) for m in (matrix, -matrix))
     assert first.shape == (3, 5, 4160)
     assert (following.ctypes.data - first.ctypes.data < 0.77 * 96 * 320 * 2) != varied
-    assert unpacked(first, 70, 320, False).tobytes() == matrix.tobytes()
-    weights = Linear(jnp.asarray(first), None, 320, 70, False)
+    assert compressed.unpack(first, 70, 320, False).tobytes() == matrix.tobytes()
+    weights = Linear(jnp.asarray(first), None, 320, 70, False, format="compressed")
     assert (
         np.asarray(jax.jit(Linear.columns)(weights, jnp.arange(70))).tobytes() == matrix.tobytes()
     )
@@ -127,6 +128,15 @@ def test_squeezed_weights_lose_nothing(monkeypatch, varied):
                 for i in range(-(-320 // count))
             ]
         np.testing.assert_array_equal(sum(parts), matrix.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("name", ["compressed", "unknown"])
+def test_the_kernel_refuses_a_buffer_of_another_format(name, monkeypatch):
+    monkeypatch.setitem(FORMATS, "unknown", FORMATS["panels"])
+    weights = dataclasses.replace(weights_of(np.ones((32, 64)), jnp.float32), format=name)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="format->matches"):
+        x = np.ones((1, 64), np.float32)
+        jit_linear(x, weights, np.ones(1, bool), implementation="ffi").block_until_ready()
 
 
 @DTYPES
@@ -150,20 +160,20 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
     qkv[:, 3, heads:] = qkv[:, 7] = np.nan  # a leaf, and padding
     angles = rng.standard_normal((3, nodes, dim // 2), np.float32)
     norms = {name: rng.standard_normal(dim, np.float32) for name in ("query_norm", "key_norm")}
-    placement = AttentionMetadata(start, valid, visible, np.cos(angles), np.sin(angles))
+    metadata = AttentionMetadata(start, valid, visible, np.cos(angles), np.sin(angles))
     after, out = jax.device_get(
         jit_attention(
-            cache, np.int32(1), qkv, placement, **norms, epsilon=1e-5, implementation=kernels
+            cache, np.int32(1), qkv, metadata, **norms, epsilon=1e-5, implementation=kernels
         )
     )
 
-    def turned(x, scale):
+    def with_rope(x, scale):
         low, high = np.split(normed(x, scale), 2, -1)
         point = (low + 1j * high) * np.exp(1j * angles[:, :, None])
         return rounded(np.concatenate([point.real, point.imag], -1), dtype)
 
     queries, keys, values = np.split(qkv, [heads, heads + kv_heads], 2)
-    queries, keys = turned(queries, norms["query_norm"]), turned(keys, norms["key_norm"])
+    queries, keys = with_rope(queries, norms["query_norm"]), with_rope(keys, norms["key_norm"])
     for b, t, h in np.ndindex(2, nodes, heads):
         if t in (3, 7):
             continue
@@ -204,9 +214,9 @@ def test_attention_through_a_wild_table_and_around_a_ring(kernels, page_size, dt
         pool[..., 0, :] = np.nan  # what a missing page might be mistaken for
         qkv = rounded(rng.normal(size=(batch, nodes, heads + 2, dim)), dtype).astype(np.float32)
         cos = np.ones((batch, nodes, dim // 2), np.float32)
-        placement = AttentionMetadata(start, valid, visible, cos, 0 * cos, first)
+        metadata = AttentionMetadata(start, valid, visible, cos, 0 * cos, first)
         options = {"table": table, "page_size": page_size, "scale": 0.2, "implementation": kernels}
-        after, out = jax.device_get(jit_attention(pool, np.int32(1), qkv, placement, **options))
+        after, out = jax.device_get(jit_attention(pool, np.int32(1), qkv, metadata, **options))
 
         for b, committed in enumerate(start.tolist()):
             oldest = first[b].clip(0).tolist()
@@ -247,9 +257,9 @@ def test_ranking_with_ties_and_values_that_are_not_finite(kernels, vocab):
     logits[20], logits[21], logits[22], logits[22, 2] = -np.inf, np.nan, -np.inf, np.inf
     logits, live = logits.astype(np.float32), np.arange(40) != 30
 
-    sound = live & ~np.isnan(logits).any(1) & np.isfinite(logits).any(1)
+    valid = live & ~np.isnan(logits).any(1) & np.isfinite(logits).any(1)
     best = argmax(jnp.asarray(logits), jnp.asarray(live), implementation=kernels)
-    np.testing.assert_array_equal(best, np.where(sound, logits.argmax(1), -1))
+    np.testing.assert_array_equal(best, np.where(valid, logits.argmax(1), -1))
 
     plain = np.where(np.isnan(logits), -np.inf, logits)
     order = np.argsort(-plain, 1, stable=True)[:, :5]

@@ -4,18 +4,17 @@
 // Tiles 0 to 3 hold the sums of 32 rows and 32 columns, 4 and 5 the rows, and 6 and 7 the weights.
 #pragma once
 
-#include "algorithms/kernels.h"
-#include "algorithms/simd/unsqueeze.h"
+#include "algorithms/simd/linear.h"
 
 namespace specjax {
 namespace {
 
 constexpr int kAmxRows = 16, kAmxSteps = 16;
-constexpr int kStepBytes = kPanel * sizeof(Word), kRowBytes = kBlockSteps * sizeof(Word);
+constexpr int kRowBytes = kBlockSteps * sizeof(Word);
 constexpr int kAmxLead = 8192;  // how many bytes ahead the weights are fetched
 
 // A matrix that does not fill whole tiles goes to the vector unit, whatever the pass.
-inline bool suits_amx(const Linear& a) { return a.bf16 && a.inputs % (2 * kAmxSteps) == 0; }
+inline bool suits_amx(const Linear& a) { return a.inputs % (2 * kAmxSteps) == 0; }
 
 inline void shape_tiles(int rows) {
   struct alignas(64) {
@@ -36,7 +35,7 @@ SPECJAX_INLINE void multiply_tiles(const Linear& a, const Word* rows, bool two, 
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (int64_t step = 0; step < a.steps; step += kAmxSteps) {
+  for (int64_t step = 0, steps = steps_of<Bf16>(a); step < steps; step += kAmxSteps) {
     const Word* x = rows + step / kBlockSteps * a.row_count * kBlockSteps + step % kBlockSteps;
     const Word* weights = weights_at(step);
     asm volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory.
@@ -57,39 +56,29 @@ SPECJAX_INLINE void multiply_tiles(const Linear& a, const Word* rows, bool two, 
   _tile_stored(3, sums + kAmxRows * kPanel + kLanes, kStepBytes);
 }
 
-// The last tile may run past the rows, so `packed` and `sums` need room for kAmxRows more.
-// `restored` has room for the whole panel.
-inline void multiply_with_amx(const Linear& a, const Word* packed, const char* stored,
-                              Word* restored, float* sums) {
-  // Weights that are used once go round in one block, which stays in the L1 cache.
-  const int64_t wrap = a.row_count <= 2 * kAmxRows ? kBlockSteps - 1 : -1;
-  const auto restore = [&](int64_t step) {
-    const Group& group = reinterpret_cast<const Group*>(stored)[step / kGroupSteps];
-    unsqueeze(group, restored + (step & wrap) * kPanel,
-              {reinterpret_cast<uintptr_t>(&group) + kAmxLead, 64});
-  };
-  const auto at = [&](int64_t step) -> const Word* {
-    return a.squeezed ? restored + (step & wrap) * kPanel
-                      : reinterpret_cast<const Word*>(stored) + step * kPanel;
-  };
-  const auto fetching = [&](int64_t step) {
-    if (!a.squeezed) {
-      Prefetch ahead{reinterpret_cast<uintptr_t>(at(step)) + kAmxLead, 64};
-      for (int line = 0; line < kAmxSteps * kStepBytes / 64; ++line) fetch_weights(ahead);
-    } else if (step % kGroupSteps == 0 && step + kGroupSteps < a.steps) {
-      restore(step + kGroupSteps);  // early, since a tile cannot load what is still being stored
-    }
-    return at(step);
-  };
+// The words of scratch that the packed rows take. The last tile may read kAmxRows past their end.
+inline int64_t amx_rows_words(const Linear& a) {
+  return (ceil_div(steps_of<Bf16>(a), kBlockSteps) * a.row_count + kAmxRows) * kBlockSteps;
+}
 
+// Multiplies and finishes one panel. `weights_at(step)` gives its bfloat16 weights from that step
+// on. Before the first use of each step's weights, `look_ahead(step)` may fetch or decode later ones.
+template <typename WeightsAt, typename LookAhead>
+SPECJAX_INLINE void multiply_with_amx(const Linear& a, int64_t panel, const Word* packed,
+                                      const WeightsAt& weights_at, const LookAhead& look_ahead) {
+  alignas(64) float sums[(kBandRows + kAmxRows) * kPanel];
   // Other libraries use the tiles on these threads too, so nothing is assumed or left behind.
   shape_tiles(least(a.row_count, kAmxRows));
-  if (a.squeezed) restore(0);
-  multiply_tiles(a, packed, a.row_count > kAmxRows, sums, fetching);
+  multiply_tiles(a, packed, a.row_count > kAmxRows, sums, [&](int64_t step) {
+    look_ahead(step);
+    return weights_at(step);
+  });
   for (int64_t row = 2 * kAmxRows; row < a.row_count; row += 2 * kAmxRows) {
-    multiply_tiles(a, packed + row * kBlockSteps, a.row_count - row > kAmxRows, sums + row * kPanel, at);
+    multiply_tiles(a, packed + row * kBlockSteps, a.row_count - row > kAmxRows, sums + row * kPanel,
+                   weights_at);
   }
   _tile_release();
+  finish_panel(a, panel, sums);
 }
 
 }  // namespace

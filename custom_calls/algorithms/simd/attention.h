@@ -44,14 +44,14 @@ inline void locate(const Attention& a, int64_t request, int64_t slot, int64_t co
   }
 }
 
-inline const float* projected(const Attention& a, int64_t row, int64_t head) {
-  return a.qkv + (row * (a.heads + 2 * a.kv_heads) + head) * a.dim;
+inline const float* projected(const Attention& a, int64_t token, int64_t head) {
+  return a.qkv + (token * (a.heads + 2 * a.kv_heads) + head) * a.dim;
 }
 
-// Normalises a query or a key, turns it by its position, and rounds it.
+// Normalises a query or a key, applies RoPE, and rounds it.
 template <typename Element>
-void rotate(const Attention& a, int64_t row, int64_t head, const float* norm, Element* to) {
-  const float* x = projected(a, row, head);
+void rotate(const Attention& a, int64_t token, int64_t head, const float* norm, Element* to) {
+  const float* x = projected(a, token, head);
   const float scale = norm ? inverse_rms(x, a.dim, a.epsilon) : 1;
   const int64_t half = a.dim / 2;
   for (int64_t i = 0; i < half; i += kLanes) {
@@ -61,7 +61,7 @@ void rotate(const Attention& a, int64_t row, int64_t head, const float* norm, El
       low = low * scale * load(norm + i, left);
       high = high * scale * load(norm + half + i, left);
     }
-    const Vec cos = load(a.cos + row * half + i, left), sin = load(a.sin + row * half + i, left);
+    const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
     store(to + i, low * cos - high * sin, left);
     store(to + half + i, high * cos + low * sin, left);
   }
@@ -70,13 +70,13 @@ void rotate(const Attention& a, int64_t row, int64_t head, const float* norm, El
 template <typename Element>
 void write_node(const void* context, int64_t index, bool) {
   const Attention& a = *static_cast<const Attention*>(context);
-  const int64_t row = a.rows[index], request = row / a.nodes;
+  const int64_t token = a.tokens[index], request = token / a.nodes;
   int64_t at;
-  locate(a, request, a.start[request] + row % a.nodes, 1, &at);
+  locate(a, request, a.start[request] + token % a.nodes, 1, &at);
   if (at == kNoPage) return;
   for (int64_t head = 0; head < a.kv_heads; ++head) {
-    rotate(a, row, a.heads + head, a.key_norm, cache_head<Element>(a, request, 0, head) + at);
-    const float* value = projected(a, row, a.heads + a.kv_heads + head);
+    rotate(a, token, a.heads + head, a.key_norm, cache_head<Element>(a, request, 0, head) + at);
+    const float* value = projected(a, token, a.heads + a.kv_heads + head);
     Element* to = cache_head<Element>(a, request, 1, head) + at;
     for (int64_t i = 0; i < a.dim; i += kLanes) store(to + i, load(value + i, a.dim - i), a.dim - i);
   }
@@ -197,12 +197,12 @@ void mix_all(const QueryGroup& g, const Element* values, int64_t dim) {
   }
 }
 
-// The index in `rows` of a request's first valid node.
+// The index in `tokens` of a request's first valid node.
 inline int64_t first_row(const Attention& a, int64_t request) {
-  int64_t low = 0, high = a.row_count;
+  int64_t low = 0, high = a.token_count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    if (a.rows[middle] < request * a.nodes) low = middle + 1; else high = middle;
+    if (a.tokens[middle] < request * a.nodes) low = middle + 1; else high = middle;
   }
   return low;
 }
@@ -212,13 +212,13 @@ struct Items {
   int64_t groups;  // for each request and key head; a request with fewer leaves the rest empty
 };
 
-// Fills in `seen` and `end` for the queries of `rows`, whose slots are counted from `origin`.
-inline void mark_seen(const Attention& a, const int64_t* rows, int64_t origin, QueryGroup& g) {
+// Fills in `seen` and `end` for the queries of `tokens`, whose slots are counted from `origin`.
+inline void mark_seen(const Attention& a, const int64_t* tokens, int64_t origin, QueryGroup& g) {
   memset(g.seen, 0, 4 * g.shared);
   memset(g.seen + g.start, 0, 4 * a.nodes);
   for (int q = 0; q < g.count; ++q) {
-    for (int64_t slot = a.first[rows[q]] - origin; slot < g.shared; ++slot) g.seen[slot] |= 1u << q;
-    const auto* visible = reinterpret_cast<const uint8_t*>(a.visible) + rows[q] * a.nodes;
+    for (int64_t slot = a.first[tokens[q]] - origin; slot < g.shared; ++slot) g.seen[slot] |= 1u << q;
+    const auto* visible = reinterpret_cast<const uint8_t*>(a.visible) + tokens[q] * a.nodes;
     for (int64_t node = 0, nodes = a.nodes; node < nodes; ++node) {
       g.seen[g.start + node] |= uint32_t{visible[node]} << q;
     }
@@ -247,11 +247,11 @@ void attend(const void* context, int64_t item, bool) {
   g.count = least(kQueries, (first_row(a, request + 1) - first) * sharing - first_query);
   if (g.count <= 0) return;
 
-  int64_t rows[kQueries], origin = a.start[request], shared = 0;
+  int64_t tokens[kQueries], origin = a.start[request], shared = 0;
   for (int q = 0; q < g.count; ++q) {
-    rows[q] = a.rows[first + (first_query + q) / sharing];
-    origin = least(origin, a.first[rows[q]]);
-    if (a.first[rows[q]] > shared) shared = a.first[rows[q]];
+    tokens[q] = a.tokens[first + (first_query + q) / sharing];
+    origin = least(origin, a.first[tokens[q]]);
+    if (a.first[tokens[q]] > shared) shared = a.first[tokens[q]];
   }
   g.shared = shared - origin;
   g.start = a.start[request] - origin;
@@ -265,11 +265,11 @@ void attend(const void* context, int64_t item, bool) {
   memset(g.queries, 0, 4 * queries);
   for (int q = 0; q < g.count; ++q) {
     const int64_t query_head = head * sharing + (first_query + q) % sharing;
-    g.out[q] = a.out + (rows[q] * a.heads + query_head) * a.dim;
-    rotate(a, rows[q], query_head, a.query_norm, reinterpret_cast<Element*>(query));
+    g.out[q] = a.out + (tokens[q] * a.heads + query_head) * a.dim;
+    rotate(a, tokens[q], query_head, a.query_norm, reinterpret_cast<Element*>(query));
     for (int64_t step = 0; step < steps; ++step) g.queries[step * kQueries + q] = query[step];
   }
-  mark_seen(a, rows, origin, g);
+  mark_seen(a, tokens, origin, g);
   locate(a, request, origin, g.end, g.offsets);
   const uint32_t lost = a.table ? patch_missing(g) : 0;
 
@@ -283,7 +283,7 @@ void attend(const void* context, int64_t item, bool) {
 }
 
 inline void attention(const Workers& workers, const Attention& a) {
-  parallel_for(workers, a.row_count, a.row_count * a.kv_heads * a.dim,
+  parallel_for(workers, a.token_count, a.token_count * a.kv_heads * a.dim,
                a.bf16 ? write_node<Bf16> : write_node<float>, &a);
   Items items{a, 0};
   int64_t work = 0;
@@ -292,7 +292,7 @@ inline void attention(const Workers& workers, const Attention& a) {
     if (nodes == 0) continue;
     const int64_t groups = ceil_div(nodes * (a.heads / a.kv_heads), kQueries);
     if (groups > items.groups) items.groups = groups;
-    work += groups * a.kv_heads * (a.start[request] - a.first[a.rows[first]] + nodes) * a.dim;
+    work += groups * a.kv_heads * (a.start[request] - a.first[a.tokens[first]] + nodes) * a.dim;
   }
   parallel_for(workers, a.batch * a.kv_heads * items.groups, work,
                a.bf16 ? attend<Bf16> : attend<float>, &items);

@@ -20,7 +20,7 @@ SPECJAX_INLINE Vec silu_of(Vec x) { return x / (1.0f + exponential(-x)); }
 inline const float* earlier_input(const DeltaNet& d, int64_t request, int64_t visit, int64_t back) {
   const Visit* visits = d.visits + request * d.most_visits;
   for (; back > 0 && visit >= 0; --back) visit = visits[visit].parent;
-  if (visit >= 0) return d.x + (request * d.nodes + visits[visit].node) * d.row_size;
+  if (visit >= 0) return d.x + (request * d.nodes + visits[visit].node) * d.input_size;
   if (d.start[request] == 0) return nullptr;
   return d.window + ((request + 1) * (d.width - 1) - 1 - back) * d.channels;
 }
@@ -131,8 +131,8 @@ void run_delta_head(const void* context, int64_t item, bool) {
     set_rms(key, d.key_dim, 1 / __builtin_sqrtf(d.key_dim));
 
     const Visit visit = visits[i];
-    const int64_t row = request * d.nodes + visit.node;
-    const float* gates = d.x + row * d.row_size + d.channels;
+    const int64_t token = request * d.nodes + visit.node;
+    const float* gates = d.x + token * d.input_size + d.channels;
     const float* scalars = gates + d.heads * d.value_dim + head;
     const float time = softplus(scalars[d.heads] + d.step_bias[head]);
     const float decay = __builtin_expf(-__builtin_expf(d.log_rate[head]) * time);
@@ -141,7 +141,7 @@ void run_delta_head(const void* context, int64_t item, bool) {
     if (d.out) {
       if (visit.parent >= 0) step.from = places + visits[visit.parent].place * size;
       step.to = visit.place < 0 ? nullptr : places + visit.place * size;
-      step.out = d.out + (row * d.heads + head) * d.value_dim;
+      step.out = d.out + (token * d.heads + head) * d.value_dim;
     }
     update_state(d, step);
     if (d.out) normalise_and_gate(d, gates + head * d.value_dim, step.out);

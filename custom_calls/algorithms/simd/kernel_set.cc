@@ -2,6 +2,7 @@
 // that the linker cannot hand one set's code to a CPU that only runs another's.
 #include "algorithms/simd/attention.h"
 #include "algorithms/simd/delta_net.h"
+#include "algorithms/simd/formats/registry.h"
 #include "algorithms/simd/linear.h"
 #include "algorithms/simd/ranking.h"
 #if defined(SPECJAX_AVX512)
@@ -11,15 +12,15 @@
 namespace specjax {
 
 #if defined(SPECJAX_AMX)
-const Kernels kAmx = {"amx", linear, attention, add_normed, delta_net, argmax, top_k, small_tree};
+const Kernels kAmx = {"amx", kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX512)
 const Kernels kAvx512 = {
-    "avx512", linear, attention, add_normed, delta_net, argmax, top_k, small_tree};
+    "avx512", kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {"avx2", linear, attention, add_normed, delta_net, argmax, top_k, nullptr};
+const Kernels kAvx2 = {"avx2", kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #else
 const Kernels kPortable = {
-    "portable", linear, attention, add_normed, delta_net, argmax, top_k, nullptr};
+    "portable", kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #endif
 
 }  // namespace specjax

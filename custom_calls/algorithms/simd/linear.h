@@ -1,13 +1,11 @@
-// A matmul whose first dozen rows cost what one does: the weights cross the memory bus once, and
-// are fetched while the previous ones are multiplied.
+// The parts of a matmul that the weight formats share. Up to a dozen rows of x cost about what one
+// does: the weights cross the memory bus once, and are fetched while earlier ones are multiplied.
+//
+// A step is one 32-bit word of a row of x: one float, or two neighbouring bfloat16 inputs.
 #pragma once
 
 #include "algorithms/kernels.h"
 #include "algorithms/simd/tile.h"
-#include "algorithms/simd/unsqueeze.h"
-#if defined(SPECJAX_AMX)
-#include "algorithms/simd/amx.h"
-#endif
 
 namespace specjax {
 namespace {
@@ -15,6 +13,12 @@ namespace {
 // Rows are taken this many at a time, so that they stay in the L2 cache while the panels pass.
 constexpr int64_t kBandRows = 168;
 constexpr int kTileRows = kLanes == 16 ? 14 : kLanes == 8 ? 6 : 4;
+constexpr int kStepBytes = kPanel * sizeof(Word);  // of an uncompressed panel
+
+template <typename Element>
+SPECJAX_INLINE int64_t steps_of(const Linear& a) {
+  return ceil_div(a.inputs, kPerWord<Element>);
+}
 
 // Only AVX-512 multiplies bfloat16. Elsewhere the rows are widened once, not for every panel.
 template <typename Element>
@@ -94,13 +98,8 @@ __attribute__((noinline)) void multiply_block(const Word* x, const Word* weights
   }
 }
 
-__attribute__((noinline)) inline void restore_block(const char* block, int64_t steps, Word* to) {
-  for (int64_t i = 0; i < steps / kGroupSteps; ++i) {
-    unsqueeze(reinterpret_cast<const Group*>(block)[i], to + i * kGroupSteps * kPanel);
-  }
-}
-
-// These lines were last in another core's cache, and fetching them takes as long as a short panel.
+// The outputs' cache lines were last on another core. Fetching them takes as long as multiplying a
+// short panel, so it starts early.
 inline void prefetch_outputs(const Linear& a, int64_t panel) {
   const int width = a.gated ? kPanel / 2 : kPanel;
   for (int64_t column = panel * width; column < least(a.outputs, (panel + 1) * width); column += 16) {
@@ -118,6 +117,7 @@ SPECJAX_INLINE Vec activate(Vec v, bool gelu) {
   return v / (1.0f + exponential(-argument));
 }
 
+// Applies the bias, gate and residual to a panel's sums [row][kPanel], and stores them.
 inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
   const int width = a.gated ? kPanel / 2 : kPanel;
   for (int64_t row = 0; row < a.row_count; ++row, sums += kPanel) {
@@ -136,7 +136,7 @@ inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
 
 // Calls multiply(Constant<rows>, x, block, steps, sums, resume, ahead) for each block of a panel and
 // each tile of at most Most rows. The tiles share the fetching of what comes next, so that the bus
-// is never idle; `lone_stride` is the prefetch stride of a tile that has nobody to share with.
+// is never idle; `lone_stride` is the prefetch stride of the only tile, if there is just one.
 template <typename Element, int Most, typename Multiply>
 SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* stored, int step_bytes,
                           int lone_stride, float* sums, const Multiply& multiply) {
@@ -144,8 +144,9 @@ SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* store
   const int short_tile = a.row_count / tiles, long_tiles = a.row_count % tiles;
   const int64_t lead = kLanes == 16 && tiles == 1 ? 8192 : kBlockSteps * step_bytes;
   const int stride = ceil_div(lone_stride, tiles);
-  for (int64_t step = 0; step < a.steps; step += kBlockSteps) {
-    const int64_t steps = least(kBlockSteps, a.steps - step);
+  const int64_t all_steps = steps_of<Element>(a);
+  for (int64_t step = 0; step < all_steps; step += kBlockSteps) {
+    const int64_t steps = least(kBlockSteps, all_steps - step);
     const char* block = stored + step * step_bytes;
     const int64_t share = ceil_div(steps * step_bytes, tiles);
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
@@ -160,17 +161,21 @@ SPECJAX_INLINE void sweep(const Linear& a, const Word* packed, const char* store
   }
 }
 
-inline int bytes_per_step(const Linear& a) {
-  return a.squeezed ? sizeof(Group) / kGroupSteps : kPanel * sizeof(Word);
+// Scratch for the packed rows of x.
+template <typename Element>
+SPECJAX_INLINE Word* rows_scratch(const Linear& a) {
+  const int64_t words = ceil_div(steps_of<Element>(a), kBlockSteps) * a.row_count * kRowWords<Element>;
+  return static_cast<Word*>(thread_scratch(words * sizeof(Word)));
 }
 
 // Returns the panel's weights. A thread's first panel also fills `packed`.
 template <typename Element>
-SPECJAX_INLINE const char* begin_panel(const Linear& a, int64_t panel, bool first, Word* packed) {
-  const int step_bytes = bytes_per_step(a);
-  const char* stored = static_cast<const char*>(a.weights) + panel * a.steps * step_bytes;
+SPECJAX_INLINE const char* begin_panel(const Linear& a, int64_t panel, int step_bytes, bool first,
+                                       Word* packed) {
+  const int64_t steps = steps_of<Element>(a);
+  const char* stored = static_cast<const char*>(a.weights.data) + panel * steps * step_bytes;
   if (first) {
-    for (int64_t byte = 0; byte < least(kBlockSteps, a.steps) * step_bytes; byte += 64) {
+    for (int64_t byte = 0; byte < least(kBlockSteps, steps) * step_bytes; byte += 64) {
       __builtin_prefetch(stored + byte);
     }
     // Each thread packs its own copy, which costs less than a barrier and shared cache lines.
@@ -180,60 +185,14 @@ SPECJAX_INLINE const char* begin_panel(const Linear& a, int64_t panel, bool firs
   return stored;
 }
 
-template <typename Element>
-void multiply_panel(const void* context, int64_t panel, bool first) {
-  const Linear& a = *static_cast<const Linear*>(context);
-  const int64_t words = ceil_div(a.steps, kBlockSteps) * a.row_count * kRowWords<Element>;
-  Word* packed = static_cast<Word*>(thread_scratch(words * sizeof(Word)));
-  const char* stored = begin_panel<Element>(a, panel, first, packed);
-  const int step_bytes = bytes_per_step(a);
-
-  alignas(64) float sums[kBandRows * kPanel];
-#if defined(SPECJAX_AVX512)
-  if (a.squeezed && a.row_count <= 3 * kSqueezedTileRows) {
-    sweep<Element, kSqueezedTileRows>(a, packed, stored, step_bytes, 64, sums,
-                                      [](auto rows, const Word* x, const char* block, auto... rest) {
-      multiply_squeezed<rows.value, kBlockSteps>(x, reinterpret_cast<const Group*>(block), rest...);
-    });
-    return finish_panel(a, panel, sums);
-  }
-#endif
-  // Many tiles share one restored copy of a squeezed block.
-  alignas(64) Word restored[kBlockSteps * kPanel];
-  const char* last_restored = nullptr;
-  sweep<Element, kTileRows>(a, packed, stored, step_bytes, step_bytes / 2, sums,
-                            [&](auto rows, const Word* x, const char* block, int64_t steps,
-                                auto... rest) {
-    if (a.squeezed && block != last_restored) restore_block(last_restored = block, steps, restored);
-    const Word* weights = a.squeezed ? restored : reinterpret_cast<const Word*>(block);
-    multiply_block<Element, rows.value>(x, weights, steps, rest...);
-  });
-  finish_panel(a, panel, sums);
-}
-
-#if defined(SPECJAX_AMX)
-inline void multiply_panel_with_amx(const void* context, int64_t panel, bool first) {
-  const Linear& a = *static_cast<const Linear*>(context);
-  const int64_t words = (ceil_div(a.steps, kBlockSteps) * a.row_count + kAmxRows) * kBlockSteps;
-  Word* packed = static_cast<Word*>(thread_scratch((words + a.steps * kPanel) * sizeof(Word)));
-  const char* stored = begin_panel<Bf16>(a, panel, first, packed);
-  alignas(64) float sums[(kBandRows + kAmxRows) * kPanel];
-  multiply_with_amx(a, packed, stored, packed + words, sums);
-  finish_panel(a, panel, sums);
-}
-#endif
-
-inline void linear(const Workers& workers, const Linear& a) {
-  LoopBody multiply = a.bf16 ? multiply_panel<Bf16> : multiply_panel<float>;
-#if defined(SPECJAX_AMX)
-  if (suits_amx(a)) multiply = multiply_panel_with_amx;
-#endif
-  const int64_t bands = ceil_div(a.row_count, kBandRows);
+// Runs `multiply` for every panel, in parallel. Its context is a `Linear` of at most kBandRows rows.
+inline void for_each_panel(const Workers& workers, const Linear& a, int64_t steps, LoopBody multiply) {
+  const int64_t panels = a.weights.shape[0], bands = ceil_div(a.row_count, kBandRows);
   for (int64_t i = 0; i < bands; ++i) {
     Linear band = a;
     band.rows += a.row_count * i / bands;
     band.row_count = a.row_count * (i + 1) / bands - a.row_count * i / bands;
-    parallel_for(workers, a.panels, a.panels * a.steps * (8 + band.row_count), multiply, &band);
+    parallel_for(workers, panels, panels * steps * (8 + band.row_count), multiply, &band);
   }
 }
 

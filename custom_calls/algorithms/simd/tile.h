@@ -36,6 +36,16 @@ struct Prefetch {
   int64_t stride;
 };
 
+// The Xeons that have AMX stream faster into their L2 cache than into their L1.
+SPECJAX_INLINE void fetch_weights(Prefetch& ahead) {
+#if defined(SPECJAX_AMX)
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead.address));
+#endif
+  ahead.address += ahead.stride;
+}
+
 // Where row r begins, given the distance between rows or a list of their beginnings.
 SPECJAX_INLINE int64_t row_offset(int64_t stride, int r) { return r * stride; }
 SPECJAX_INLINE int64_t row_offset(const int64_t* offsets, int r) { return offsets[r]; }

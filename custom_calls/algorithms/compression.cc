@@ -1,4 +1,4 @@
-#include "algorithms/squeeze.h"
+#include "algorithms/compression.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,7 @@ constexpr uint8_t kRare = 16;
 
 // Fills `group.common`, and gives each high byte its code or kRare.
 void choose_codes(const uint16_t* weights, Group& group, uint8_t* codes) {
-  // Four tallies, since one would make each count wait for the last.
+  // Four histograms, since with one each increment would wait for the one before.
   uint16_t counts[4][256] = {};
   for (int i = 0; i < kGroupWeights; i += 4) {
     for (int j = 0; j < 4; ++j) ++counts[j][weights[i + j] >> 8];
@@ -48,8 +48,8 @@ bool encode(const uint16_t* weights, const uint8_t* code_of, int most, uint8_t* 
   return true;
 }
 
-// `code_of` holds the codes of the group before, if any. They usually serve, and save a count.
-bool squeeze(const uint16_t* __restrict weights, const Group* before, uint8_t* code_of, Group& __restrict group) {
+// `code_of` holds the codes of the group before, if any. Reusing them saves a histogram.
+bool compress(const uint16_t* __restrict weights, const Group* before, uint8_t* code_of, Group& __restrict group) {
   uint8_t codes[kGroupWeights];
   if (before && encode(weights, code_of, 1, codes, group)) {
     std::copy_n(before->common, 16, group.common);
@@ -73,7 +73,7 @@ bool squeeze(const uint16_t* __restrict weights, const Group* before, uint8_t* c
 // Column c of a panel is weights 2c and 2c + 1 of each step.
 constexpr int kColumns = kStepWeights / 2, kGroupInputs = 2 * kGroupSteps;
 
-void read_squeezed(const Group& group, int column, uint16_t* bits) {
+void read_group(const Group& group, int column, uint16_t* bits) {
   for (int input = 0; input < kGroupInputs; ++input) {
     const int step = input / 2, at = byte_of(2 * column + input % 2);
     const auto& pair = group.pairs[step / 2];
@@ -88,7 +88,7 @@ void read_squeezed(const Group& group, int column, uint16_t* bits) {
   }
 }
 
-void read_whole(const uint8_t* weights, int column, uint16_t* bits) {
+void read_uncompressed(const uint8_t* weights, int column, uint16_t* bits) {
   for (int step = 0; step < kGroupSteps; ++step) {
     std::memcpy(bits + 2 * step, weights + 2 * (step * kStepWeights + 2 * column), 4);
   }
@@ -96,15 +96,16 @@ void read_whole(const uint8_t* weights, int column, uint16_t* bits) {
 
 }  // namespace
 
-void read_column(const uint8_t* matrix, int64_t count, int64_t column, float* out) {
-  const uint8_t* stored = matrix + kHeaderBytes;
-  const int64_t first = column / kColumns * count;
+void read_compressed_column(const Matrix& matrix, int64_t column, float* out) {
+  const auto* header = static_cast<const uint8_t*>(matrix.data);
+  const uint8_t* stored = header + kHeaderBytes;
+  const int64_t count = matrix.shape[1], first = column / kColumns * count;
   for (int64_t group = first; group < first + count; ++group) {
     uint16_t bits[kGroupInputs];
-    if (matrix[0]) {
-      read_squeezed(reinterpret_cast<const Group*>(stored)[group], column % kColumns, bits);
+    if (header[0]) {
+      read_group(reinterpret_cast<const Group*>(stored)[group], column % kColumns, bits);
     } else {
-      read_whole(stored + 2 * kGroupWeights * group, column % kColumns, bits);
+      read_uncompressed(stored + 2 * kGroupWeights * group, column % kColumns, bits);
     }
     for (const uint32_t weight : bits) {
       const uint32_t widened = weight << 16;
@@ -113,13 +114,13 @@ void read_column(const uint8_t* matrix, int64_t count, int64_t column, float* ou
   }
 }
 
-// Squeezes packed weights. False if some group has more rare bytes than it can patch.
-extern "C" __attribute__((visibility("default"))) bool specjax_squeeze(const uint16_t* weights,
-                                                                       Group* groups,
-                                                                       int64_t count) {
+// Compresses bfloat16 panels. False if some group has more rare bytes than it can patch.
+extern "C" __attribute__((visibility("default"))) bool specjax_compress(const uint16_t* weights,
+                                                                        Group* groups,
+                                                                        int64_t count) {
   uint8_t code_of[256];
   for (int64_t i = 0; i < count; ++i) {
-    if (!squeeze(weights + i * kGroupWeights, i ? groups + i - 1 : nullptr, code_of, groups[i])) return false;
+    if (!compress(weights + i * kGroupWeights, i ? groups + i - 1 : nullptr, code_of, groups[i])) return false;
   }
   return true;
 }

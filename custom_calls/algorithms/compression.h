@@ -1,4 +1,5 @@
-// bfloat16 weights in 12.25 bits each, with nothing lost. Reading them is what a pass waits for.
+// Lossless compression of bfloat16 weights to 12.25 bits each. Decoding is bound by memory
+// bandwidth, so smaller weights make a pass faster.
 //
 // A weight's high byte is its sign and most of its exponent, and neighbouring weights use few of
 // its values. So a group keeps each low byte as it is, and each high byte as a 4-bit index into
@@ -7,6 +8,8 @@
 
 #include <cstdint>
 
+#include "algorithms/weight_format.h"
+
 namespace specjax {
 
 constexpr int kGroupSteps = 32;
@@ -14,10 +17,11 @@ constexpr int kStepWeights = 64;
 constexpr int kGroupWeights = kGroupSteps * kStepWeights;
 constexpr int kMostPatches = 16;
 
-// A matrix's buffer has room for it whole, so that other values never change its shape. The first
-// byte of its header says whether groups follow, or weights that were too varied for them.
+// A matrix's buffer is large enough for the uncompressed weights, so new values never change its
+// shape. The header's first byte is 1 if groups follow, and 0 if uncompressed panels do, because
+// the weights were too varied to compress.
 constexpr int kHeaderBytes = 64;
-constexpr int kRoomBytes = kHeaderBytes + 2 * kGroupWeights;  // for each group
+constexpr int kReservedBytes = kHeaderBytes + 2 * kGroupWeights;  // for each group
 
 struct Group {
   uint8_t common[16];
@@ -32,7 +36,7 @@ struct Group {
 // Where a step keeps its i-th weight: in the order that interleaving 128-bit lanes undoes.
 constexpr int byte_of(int i) { return i % 32 / 8 * 16 + i / 32 * 8 + i % 8; }
 
-// The `count` groups' worth of one column of a matrix, whose buffer starts with its header.
-void read_column(const uint8_t* matrix, int64_t count, int64_t column, float* out);
+// Decompresses one column of a matrix into `out` [inputs].
+void read_compressed_column(const Matrix& matrix, int64_t column, float* out);
 
 }  // namespace specjax
