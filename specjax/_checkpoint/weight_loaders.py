@@ -56,11 +56,9 @@ class Matrix:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        layers = dict(zip(self.names, self.sizes, strict=True))
-        shapes: dict[str, tuple[int, ...]] = {
-            f"{name}.weight": (rows.size, self.inputs.size) for name, rows in layers.items()
-        }
-        return shapes | {f"{name}.bias": (rows.size,) for name, rows in layers.items() if self.bias}
+        sizes = [(name, rows.size) for name, rows in zip(self.names, self.sizes, strict=True)]
+        shapes = {f"{name}.weight": (size, self.inputs.size) for name, size in sizes}
+        return shapes | {f"{name}.bias": (size,) for name, size in sizes if self.bias}
 
     @property
     def shards(self) -> int:

@@ -135,14 +135,10 @@ def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     dot = functools.partial(
         jnp.einsum, axes, precision="highest", preferred_element_type=jnp.float32
     )
-
-    def upcast(a: jax.Array, b: jax.Array) -> jax.Array:
-        return dot(a.astype(jnp.float32), b.astype(jnp.float32))
-
     if b.dtype == jnp.float32:
         return dot(a, b)
     # A CPU may not implement a batched bfloat16 dot.
-    return jax.lax.platform_dependent(a, b, cpu=upcast, default=dot)
+    return jax.lax.platform_dependent(a, b, cpu=lambda *x: dot(*map(jnp.float32, x)), default=dot)
 
 
 def _fits(metadata: AttentionMetadata, slots: int) -> jax.Array:

@@ -131,6 +131,7 @@ def read_dflash(source: Source) -> DFlash:
         output=source.matrix("lm_head", config, config.vocab_size, source.target.output),
         config=config,
         implementation=reader.implementation,
+        cache_dtype=reader.dtype,
     )
     return DFlash(
         stack=stack,

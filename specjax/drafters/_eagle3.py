@@ -74,6 +74,7 @@ def read_eagle3(source: Source) -> Eagle3:
         token_ids=_read_token_ids(source, columns, config.vocab_size),
         config=config,
         implementation=reader.implementation,
+        cache_dtype=reader.dtype,
     )
     normed_taps = range(len(taps) if fields.flag(saved, "fc_norm") else 0)
     joined, norms_joined = len(taps) * tap_size, fields.flag(saved, "norm_before_fc")

@@ -36,6 +36,7 @@ class Stack:
     output: Linear
     config: Config = static()
     implementation: Implementation = static()
+    cache_dtype: Any = static()
     state_norm: jax.Array | None = None
     output_norm: jax.Array | None = None
     token_ids: jax.Array | None = None
@@ -53,7 +54,7 @@ class Stack:
                 layers=1,
                 kv_heads=config.kv_heads,
                 head_dim=config.head_dim,
-                dtype=self.layers[0].mixer.qkv.dtype,
+                dtype=self.cache_dtype,
                 implementation=self.implementation,
                 window=window,
             )

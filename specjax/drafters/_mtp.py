@@ -57,6 +57,7 @@ def read_mtp(source: Source) -> Mtp:
         output=validate_shared("lm_head", config, target.output),
         config=config,
         implementation=reader.implementation,
+        cache_dtype=reader.dtype,
     )
     return Mtp(
         stack=stack,

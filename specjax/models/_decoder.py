@@ -34,7 +34,7 @@ _commit_delta = jax.jit(DeltaNet.commit, static_argnames="implementation")
 
 
 class Decoder(nnx.Module):
-    """A `Target`. Matmul inputs and the cache have the weights' dtype; all else is float32."""
+    """A `Target`. A matmul's input has its matrix's dtype, and other activations are float32."""
 
     paging: Paging | None = None
 
@@ -46,8 +46,9 @@ class Decoder(nnx.Module):
         norm: jax.Array,
         head: Linear | None,
         implementation: Implementation,
+        cache_dtype: np.dtype,
     ) -> None:
-        self.config = config
+        self.config, self.cache_dtype = config, cache_dtype
         self.implementation = implementation
         self.embedding = nnx.data(embedding)
         self.layers = nnx.data(layers)
@@ -157,7 +158,7 @@ class Decoder(nnx.Module):
             layers=self._cache_groups.count(group),
             kv_heads=kv_heads,
             head_dim=self.config.head_dim,
-            dtype=self.dtype,
+            dtype=self.cache_dtype,
             implementation=self.implementation,
             window=self.config.layer_windows[first],
             paging=self.paging,

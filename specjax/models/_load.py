@@ -58,6 +58,7 @@ def _read_decoder(reader: Reader) -> Decoder:
         reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
         None if tied else reader.matrix("", [head], *vocabulary),
         reader.implementation,
+        cache_dtype=reader.dtype,
     )
     spare = "rotary_emb.inv_freq", "lm_head.weight"  # a tied head may be stored as well
     reader.refuse_unread(

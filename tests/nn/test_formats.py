@@ -46,3 +46,12 @@ def test_matrices_of_one_layer_may_differ_in_format(implementation, monkeypatch)
     assert formats_of(updated) == formats_of(mixed)
     expected = logits_of(models.with_weights(uniform, new))
     np.testing.assert_allclose(logits_of(updated), expected, atol=1e-5)
+
+
+def test_the_cache_has_its_own_dtype():
+    model = models.from_pretrained(FOLDER, dtype="bfloat16", implementation="ffi")
+    assert model.init_cache(1, 3)[0].kv.dtype == jnp.bfloat16
+    rounded = logits_of(model)
+    model.cache_dtype = np.dtype(np.float32)
+    assert (model.dtype, model.init_cache(1, 3)[0].kv.dtype) == (jnp.bfloat16, np.float32)
+    assert 0 < abs(logits_of(model) - rounded).max() < 0.1 * rounded.std()
