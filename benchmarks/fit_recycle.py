@@ -65,7 +65,7 @@ def recording_step(target: specjax.Target, drafter: Recorder, state: specjax.Sta
     after, info = specjax.step(target, drafter, state)
     depths = specjax.ops.build_tree(info.tree.parents).depths
     evidence = gather_evidence(
-        after.draft.entries, state.noise, state.committed[:, None] + depths, None
+        after.draft.entries, state.requests.noise, state.progress.committed[:, None] + depths, None
     )
     return after, (evidence, info.path, info.tokens, info.count)
 

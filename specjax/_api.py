@@ -1,9 +1,9 @@
 """What `specjax` exports, imported on first use."""
 
 # ruff: noqa: F401
-from specjax._engine.admission import Request
 from specjax._engine.continuous_batching import Completion, Completions, generate_many
 from specjax._engine.generate import generate, init
+from specjax._engine.requests import Request
 from specjax._engine.row_pool import RowPool
 from specjax._engine.rows import admit, init_rows, release
 from specjax._engine.tune import tune
@@ -12,6 +12,7 @@ from specjax._protocols import Block, Context, Drafter, Output, Pass, Proposal, 
 from specjax._round.step import propose, step, verify
 from specjax._sampling.noise import Noise as Noise
 from specjax._sampling.options import Sampling as Sampling
-from specjax._state.state import Info, Result, State, finish
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
+from specjax._state.outputs import Info, Result
+from specjax._state.state import State, finish
 from specjax._status import Status

@@ -1,4 +1,4 @@
-"""Reading any drafter and its proposals, with neither taken on trust."""
+"""Calls any drafter, and checks that it and its proposals keep to the protocol."""
 
 import dataclasses
 from typing import Any

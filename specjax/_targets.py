@@ -1,18 +1,21 @@
-"""Calling any target: its optional attributes, and the shapes that it must keep to."""
+"""Calls any target, and checks that it keeps to the protocol."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from specjax._util.records import record
 from specjax._capabilities import TargetCapabilities
-from specjax._protocols import Block, Output, Target
+from specjax._protocols import Block, Output, Target, text_at
 from specjax._util.checks import INT32, Arguments, static_int
+from specjax._util.control_flow import order_after
 
 _WIDEST_CHUNK = 128
 _NARROWEST_CHUNK = 16
-_CHUNK_ROWS = 512  # over the batch, which bounds the memory of a chunk's logits
+_CHUNK_TOKENS = 512  # over the batch, which bounds the memory of a chunk's logits
 _ISOLATED_CHUNK = 32
 
 
@@ -55,12 +58,12 @@ def limit(target: Target, name: str) -> int:
 
 
 def chunk_width(target: Target, batch: int, capacity: int, isolated: bool) -> int:
-    """How many tokens of each prompt one pass reads.
+    """How many tokens of each prompt one pass of chunked prefill runs.
 
-    What a drafter learns can depend on where a prompt is cut, so for `isolated` requests the batch
-    has no say in that.
+    What a drafter learns can depend on where a prompt is cut, so for `isolated` requests the width
+    does not depend on the batch.
     """
-    width = _ISOLATED_CHUNK if isolated else max(_NARROWEST_CHUNK, _CHUNK_ROWS // batch)
+    width = _ISOLATED_CHUNK if isolated else max(_NARROWEST_CHUNK, _CHUNK_TOKENS // batch)
     return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
 
 
@@ -158,14 +161,57 @@ def whole_path(chain: Block) -> jax.Array:
     return jnp.where(chain.valid, chain.depths, -1)
 
 
-def order_after(logits: jax.Array, path: jax.Array) -> jax.Array:
-    """A `path` that was known beforehand, made to wait for its pass's `logits` [B, R, V].
+@record
+class Chunk:
+    """One pass of `feed_text`."""
 
-    XLA orders by data alone, and copies a cache whose commit could run before attention has read
-    it. jax 0.10 drops an `optimization_barrier` too early to prevent that. So the path's padding,
-    which means nothing, is computed from the logits.
+    block: Block
+    count: jax.Array  # int32 [B], its valid nodes
+    output: Output  # with logits of None, unless `all_logits` was asked for
+    last_logits: jax.Array  # [B, 1, V], after the last valid node
+
+
+def feed_text(
+    target: Target,
+    cache: Any,
+    text: jax.Array,
+    start: jax.Array,
+    end: jax.Array,
+    width: int,
+    on_chunk: Callable[[Any, Chunk], Any] = lambda carry, _: carry,
+    carry: Any = None,
+    *,
+    taps: tuple[int, ...] = (),
+    all_logits: bool = False,
+    commit_end: jax.Array | None = None,
+    chunks: int | None = None,
+) -> tuple[Any, Any]:
+    """Runs and commits `text[b, start[b]:end[b]]` in chunks. Returns the cache and the carry.
+
+    Args:
+        on_chunk: `carry = on_chunk(carry, chunk)` follows each pass.
+        commit_end: tokens from here on are run but not committed. By default `end`.
+        chunks: how many passes are enough, if that is known. It fixes the loop's length.
     """
-    return jnp.where(path >= 0, path, -1 - jnp.isnan(logits[:, :1, 0]).astype(jnp.int32))
+    commit_end = end if commit_end is None else commit_end
+
+    def run(loop: tuple[jax.Array, Any, Any]) -> tuple[jax.Array, Any, Any]:
+        position, cache, carry = loop
+        first, count = jnp.minimum(position, commit_end), (end - position).clip(0, width)
+        block = dataclasses.replace(chain(text_at(text, first, width), first, count), taps=taps)
+        if all_logits:
+            output, cache = forward(target, cache, block)
+            logits = logits_at(output.logits, count[:, None] - 1)
+        else:
+            logits, output, cache = forward_at(target, cache, block, count[:, None] - 1)
+            output = dataclasses.replace(output, logits=None)  # type: ignore[arg-type]
+        path = order_after(logits, whole_path(block))
+        cache = target.commit(cache, block, path, jnp.minimum(count, commit_end - first))
+        return position + count, cache, on_chunk(carry, Chunk(block, count, output, logits))
+
+    if chunks is not None:
+        return jax.lax.fori_loop(0, chunks, lambda _, loop: run(loop), (start, cache, carry))[1:]
+    return jax.lax.while_loop(lambda loop: (loop[0] < end).any(), run, (start, cache, carry))[1:]
 
 
 def logits_at(logits: jax.Array, nodes: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 import specjax
 from specjax._backends import cpu, native
 from specjax._cli import _cache, _inputs, _terminal
-from specjax._state import tree_budget
+from specjax._state.cost import cost_table
 
 _VERSION = 1
 
@@ -62,7 +62,7 @@ def load(key: dict[str, Any], target: Any) -> specjax.Cost | None:
         record = json.loads(data)
         if record["version"] <= _VERSION:
             cost = specjax.Cost(np.array(record["nodes"]), np.array(record["seconds"]))
-            tree_budget.cost_table(cost, target)  # Raises now what `init` would raise later.
+            cost_table(cost, target)  # Raises now what `init` would raise later.
             return cost
         problem = "a newer specjax wrote it"
     except (ValueError, TypeError, KeyError):

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._engine.admission import Entry, Request, matched, read_entry
+from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
+from specjax._engine.requests import Request
 from specjax._engine.row_pool import IDS, RowPool
 from specjax._engine.rows import init_rows, place
 from specjax._protocols import Drafter, Target
-from specjax._round.append import tokens_left
 from specjax._round.prefill import prefill
 from specjax._round.step import step
+from specjax._round.stopping import tokens_left
 from specjax._sharding.mesh import (
     all_gather_rows,
     all_reduce_any,
@@ -25,11 +26,13 @@ from specjax._sharding.mesh import (
     round_robin_order,
     to_host,
 )
-from specjax._state.state import State, copy_tree, finish
+from specjax._state.outputs import Outputs
+from specjax._state.state import State, finish
 from specjax._status import Status, fault
 from specjax._util.checks import static_int
+from specjax._util.records import copy_tree
 
-# A request is admitted only if all can then grow by so many tokens, or it would soon be set aside.
+# A request is admitted only if all can then grow by so many tokens, or it would soon be preempted.
 _HEADROOM = 16
 
 
@@ -99,13 +102,13 @@ def generate_many(
 
 
 @dataclasses.dataclass(eq=False)
-class _Ticket:
+class _Sequence:
     """A request between its arrival and its end."""
 
     id: Any
     number: int  # its id in the pool
     until: Any
-    entry: Entry | None  # until it has a row
+    parsed: NewRequest | None  # until it has a row
     cancelled: bool = False
     shown: int = 0  # tokens that `until` has seen
     stopped: bool = False
@@ -132,22 +135,22 @@ class Completions:
         self._failure: Exception | None = None
         self._arrived = 0
         self._pool = RowPool.create(len(state.status))
-        # The pool takes its first free row, which on a mesh must not always be one device's.
-        self._turns = round_robin_order(len(state.status), mesh_of(state))
-        self._seated: dict[int, _Ticket] = {}  # by row
-        self._next: _Ticket | None = None  # one that waits for pages
+        # The pool hands out its lowest free row. On a mesh, that order must alternate devices.
+        self._row_order = round_robin_order(len(state.status), mesh_of(state))
+        self._running: dict[int, _Sequence] = {}  # by row
+        self._waiting: _Sequence | None = None  # one that waits for pages
         self._ready: list[Completion] = []
-        self._open: set[_Ticket] = set()
+        self._unfinished: set[_Sequence] = set()
 
     def __iter__(self) -> "Completions":
         return self
 
     def __next__(self) -> Completion:
         while not self._ready:
-            if self._requests is None and not self._open:
+            if self._requests is None and not self._unfinished:
                 failure, self._failure = self._failure, None
                 raise failure or StopIteration
-            self._turn()
+            self._run_once()
         return self._ready.pop(0)
 
     def cancel(self, id: Any) -> bool:
@@ -155,50 +158,55 @@ class Completions:
 
         They complete as `CANCELLED`, with their tokens so far. Any thread may call it.
         """
-        tickets = [ticket for ticket in self._open.copy() if ticket.id == id]
-        for ticket in tickets:
-            ticket.cancelled = True
-        return bool(tickets)
+        sequences = [sequence for sequence in self._unfinished.copy() if sequence.id == id]
+        for sequence in sequences:
+            sequence.cancelled = True
+        return bool(sequences)
 
     @property
     def memory(self) -> Any:
         """What the drafter has learned, for the `memory` argument of a later call; or None."""
         return copy_tree(self._state.memory)
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         """Fills the rows and runs rounds. What has ended goes out before more is read."""
         if self._collect():
             return
         rounds = self._poll_every
-        if self._fill():
+        if self._admit():
             self._state = prefill(self._target, self._drafter, self._state, None)
             if self._collect():
-                rounds = 1  # With none, a stream of such requests would stall the rest.
-        if self._seated:
+                rounds = 1  # At least one, or requests that end in prefill could stall the rest.
+        if self._running:
             self._state = _advance(self._target, self._drafter, self._state, rounds)
 
-    def _fill(self) -> bool:
-        """Places requests in free rows, and says whether it placed any."""
-        before, rows = len(self._seated), len(self._state.status)
+    def _admit(self) -> bool:
+        """Admits requests into free rows, and says whether it admitted any."""
+        before, rows = len(self._running), len(self._state.status)
         # Bad requests take no row, and a long run of them must not hold up those that have one.
-        while len(self._seated) < rows and len(self._ready) < rows:
-            if (ticket := self._next) is None:
+        while len(self._running) < rows and len(self._ready) < rows:
+            if (sequence := self._waiting) is None:
                 if self._take_next():
                     continue
                 break
-            pool, turn = _bind(self._pool, ticket.number)
-            which = self._turns == int(turn)
+            pool, place_in_order = _bind(self._pool, sequence.number)
+            which = self._row_order == int(place_in_order)
             row = int(which.argmax())
-            assert ticket.entry is not None
-            if self._seated and _targets.is_paged(self._target):
-                length = ticket.entry.options.requests.prompt_lengths[0]
+            assert sequence.parsed is not None
+            if self._running and _targets.is_paged(self._target):
+                length = sequence.parsed.requests.prompt_lengths[0]
                 self._state, granted = _has_room(self._target, self._state, which, length)
                 if not _on_host(granted).all():
                     break
-            state, entry = matched(self._state, ticket.entry)
-            self._state = place(self._target, self._drafter, state, which, entry)
-            self._pool, self._seated[row], self._next, ticket.entry = pool, ticket, None, None
-        return len(self._seated) > before
+            state, new = match_shapes(self._state, sequence.parsed)
+            self._state = place(self._target, self._drafter, state, which, new)
+            self._pool, self._running[row], self._waiting, sequence.parsed = (
+                pool,
+                sequence,
+                None,
+                None,
+            )
+        return len(self._running) > before
 
     def _take_next(self) -> bool:
         """Reads a request, if there is one. A bad one completes at once."""
@@ -215,87 +223,67 @@ class Completions:
         number, self._arrived = self._arrived, self._arrived + 1
         id = number if not isinstance(request, Request) or request.id is None else request.id
         try:
-            entry = self._entry(request)
+            parsed = self._parse(request)
         except (TypeError, ValueError) as error:
             self._ready.append(Completion(id, [], Status.INVALID_INPUT, str(error)))
         else:
-            self._next = _Ticket(id, number % IDS, request.until, entry)
-            self._open.add(self._next)
+            self._waiting = _Sequence(id, number % IDS, request.until, parsed)
+            self._unfinished.add(self._waiting)
         return True
 
-    def _entry(self, request: Request) -> Entry:
+    def _parse(self, request: Request) -> NewRequest:
         if isinstance(request, Request):
             if not (request.until is None or callable(request.until)):
                 raise TypeError(f"until must be a function of a token, got {request.until!r:.80}")
             if request.rule is None:
                 request = dataclasses.replace(request, rule=self._rule)
-        return read_entry(self._target, self._state, request)
+        return parse_new_request(self._target, self._state, request)
 
     def _collect(self) -> bool:
         """Completes the requests that have ended or must end, and says whether there were any."""
         before = len(self._ready)
-        if self._next is not None and self._next.cancelled:
-            self._ready.append(Completion(self._next.id, [], Status.CANCELLED))
-            self._open.remove(self._next)
-            self._next = None
+        if self._waiting is not None and self._waiting.cancelled:
+            self._ready.append(Completion(self._waiting.id, [], Status.CANCELLED))
+            self._unfinished.remove(self._waiting)
+            self._waiting = None
         running = _on_host(self._state.status) == Status.RUNNING
         ended = np.zeros_like(running)
-        for row, ticket in sorted(self._seated.items()):
-            if running[row] and not ticket.cancelled and ticket.until is None:
+        for row, sequence in sorted(self._running.items()):
+            if running[row] and not sequence.cancelled and sequence.until is None:
                 continue
-            completion = _completion(ticket, _read(self._state, row))
+            outputs = _read_row(self._state.outputs, row, mesh_of(self._state))
+            completion = _completion(sequence, jax.tree.map(_on_host, outputs))
             if completion.status != Status.RUNNING:
                 ended[row] = True
-                self._pool = _unbind(self._pool, ticket.number)
-                self._open.remove(self._seated.pop(row))
+                self._pool = _unbind(self._pool, sequence.number)
+                self._unfinished.remove(self._running.pop(row))
                 self._ready.append(completion)
         if (ended & running).any():
             self._state = finish(self._state, ended)
         return len(self._ready) > before
 
 
-def _completion(ticket: _Ticket, row: dict[str, Any]) -> Completion:
+def _completion(sequence: _Sequence, row: Outputs) -> Completion:
     """The request's output so far, up to where `until` stops it."""
-    first, status = int(row["first"]), Status(int(row["status"]))
-    tokens, error = row["text"][first : row["end"]].tolist(), None
-    if ticket.until is not None:
+    first, status = int(row.prompt_lengths), Status(int(row.status))
+    tokens, error = row.text[first : row.lengths].tolist(), None
+    if sequence.until is not None:
         whole = len(tokens)
         try:
-            while ticket.shown < whole and not ticket.stopped:
-                ticket.shown += 1
-                ticket.stopped = bool(ticket.until(tokens[ticket.shown - 1]))
+            while sequence.shown < whole and not sequence.stopped:
+                sequence.shown += 1
+                sequence.stopped = bool(sequence.until(tokens[sequence.shown - 1]))
         except Exception as raised:  # The caller's code: its fault is this request's alone.
             status, error = Status.INVALID_INPUT, f"until raised {raised!r}"
-        tokens = tokens[: ticket.shown]
-        if ticket.stopped and not (status == Status.EOS and len(tokens) == whole):
+        tokens = tokens[: sequence.shown]
+        if sequence.stopped and not (status == Status.EOS and len(tokens) == whole):
             status = Status.STOP
-    if status == Status.RUNNING and ticket.cancelled:
+    if status == Status.RUNNING and sequence.cancelled:
         status = Status.CANCELLED
-    by_token = {name: x[first : first + len(tokens)].copy() for name, x in row["by_token"].items()}
-    counts = int(row["rounds"]), int(row["proposed"])
-    return Completion(ticket.id, tokens, status, error or fault(status), *counts, **by_token)
-
-
-def _read(state: State, row: int) -> dict[str, Any]:
-    by_token = {"drafted": state.drafted}
-    if state.own_text is not None:
-        by_token["own_tokens"] = state.own_text
-    if (scores := state.logprobs) is not None:
-        by_token |= {
-            "logprobs": scores.chosen,
-            "top_tokens": scores.top_tokens,
-            "top_logprobs": scores.top,
-        }
-    outputs = {
-        "status": state.status,
-        "text": state.text,
-        "first": state.requests.prompt_lengths,
-        "end": state.lengths,
-        "rounds": state.rounds,
-        "proposed": state.proposed,
-        "by_token": by_token,
-    }
-    return jax.tree.map(_on_host, _row_of(outputs, row, mesh_of(state)))
+    fields, span = row.by_position(), slice(first, first + len(tokens))
+    by_token: Any = {name: x[span].copy() for name, (x, _) in fields.items() if name != "tokens"}
+    counts = int(row.progress.rounds), int(row.progress.proposed)
+    return Completion(sequence.id, tokens, status, error or fault(status), *counts, **by_token)
 
 
 def _on_host(array: jax.Array) -> np.ndarray:
@@ -306,7 +294,7 @@ _bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _row_of(outputs: Any, row: int, mesh: Any) -> Any:
+def _read_row(outputs: Outputs, row: int, mesh: Any) -> Outputs:
     return jax.tree.map(lambda rows: rows[row], all_gather_rows(outputs, mesh))
 
 

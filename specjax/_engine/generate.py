@@ -9,21 +9,18 @@ import jax
 
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
+from specjax._engine.requests import Request, choose_capacity, parse_requests
 from specjax._engine.start import start
-from specjax._grammar.constraint import bind
 from specjax._protocols import Drafter, Target
 from specjax._round.prefill import prefill
 from specjax._round.rules import Rule
 from specjax._round.step import step
-from specjax._sampling.noise import parse_noise
 from specjax._sampling.options import Sampling
 from specjax._sampling.processors import parse_bitmask
 from specjax._sharding.mesh import per_shard
-from specjax._state import requests as _requests
-from specjax._state.requests import Requests
-from specjax._state.state import Result, State
-from specjax._state.stop_sequences import parse_stop_sequences
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
+from specjax._state.outputs import Result
+from specjax._state.state import State
 from specjax._util.checks import is_traced
 from specjax._util.padding import pad_to
 
@@ -69,8 +66,8 @@ def init(
         logprobs: k, to get each token's log-probability and its k likeliest alternatives.
         processed_logprobs: take them from the distribution that was sampled, not the raw logits.
         constraint: from `specjax.constraints`; or a list with one, or None, for each request.
-        graft: whether text that the constraint dictates is added to the drafts. By default it is,
-            unless the rule judges by probability.
+        graft: jump-forward decoding: whether text that the constraint forces is added to the
+            drafts. By default it is, unless the rule accepts by probability.
         bitmask: int32 [B, ceil(V / 32)], for the first token; see `verify`. Not for `generate`.
         rule: from `specjax.rules`. By default the one that gives plain decoding's very tokens.
         memory: an earlier `result.memory` from the same kind of drafter, to go on from.
@@ -80,21 +77,23 @@ def init(
     """
     _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
-    prompts, lengths = _requests.parse_prompts(prompts, prompt_lengths, vocab_size)
-    batch = len(prompts)
-    requests = Requests(
-        lengths,
-        _requests.parse_budgets(max_new_tokens, batch),
-        _requests.parse_eos(eos_token_ids, target, vocab_size),
-        None if stop_sequences is None else parse_stop_sequences(stop_sequences, batch, vocab_size),
+    batch = Request(
+        prompts,
+        max_new_tokens,
+        prompt_length=prompt_lengths,
+        eos_token_ids=eos_token_ids,
+        stop_sequences=stop_sequences,
+        sampling=sampling,
+        key=key,
+        constraint=constraint,
+        rule=rule,
     )
-    context = _targets.limit(target, "max_context")
-    held = _requests.choose_capacity(capacity, prompts.shape[1], lengths, requests.budgets, context)
-    noise = parse_noise(sampling, key, batch, vocab_size)
-    if constraint is not None:
-        constraint = bind(constraint, batch, vocab_size, requests.eos_token_ids)
+    prompts, requests = parse_requests(target, vocab_size, batch, batched=True)
+    held = choose_capacity(
+        capacity, prompts.shape[1], requests, _targets.limit(target, "max_context")
+    )
     if bitmask is not None:
-        bitmask = parse_bitmask(bitmask, "B W", vocab_size, B=batch)[:, None]
+        bitmask = parse_bitmask(bitmask, "B W", vocab_size, B=len(prompts))[:, None]
 
     state = start(
         target,
@@ -102,10 +101,7 @@ def init(
         vocab_size,
         pad_to(prompts, held),
         requests,
-        noise,
-        constraint=constraint,
         graft=graft,
-        rule=rule,
         logprobs=logprobs,
         processed_logprobs=processed_logprobs,
         memory=memory,

@@ -8,23 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._state.requests import Requests
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
 from specjax._drafting import reset
 from specjax._engine import start
-from specjax._engine.admission import Entry, Options, Request, matched, no_requests, read_entry
+from specjax._engine.admission import NewRequest, match_shapes, no_requests, parse_new_request
+from specjax._engine.requests import Request, choose_capacity
 from specjax._protocols import Drafter, Target
 from specjax._round import paging
-from specjax._round.append import finish_requests
 from specjax._round.prefill import prefill
 from specjax._round.rules import Rule, parse_rule
+from specjax._round.stopping import finish_requests
 from specjax._sharding.mesh import per_shard
-from specjax._state import requests as _requests
-from specjax._state.state import State, copy_tree, require_same_drafter
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
+from specjax._state.state import State, require_same_drafter
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES, Arguments, check_range, integers, static_int
 from specjax._util.indexing import select
+from specjax._util.records import copy_tree
 
 
 def init_rows(
@@ -45,17 +47,15 @@ def init_rows(
     _targets.require_target("target", target)
     rows, vocab_size = static_int("rows", rows, 1), _targets.vocab_size(target)
     capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
-    requests, noise = no_requests(rows, vocab_size)
-    capacity = _requests.choose_capacity(capacity, 0, requests.prompt_lengths, None, context)
-    rule = parse_rule(rule)._bind(1, MAX_NODES, vocab_size)
+    rule = parse_rule(rule)._validate(1, MAX_NODES, vocab_size)
+    requests = no_requests(rows, vocab_size, jax.tree.map(lambda x: x.repeat(rows, 0), rule))
+    capacity = choose_capacity(capacity, 0, requests, context)
     state = start.start(
         target,
         drafter,
         vocab_size,
         np.full((rows, capacity), -1, np.int32),
         requests,
-        noise,
-        rule=jax.tree.map(lambda values: values.repeat(rows, 0), rule),
         logprobs=logprobs,
         processed_logprobs=processed_logprobs,
         memory=memory,
@@ -87,11 +87,11 @@ def admit(
     rows = len(state.status)
     row = integers(Arguments(), "row", row, "")
     check_range("row", row, 0, rows - 1)
-    entry = read_entry(target, state, request)
+    new = parse_new_request(target, state, request)
     if request.until is not None:
         raise ValueError("until is for generate_many; in a loop of your own, call finish")
-    state, entry = matched(state if donate else copy_tree(state), entry)
-    state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), entry)
+    state, new = match_shapes(state if donate else copy_tree(state), new)
+    state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), new)
     return prefill(target, drafter, state, None)
 
 
@@ -109,29 +109,14 @@ def release(
 
 
 @functools.partial(jax.jit, donate_argnums=2)
-@per_shard(shared=("entry",))
+@per_shard(shared=("new",))
 def place(
-    target: Target, drafter: Drafter | None, state: State, which: jax.Array, entry: Entry
+    target: Target, drafter: Drafter | None, state: State, which: jax.Array, new: NewRequest
 ) -> State:
-    """Puts an entry that was `matched` in a row. `prefill` must follow before the next round."""
-    new = entry.options
-    text, requests, invalid = start.begun(
-        entry.text, new.requests, new.noise, new.rule, state.vocab_size
-    )
+    """Puts a request in a row, after `match_shapes`. `prefill` must come before the next round."""
+    text, requests, invalid = start.validate_prompts(new.text, new.requests, state.vocab_size)
     state = _release(target, drafter, state, which)
-    assert state.noise is not None
-    options = jax.tree.map(
-        functools.partial(select, which),
-        dataclasses.replace(new, requests=requests),
-        Options(state.requests, state.noise, state.constraint, state.rule),
-    )
-    state = dataclasses.replace(
-        state,
-        **vars(options),
-        status=select(which, int(Status.RUNNING), state.status),
-        text=select(which, text, state.text),
-        lengths=select(which, requests.prompt_lengths, state.lengths),
-    )
+    state = _write_rows(state, which, Status.RUNNING, text, requests)
     return finish_requests(state, {Status.INVALID_INPUT: which & invalid})
 
 
@@ -139,28 +124,24 @@ def place(
 @per_shard()
 def _release(target: Target, drafter: Drafter | None, state: State, which: jax.Array) -> State:
     """The cache needs no clearing: the row's next block starts at 0."""
-
-    def filled(value: Any, fields: Any) -> Any:
-        return jax.tree.map(lambda old: select(which, old.dtype.type(value), old), fields)
-
-    draft = None
     if drafter is not None:
         shape = len(which), state.text.shape[1], state.nodes, state.vocab_size
-        setup = start.setup_for(target, *shape, state.rule, state.implementation)
-        draft = reset(drafter, state.draft, which, setup)
-    counts = "lengths", "committed", "resident", "rounds", "proposed", "accepted_by_depth"
-    requests = dataclasses.replace(
-        state.requests,
-        prompt_lengths=filled(0, state.requests.prompt_lengths),
-        budgets=filled(0, state.requests.budgets),
-    )
-    state = dataclasses.replace(
+        setup = start.setup_for(target, *shape, state.requests.rule, state.implementation)
+        state = dataclasses.replace(state, draft=reset(drafter, state.draft, which, setup))
+    progress = jax.tree.map(lambda old: select(which, old.dtype.type(0), old), state.progress)
+    empty = state.with_requests(prompt_lengths=np.int32(0), budgets=np.int32(0)).requests
+    state = _write_rows(state, which, Status.EMPTY, np.int32(-1), empty)
+    return paging.free_pages(target, dataclasses.replace(state, progress=progress))
+
+
+def _write_rows(state: State, which: jax.Array, status: Status, text: Any, new: Requests) -> State:
+    def write(new: Any, old: jax.Array) -> jax.Array:
+        return old if new is old else select(which, new, old)
+
+    return dataclasses.replace(
         state,
-        **{name: filled(0, getattr(state, name)) for name in (*counts, "drafted", "logprobs")},
-        status=filled(Status.EMPTY, state.status),
-        text=filled(-1, state.text),
-        own_text=filled(-1, state.own_text),
-        requests=requests,
-        draft=draft,
+        status=write(int(status), state.status),
+        text=write(text, state.text),
+        lengths=write(new.prompt_lengths, state.lengths),
+        requests=jax.tree.map(write, new, state.requests),
     )
-    return paging.give_back(target, state)

@@ -23,6 +23,6 @@ def logits_after(target: Target, tokens: Sequence[int]) -> np.ndarray:
 
 @jax.jit
 def _logits(target: Target, state: State, token: jax.Array) -> jax.Array:
-    block = chain(token, state.committed, state.committed * 0 + 1)
-    cache, _ = reserve(target, state.cache, state.committed + 1)
+    block = chain(token, state.progress.committed, state.progress.committed * 0 + 1)
+    cache, _ = reserve(target, state.cache, state.progress.committed + 1)
     return forward(target, cache, block)[0].logits[0, 0]

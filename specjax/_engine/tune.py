@@ -12,11 +12,11 @@ from specjax import _targets
 from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Target
 from specjax._sampling.ranking import argmax
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
 from specjax._util.checks import static_int
 
 _NODES = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64, 128)
-_COMPILED_ONE_BY_ONE = (1, 4, 16, 32, 128)
+_NODES_IF_EACH_COMPILES = (1, 4, 16, 32, 128)
 _REPEATS = 7
 
 
@@ -28,7 +28,7 @@ def tune(target: Target, *, context: int = 400) -> Cost:
     widest = min(_NODES[-1], _targets.limit(target, "max_block"), positions)
     if widest < 2:
         raise ValueError("a target that takes one node at a time leaves nothing to tune")
-    sizes = [n for n in (_NODES if one_shape else _COMPILED_ONE_BY_ONE) if n < widest] + [widest]
+    sizes = [n for n in (_NODES if one_shape else _NODES_IF_EACH_COMPILES) if n < widest] + [widest]
     start = min(static_int("context", context, 0), positions - widest)
     cache, granted = _allocate(target, start + widest)
     if not granted.all():

@@ -1,1 +1,1 @@
-"""One round: `_step.py` names its stages, and most other files are one of them."""
+"""One round of speculative decoding, a stage to a file. Start at `step.py`."""

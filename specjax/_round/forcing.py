@@ -9,9 +9,9 @@ import numpy as np
 
 from specjax import ops
 from specjax._protocols import text_at
-from specjax._round.append import tokens_left
 from specjax._round.logits import NO_PATH, NodeLogits
 from specjax._round.rules import Rule, parse_rule
+from specjax._round.stopping import tokens_left
 from specjax._sampling.noise import Noise
 from specjax._state.state import State
 from specjax._util.checks import Arguments, check_range, integers, static_int
@@ -24,8 +24,8 @@ class _Wrapper(Rule):
     rule: Any
 
     @property
-    def _judges_chains(self) -> bool:
-        return self.rule._judges_chains
+    def _verifies_chains(self) -> bool:
+        return self.rule._verifies_chains
 
     @property
     def _by_probability(self) -> bool:
@@ -37,11 +37,11 @@ class _Wrapper(Rule):
     def _drafter_noise(self, state: State) -> Noise | None:
         return self.rule._drafter_noise(state)
 
-    def _bound_rule(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _validate_inner(self, batch: int, depth: int, vocab_size: int) -> Rule:
         if isinstance(self.rule, _Wrapper):
             names = type(self).__name__, type(self.rule).__name__
             raise ValueError("{} cannot be combined with {}".format(*names))
-        return parse_rule(self.rule)._bind(batch, depth, vocab_size)
+        return parse_rule(self.rule)._validate(batch, depth, vocab_size)
 
 
 @record
@@ -56,27 +56,27 @@ class ForcedLength(_Wrapper):
     rule: Any = None
 
     @property
-    def _adapts(self) -> bool:
+    def _allows_pruning(self) -> bool:
         return False
 
-    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _validate(self, batch: int, depth: int, vocab_size: int) -> Rule:
         static_int("the forced length, for this drafter,", self.length, 1, depth + 1)
-        return dataclasses.replace(self, rule=self._bound_rule(batch, depth, vocab_size))
+        return dataclasses.replace(self, rule=self._validate_inner(batch, depth, vocab_size))
 
-    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
-        if ballot.state.constraint is not None or ballot.bitmask is not None:
+    def _accept(self, logits: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
+        if logits.constraint is not None or logits.bitmask is not None:
             raise ValueError("ForcedLength cannot be combined with a constraint or a bitmask")
-        real, own = self.rule._accept(ballot)
-        if ballot.after_prompt:
+        real, own = self.rule._accept(logits)
+        if logits.after_prompt:
             return real, own
-        block, length = ballot.block, tokens_left(ballot.state).clip(max=self.length)
+        block, length = logits.block, tokens_left(logits.state).clip(max=self.length)
         end = first_true(block.valid & (block.depths == length[:, None] - 1))
         # The rule's result is read, so that the compiler cannot leave its cost out.
         read = jnp.where(real.tokens.max(1) > NO_PATH, end, -1)
-        token = jnp.where(end >= 0, ballot.tokens_after(read[:, None])[:, 0], NO_PATH)
+        token = jnp.where(end >= 0, logits.tokens_after(read[:, None])[:, 0], NO_PATH)
         on_path = block.valid & block.visible[jnp.arange(len(end)), end.clip(0)]
         tokens = jnp.broadcast_to(token[:, None], on_path.shape)
-        accepted = ballot.follow(tokens, forced=on_path)
+        accepted = logits.verify_greedy(tokens, forced=on_path)
         return accepted, accepted.tokens
 
 
@@ -93,10 +93,10 @@ class TeacherForcing(_Wrapper):
     rule: Any = None
 
     def _out_of_range(self, vocab_size: int) -> jax.Array:
-        wild = (self.reference < -1) | (self.reference >= vocab_size)
-        return wild.any(1) | super()._out_of_range(vocab_size)
+        outside = (self.reference < -1) | (self.reference >= vocab_size)
+        return outside.any(1) | super()._out_of_range(vocab_size)
 
-    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _validate(self, batch: int, depth: int, vocab_size: int) -> Rule:
         reference = self.reference
         if not isinstance(reference, jax.Array | np.ndarray):
             rows = [
@@ -107,10 +107,10 @@ class TeacherForcing(_Wrapper):
         reference = integers(Arguments(B=batch), "reference", reference, "B L")
         check_range("reference", reference, -1, vocab_size - 1, "-1 or an id, so ")
         reference = pad_to(reference, bucket(reference.shape[1], 128))
-        return TeacherForcing(reference, self._bound_rule(batch, depth, vocab_size))
+        return TeacherForcing(reference, self._validate_inner(batch, depth, vocab_size))
 
-    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
-        state, (accepted, own) = ballot.state, self.rule._accept(ballot)
+    def _accept(self, logits: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
+        state, (accepted, own) = logits.state, self.rule._accept(logits)
         expected = text_at(
             self.reference, state.lengths - state.requests.prompt_lengths, own.shape[1]
         )

@@ -1,4 +1,4 @@
-"""A target pass that awaits judgement, and what an acceptance rule may ask of it."""
+"""The target's logits at each node of a tree, and the tokens that it would choose there."""
 
 import functools
 
@@ -15,7 +15,7 @@ from specjax._state.state import State
 from specjax._targets import logits_at
 from specjax._util.indexing import first_true, take
 
-# What stands in place of a token where none could be chosen.
+# Error codes, in place of a token where none could be chosen.
 NON_FINITE, DEAD_END, NO_PATH = -1, -2, -3
 
 
@@ -32,15 +32,17 @@ class NodeLogits:
         draft_probs: jax.Array | None = None,
         after_prompt: bool = False,
     ) -> None:
-        self.state, self.block, self.logits = state, block, logits
+        self.state, self.block, self.raw = state, block, logits
         self.bitmask, self.draft_probs, self.after_prompt = bitmask, draft_probs, after_prompt
-        if state.constraint is not None:
-            self.automaton_states = state.constraint.node_states(block)
+        self.noise, self.constraint = state.requests.noise, state.requests.constraint
+        self.rule = state.requests.rule
+        if self.constraint is not None:
+            self.automaton_states = self.constraint.node_states(block)
 
     @property
-    def raw(self) -> bool:
-        """Whether each token is simply the best of the target's own logits."""
-        return self.state.noise is None and self.state.constraint is None and self.bitmask is None
+    def is_plain(self) -> bool:
+        """Whether each token is simply the argmax of the raw logits."""
+        return self.noise is None and self.constraint is None and self.bitmask is None
 
     def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """float32 [B, R, V]: the logits at `nodes` [B, R] after bias, penalties and masks.
@@ -48,20 +50,20 @@ class NodeLogits:
         And bool [B, R], the dead ends: where the masks took every token that was left.
         """
         state, block, nodes = self.state, self.block, nodes.clip(0)
-        logits = logits_at(self.logits, nodes).astype(jnp.float32)
-        if state.noise is not None:
-            lineage = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
+        logits = logits_at(self.raw, nodes).astype(jnp.float32)
+        if self.noise is not None:
+            ancestors = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
             logits = process(
                 logits,
-                state.noise.sampling,
+                self.noise.sampling,
                 text=state.text,
                 prompt_lengths=state.requests.prompt_lengths,
-                drafts=jnp.where(lineage, block.tokens[:, None], -1)[..., 1:],
+                drafts=jnp.where(ancestors, block.tokens[:, None], -1)[..., 1:],
                 eos_token_ids=state.requests.eos_token_ids,
             )
         masks = []
-        if state.constraint is not None:
-            masks.append(state.constraint.allowed(take(self.automaton_states, nodes)))
+        if self.constraint is not None:
+            masks.append(self.constraint.allowed(take(self.automaton_states, nodes)))
         if self.bitmask is not None:
             masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
         if not masks:
@@ -72,23 +74,21 @@ class NodeLogits:
 
     def log_probabilities(self, nodes: jax.Array) -> jax.Array:
         """float32 [B, R, V]: the distribution that a token after each of `nodes` follows."""
-        noise = self.state.noise
-        return log_probabilities(
-            self.processed(nodes)[0], None if noise is None else noise.sampling
-        )
+        sampling = None if self.noise is None else self.noise.sampling
+        return log_probabilities(self.processed(nodes)[0], sampling)
 
     def tokens_after(self, nodes: jax.Array) -> jax.Array:
         """int32 [B, R]: plain decoding's choice after each of `nodes`. A node of -1 is skipped."""
         implementation = self.state.implementation
         logits, dead_end = self.processed(nodes)
-        if self.state.noise is None:
+        if self.noise is None:
             token = argmax(logits, nodes >= 0, implementation=implementation)
         else:
             positions = take(self.block.positions, nodes) + 1
-            token = draw(logits, self.state.noise, positions, nodes >= 0, implementation)
+            token = draw(logits, self.noise, positions, nodes >= 0, implementation)
         return jnp.where(dead_end, DEAD_END, token)
 
-    def follow(self, tokens: jax.Array, forced: jax.Array | None = None) -> ops.Accepted:
+    def verify_greedy(self, tokens: jax.Array, forced: jax.Array | None = None) -> ops.Accepted:
         """Greedy verification against the target's `tokens` [B, T].
 
         Or, if `forced` [B, T] marks the nodes of a path, that path, whatever the target chose.
@@ -104,14 +104,10 @@ class NodeLogits:
             implementation=state.implementation,
         )
 
-    def same_tokens(self) -> ops.Accepted:
-        """Accepts a draft exactly when plain decoding, greedy or sampled, would have chosen it."""
-        return self.follow(self.choices())
-
-    def choices(self) -> jax.Array:
+    def target_tokens(self) -> jax.Array:
         """int32 [B, T]: `tokens_after` each node on the accepted path, and maybe others."""
-        if self.raw:
-            return argmax(self.logits, self.block.valid, implementation=self.state.implementation)
+        if self.is_plain:
+            return argmax(self.raw, self.block.valid, implementation=self.state.implementation)
         return looping_on_cpu(
             self.state.implementation, loop=self._along_the_path, at_once=self._at_every_node
         )

@@ -1,4 +1,4 @@
-"""Runs the prompts in chunks, and emits each request's first token."""
+"""Chunked prefill: runs the prompts, and emits each request's first token."""
 
 import dataclasses
 import functools
@@ -7,22 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from specjax._capabilities import DrafterCapabilities
-from specjax._drafting import request_taps
+from specjax._drafting import taps_of
 from specjax._protocols import Drafter, Pass, Target, text_at
-from specjax._round import paging
-from specjax._round.append import emit
+from specjax._round.append import append_tokens, update_constraint_and_logprobs
 from specjax._round.logits import NodeLogits
+from specjax._round.paging import allocate_prompt_pages, free_pages
 from specjax._sharding.mesh import per_shard
 from specjax._state.state import State
-from specjax._targets import (
-    chain,
-    chunk_width,
-    forward,
-    forward_at,
-    logits_at,
-    order_after,
-    whole_path,
-)
+from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -30,51 +22,59 @@ from specjax._targets import (
 def prefill(
     target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
 ) -> State:
-    state = jax.lax.while_loop(
-        lambda state: (_unread(state) > 0).any(),
-        functools.partial(_run_chunk, target, drafter, bitmask),
-        state,
-    )
-    return paging.give_back(target, state)
+    run = functools.partial(_prefill_those_with_pages, target, drafter, bitmask)
+    if not is_paged(target):
+        return run(state)
+    # The pool may not hold all the prompts at once.
+    return free_pages(target, jax.lax.while_loop(lambda state: _waiting(state).any(), run, state))
 
 
-def _unread(state: State) -> jax.Array:
-    return jnp.where(state.running, state.requests.prompt_lengths - state.committed, 0).clip(0)
+def _waiting(state: State) -> jax.Array:
+    return state.running & (state.progress.committed < state.requests.prompt_lengths)
 
 
-def _shows_logits(drafter: Drafter | None, state: State) -> bool:
-    """A crowd's small trees would not repay them, so a drafter that can do without must."""
-    if drafter is None or not DrafterCapabilities(drafter).reads_prompt_logits:
-        return False
-    crowded = state.pace is not None and state.pace.declined is not None
-    return not (crowded and DrafterCapabilities(drafter)._can_spare_prompt_logits)
-
-
-def _run_chunk(
+def _prefill_those_with_pages(
     target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
 ) -> State:
-    state, unread = paging.seat(target, state, _unread(state))
-    batch, capacity = state.text.shape
-    width = chunk_width(target, batch, capacity, state.rule._by_probability)
-    start, count = state.committed, unread.clip(max=width)
-    block = request_taps(chain(text_at(state.text, start, width), start, count), drafter)
-    last = count[:, None] - 1
-    if _shows_logits(drafter, state):
-        output, cache = forward(target, state.cache, block)
-        logits = logits_at(output.logits, last)
-    else:
-        logits, output, cache = forward_at(target, state.cache, block, last)
-        output = dataclasses.replace(output, logits=None)  # type: ignore[arg-type]
+    state, ready = allocate_prompt_pages(target, state, _waiting(state))
+    (batch, capacity), start = state.text.shape, state.progress.committed
+    cache, state = feed_text(
+        target,
+        state.cache,
+        state.text,
+        start,
+        jnp.where(ready, state.requests.prompt_lengths, start),
+        chunk_width(target, batch, capacity, state.requests.rule._by_probability),
+        functools.partial(_after_chunk, drafter, bitmask),
+        dataclasses.replace(state, cache=None),
+        taps=taps_of(drafter),
+        all_logits=_needs_prompt_logits(drafter, state),
+    )
+    return dataclasses.replace(state, cache=cache)
 
-    # A prompt's last token is a tree of one node, for the requests that this chunk completes.
-    completes = ((count > 0) & (count == unread)).astype(jnp.int32)
-    root = chain(text_at(state.text, start + count - 1, 1), start + count - 1, completes)
-    ballot = NodeLogits(state, root, logits, bitmask=bitmask, after_prompt=True)
-    state, _ = emit(ballot, *state.rule._accept(ballot))
 
-    path = whole_path(block)
-    cache = target.commit(cache, block, order_after(logits, path), count)
-    tokens = jnp.where(block.valid, text_at(state.text, start + 1, width), -1)
-    seen = Pass(block, output, path, count, tokens, state.text, prompt=True)
-    draft = None if drafter is None else drafter.observe(state.draft, seen)
-    return dataclasses.replace(state, cache=cache, draft=draft, committed=start + count)
+def _needs_prompt_logits(drafter: Drafter | None, state: State) -> bool:
+    """Large batches get small trees, which do not repay them. Skip them if the drafter allows."""
+    stated = DrafterCapabilities(drafter)
+    if drafter is None or not stated.reads_prompt_logits:
+        return False
+    compute_bound = state.tree_budget is not None and state.tree_budget.declined is not None
+    return not (compute_bound and stated._can_spare_prompt_logits)
+
+
+def _after_chunk(
+    drafter: Drafter | None, bitmask: jax.Array | None, state: State, chunk: Chunk
+) -> State:
+    """Emits a token for each prompt that the chunk completes. Shows the chunk to the drafter."""
+    block, count, end = chunk.block, chunk.count, chunk.block.start + chunk.count
+    # A prompt's last token is verified as a tree of one node.
+    completes = (count > 0) & (end == state.requests.prompt_lengths)
+    root = chain(text_at(state.text, end - 1, 1), end - 1, completes.astype(jnp.int32))
+    logits = NodeLogits(state, root, chunk.last_logits, bitmask=bitmask, after_prompt=True)
+    state, kept = append_tokens(state, *logits.rule._accept(logits))
+    state = update_constraint_and_logprobs(logits, state, kept).with_progress(committed=end)
+    if drafter is None:
+        return state
+    tokens = jnp.where(block.valid, text_at(state.text, block.start + 1, block.valid.shape[1]), -1)
+    seen = Pass(block, chunk.output, whole_path(block), count, tokens, state.text, prompt=True)
+    return dataclasses.replace(state, draft=drafter.observe(state.draft, seen))

@@ -24,33 +24,33 @@ class Rule:
     """
 
     @property
-    def _adapts(self) -> bool:
+    def _allows_pruning(self) -> bool:
         """Whether the tokens are the same whatever the tree's size, which the batch shares."""
         return not self._by_probability
 
     @property
-    def _judges_chains(self) -> bool:
+    def _verifies_chains(self) -> bool:
         return False
 
     @property
     def _by_probability(self) -> bool:
-        """Whether the drafts decide which tokens are sampled, so that requests must share none."""
+        """Whether the drafts decide which tokens are sampled, so requests must not share drafts."""
         return False
 
     def _out_of_range(self, vocab_size: int) -> jax.Array | bool:
-        """bool [B], for arguments that were traced when they were bound."""
+        """bool [B], for arguments that were traced when they were validated."""
         return False
 
-    def _bind(self, batch: int, depth: int, vocab_size: int) -> "Rule":
+    def _validate(self, batch: int, depth: int, vocab_size: int) -> "Rule":
         """The rule with its arguments checked, for trees of at most `depth` drafts."""
         return self
 
     def _drafter_noise(self, state: State) -> Noise | None:
-        return state.noise
+        return state.requests.noise
 
-    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
+    def _accept(self, logits: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
         """What is accepted, and its tokens as they were before any teacher forcing."""
-        accepted = ballot.same_tokens()
+        accepted = logits.verify_greedy(logits.target_tokens())
         return accepted, accepted.tokens
 
 
@@ -67,31 +67,32 @@ class _ByProbability(Rule):
         return True
 
     def _drafter_noise(self, state: State) -> Noise | None:
-        # New noise each round: what a rule made of the old drafts says something about theirs.
-        return fork(state.noise, 2 * state.rounds) if state.noise and self._judges_chains else None
+        # New noise each round: given the last round's outcome, its noise is no longer uniform.
+        noise = state.requests.noise
+        return fork(noise, 2 * state.progress.rounds) if noise and self._verifies_chains else None
 
-    def _accept(self, ballot: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
-        state, valid = ballot.state, ballot.block.valid
-        if ballot.after_prompt or state.noise is None:
-            return super()._accept(ballot)  # with no draft, every rule is the default one
+    def _accept(self, logits: NodeLogits) -> tuple[ops.Accepted, jax.Array]:
+        state, valid = logits.state, logits.block.valid
+        if logits.after_prompt or logits.noise is None:
+            return super()._accept(logits)  # with no draft, every rule is the default one
         nodes = jnp.broadcast_to(jnp.arange(valid.shape[1], dtype=jnp.int32), valid.shape)
-        coins = fork(state.noise, 2 * state.rounds + 1)
+        noise = fork(logits.noise, 2 * state.progress.rounds + 1)
 
         def uniforms(count: int) -> jax.Array:
-            return uniform(coins, nodes[:, :1], jnp.arange(count)[None, None])[:, 0]
+            return uniform(noise, nodes[:, :1], jnp.arange(count)[None, None])[:, 0]
 
-        tokens, count, path = self._judge(
-            ballot, jnp.exp(ballot.log_probabilities(nodes)), uniforms
+        tokens, count, path = self._verify_tree(
+            logits, jnp.exp(logits.log_probabilities(nodes)), uniforms
         )
-        dead_ends = ballot.processed(nodes)[1].astype(jnp.int32)
+        dead_ends = logits.processed(nodes)[1].astype(jnp.int32)
         tokens = jnp.where(take(dead_ends, path) == 1, DEAD_END, tokens)
         width = state.max_depth + 1
         count = jnp.where(valid[:, 0], count.clip(max=width), 0)
         accepted = ops.Accepted(pad_to(tokens, width), count, pad_to(path, width))
         return accepted, accepted.tokens
 
-    def _judge(
-        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+    def _verify_tree(
+        self, logits: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
         raise NotImplementedError
 
@@ -100,13 +101,13 @@ class _OnChains(_ByProbability):
     _verify: Any
 
     @property
-    def _judges_chains(self) -> bool:
+    def _verifies_chains(self) -> bool:
         return True
 
-    def _judge(
-        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+    def _verify_tree(
+        self, logits: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
-        block, drawn_from = ballot.block, ballot.draft_probs
+        block, drawn_from = logits.block, logits.draft_probs
         return self._verify(
             block.tokens[:, 1:],
             None if drawn_from is None else drawn_from[:, 1:],
@@ -142,7 +143,7 @@ class TargetOnly(_ByProbability):
     threshold_single: Any = 1.0
     threshold_acc: Any = 1.0
 
-    def _bind(self, batch: int, depth: int, vocab_size: int) -> Rule:
+    def _validate(self, batch: int, depth: int, vocab_size: int) -> Rule:
         return TargetOnly(
             **{name: parse_threshold(name, x, batch) for name, x in vars(self).items()}
         )
@@ -151,13 +152,13 @@ class TargetOnly(_ByProbability):
         both = jnp.stack([self.threshold_single, self.threshold_acc])
         return ~((both >= 0) & (both <= 1)).all(0)
 
-    def _judge(
-        self, ballot: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
+    def _verify_tree(
+        self, logits: NodeLogits, probs: jax.Array, uniforms: Callable[[int], jax.Array]
     ) -> ops.Accepted:
-        block = ballot.block
-        coins = uniforms(block.tokens.shape[1] + 1)
+        block = logits.block
+        draws = uniforms(block.tokens.shape[1] + 1)
         return ops.verify_tree_sampling(
-            block.tokens, block.parents, probs, uniforms=coins, valid=block.valid, **vars(self)
+            block.tokens, block.parents, probs, uniforms=draws, valid=block.valid, **vars(self)
         )
 
 

@@ -1,4 +1,4 @@
-"""Turns a proposal, however wrong or broken, into a block that the target can run."""
+"""Turns a proposal, however wrong or broken, into a tree that the target can run."""
 
 import dataclasses
 from typing import Any
@@ -8,83 +8,78 @@ import jax.numpy as jnp
 
 from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Proposal, Target, text_at
-from specjax._round.append import tokens_left
+from specjax._round import kernels
+from specjax._round.stopping import tokens_left
 from specjax._state.state import State
-from specjax._state.tree_budget import tree_sizes
 from specjax._util.indexing import first_true, follow, within
+from specjax._util.records import record
 
 
-def widened(proposal: Proposal, spare: int) -> Proposal:
-    """With `spare` more nodes, all invalid."""
+@record
+class DraftTree:
+    """A validated tree, with whatever else is known of its nodes."""
 
-    def pad(field: jax.Array) -> jax.Array:
-        return jnp.pad(field, [(0, 0), (0, spare)] + [(0, 0)] * (field.ndim - 2))
+    block: Block
+    chances: jax.Array | None  # [B, N], as in `Proposal`
+    probs: jax.Array | None  # [B, N, V], as in `Proposal`
+    bitmask: jax.Array | None  # [B, N, W], as in `verify`
 
-    return jax.tree.map(pad, proposal)
+    def as_proposal(self) -> Proposal:
+        block = self.block
+        return Proposal(block.tokens, block.parents, block.valid, self.chances, self.probs)
+
+    def prune(self, sizes: jax.Array) -> "DraftTree":
+        """Makes padding of all but each request's first `sizes` ([B] or []) nodes."""
+        keep = jnp.arange(self.block.valid.shape[1])[None] < sizes.reshape(-1, 1)
+        return dataclasses.replace(self, block=_prune(self.block, keep))
+
+    def first_nodes(self, width: int) -> "DraftTree":
+        """The same tree in narrower arrays."""
+        tree = jax.tree.map(lambda field: field[:, :width] if field.ndim > 1 else field, self)
+        block = dataclasses.replace(tree.block, visible=tree.block.visible[..., :width])
+        return dataclasses.replace(tree, block=block)
 
 
-def fitted(
-    proposal: Proposal, target: Target, state: State, along: Any = None
-) -> tuple[Proposal, Any]:
-    """As many nodes as the round has room for; where it takes only chains, the first children.
-
-    Arrays [B, N, ...] in `along` keep step with the nodes.
-    """
+def validate_tree(
+    target: Target, state: State, proposal: Proposal, bitmask: jax.Array | None = None
+) -> DraftTree:
+    """Cuts a proposal to a shape that the target and the rule take, and drops its bad nodes."""
     nodes = min(state.nodes, proposal.tokens.shape[1])
-    if not (TargetCapabilities(target).chains_only or state.rule._judges_chains):
-        return jax.tree.map(lambda field: field[:, :nodes], (proposal, along))
-    node = jnp.arange(proposal.tokens.shape[1], dtype=jnp.int32)
-    parents = jnp.where(proposal.valid & (proposal.parents < node[None]), proposal.parents, -1)
-    line = follow(first_true(parents[:, None] == node[None, :, None]), nodes)
-    rows = jnp.arange(len(line))[:, None]
-    proposal, along = jax.tree.map(lambda field: field[rows, line.clip(0)], (proposal, along))
-    parents = jnp.broadcast_to(node[:nodes] - 1, line.shape)
-    return dataclasses.replace(proposal, parents=parents, valid=line >= 0), along
+    if TargetCapabilities(target).chains_only or state.requests.rule._verifies_chains:
+        proposal, bitmask = _first_children(proposal, bitmask, nodes)
+    else:
+        proposal, bitmask = jax.tree.map(lambda field: field[:, :nodes], (proposal, bitmask))
+    return DraftTree(build_block(state, proposal), proposal.chances, proposal.probs, bitmask)
 
 
-def of_block(block: Block, proposal: Proposal) -> Proposal:
-    """`proposal`, with the tree that `screened` made of it."""
-    return dataclasses.replace(
-        proposal, tokens=block.tokens, parents=block.parents, valid=block.valid
-    )
+def build_block(state: State, proposal: Proposal) -> Block:
+    """Roots the tree at the pending token. A bad node is dropped with its subtree.
 
-
-def screened(state: State, proposal: Proposal) -> Block:
-    """Roots the tree at the pending token. A bad node goes with its subtree.
-
-    So does one too deep to be emitted, which keeps every position within the target's context.
+    So is one too deep to be emitted, which keeps every position within the target's context.
     """
+    if state.implementation == "pallas":
+        return kernels.build_block(state, proposal)
     is_root = jnp.arange(proposal.tokens.shape[1])[None] == 0
     tokens = jnp.where(is_root, text_at(state.text, state.lengths - 1, 1), proposal.tokens)
     valid = state.running[:, None] & (is_root | proposal.valid) & within(tokens, state.vocab_size)
-    block = Block.from_tree(
-        tokens, proposal.parents, state.committed, valid, implementation=state.implementation
-    )
+    start, implementation = state.progress.committed, state.implementation
+    block = Block.from_tree(tokens, proposal.parents, start, valid, implementation=implementation)
     levels = tokens_left(state).clip(max=state.max_depth + 1)
-    return pruned(block, block.depths < levels[:, None])
+    return _prune(block, block.depths < levels[:, None])
 
 
-def paced(
-    target: Target, state: State, proposal: Proposal
-) -> tuple[State, Block, jax.Array | None]:
-    """The screened tree, less the nodes that are not expected to pay; and its `smallest_size`."""
-    block = screened(state, proposal)
-    if state.pace is not None:
-        pace, nodes = state.pace.choose(target, block, proposal.chances)
-        block = pruned(block, jnp.arange(block.valid.shape[1])[None] < nodes)
-        state = dataclasses.replace(state, pace=pace.running(block))
-    return state, block, smallest_size(target, state, block)
+def _first_children(proposal: Proposal, bitmask: Any, nodes: int) -> tuple[Proposal, Any]:
+    """The chain of so many `nodes` that goes from the root through each node's first child."""
+    node = jnp.arange(proposal.tokens.shape[1], dtype=jnp.int32)
+    parents = jnp.where(proposal.valid & (proposal.parents < node[None]), proposal.parents, -1)
+    chain = follow(first_true(parents[:, None] == node[None, :, None]), nodes)
+    rows = jnp.arange(len(chain))[:, None]
+    proposal, bitmask = jax.tree.map(lambda field: field[rows, chain.clip(0)], (proposal, bitmask))
+    parents = jnp.broadcast_to(node[:nodes] - 1, chain.shape)
+    return dataclasses.replace(proposal, parents=parents, valid=chain >= 0), bitmask
 
 
-def smallest_size(target: Target, state: State, block: Block) -> jax.Array | None:
-    """int32 []: the first of `tree_sizes` to hold every valid node. None if there is no choice."""
-    sizes = tree_sizes(target, *block.valid.shape)
-    if state.pace is None or len(sizes) == 1:
-        return None
-    return jnp.stack([block.valid[:, size:].any() for size in sizes[:-1]]).sum(dtype=jnp.int32)
-
-
-def pruned(block: Block, keep: jax.Array) -> Block:
+def _prune(block: Block, keep: jax.Array) -> Block:
     """Makes padding of the other nodes. `keep` must hold the parent of each node that it holds."""
     valid = block.valid & keep
     itself = jnp.eye(valid.shape[1], dtype=bool)[None]
@@ -96,9 +91,3 @@ def pruned(block: Block, keep: jax.Array) -> Block:
         valid,
         jnp.where(valid[..., None], block.visible, itself),
     )
-
-
-def prefix(block: Block, size: int) -> Block:
-    fields = block.tokens, block.positions, block.parents, block.valid
-    tokens, positions, parents, valid = (field[:, :size] for field in fields)
-    return Block(tokens, block.start, positions, parents, valid, block.visible[:, :size, :size])

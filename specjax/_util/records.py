@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
@@ -50,3 +51,8 @@ def record(cls: type[T]) -> type[T]:
 
     jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
     return made
+
+
+@jax.jit
+def copy_tree(arrays: Any) -> Any:
+    return jax.tree.map(jnp.copy, arrays)

@@ -11,7 +11,8 @@ import numpy as np
 from specjax._nn.delta_net import DeltaCache
 from specjax._nn.kv_cache import KvCache
 from specjax._sharding.mesh import mesh_of
-from specjax._state.state import Info, State
+from specjax._state.outputs import Info
+from specjax._state.state import State
 from specjax._util.checks import is_traced
 from specjax.debug import _file
 
@@ -60,7 +61,7 @@ class Trace:
             "own_token": info.own_token,
             "status": state.status,
             "lengths": state.lengths,
-            "committed": state.committed,
+            "committed": state.progress.committed,
         }
         entry = {name: np.array(value, _file.FIELDS[name][0]) for name, value in fields.items()}
         text = np.array(state.text)[:, : entry["lengths"].max()].copy()

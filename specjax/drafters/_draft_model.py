@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._capabilities import TargetCapabilities
-from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, text_at
+from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target
+from specjax._util.control_flow import order_after
 from specjax._util.indexing import within
 from specjax._util.records import record, static
 from specjax.drafters._growth import grow_tree, parse_tree_shape
@@ -81,23 +82,24 @@ class DraftModel:
         cache, _ = _targets.reserve(
             self.model, state.cache, jnp.where(end > 0, end + self.nodes, 0)
         )
-        state = dataclasses.replace(state, cache=cache)
 
-        def feed(chunk: jax.Array, state: _State) -> _State:
-            first = seen.block.start + chunk.astype(jnp.int32) * width
-            count = jnp.where(seen.count > 0, end + 1 - first, 0).clip(0, width)
-            start = jnp.minimum(first, end)
-            block = _targets.chain(_known(state, text_at(seen.text, start, width)), start, count)
-            logits, _, cache = _targets.forward_at(
-                self.model, state.cache, block, count[:, None] - 1
-            )
-            path = _targets.order_after(logits, _targets.whole_path(block))
-            cache = self.model.commit(cache, block, path, jnp.minimum(count, end - start))
-            logits = logits[:, 0, : state.logits.shape[1]].astype(jnp.float32)
-            logits = jnp.where(count[:, None] > 0, logits, state.logits)
-            return dataclasses.replace(state, cache=cache, logits=logits)
+        def keep_logits(logits: jax.Array, chunk: _targets.Chunk) -> jax.Array:
+            new = chunk.last_logits[:, 0, : logits.shape[1]].astype(jnp.float32)
+            return jnp.where(chunk.count[:, None] > 0, new, logits)
 
-        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-needed // width)), feed, state)
+        cache, logits = _targets.feed_text(
+            self.model,
+            cache,
+            _in_vocabulary(state, seen.text),
+            seen.block.start,
+            jnp.where(seen.count > 0, end + 1, 0),
+            width,
+            keep_logits,
+            state.logits,
+            commit_end=end,
+            chunks=-(-needed // width),
+        )
+        return dataclasses.replace(state, cache=cache, logits=logits)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         positions = _targets.limit(self.model, "max_context")
@@ -106,7 +108,7 @@ class DraftModel:
         def deepen(cache: Any, beam: ops.Beam, depth: jax.Array) -> tuple[Any, jax.Array]:
             block = _frontier_block(state, beam, start)
             logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
-            nothing = _targets.order_after(logits, block.parents[:, :1])
+            nothing = order_after(logits, block.parents[:, :1])
             cache = self.model.commit(cache, block, nothing, jnp.zeros_like(start))
             return cache, logits[..., : state.logits.shape[1]]
 
@@ -124,7 +126,7 @@ class DraftModel:
         return dataclasses.replace(state, cache=cache), dataclasses.replace(proposal, chances=None)
 
 
-def _known(state: _State, tokens: jax.Array) -> jax.Array:
+def _in_vocabulary(state: _State, tokens: jax.Array) -> jax.Array:
     return jnp.where(within(tokens, state.vocab_size), tokens, 0)
 
 
@@ -133,5 +135,5 @@ def _frontier_block(state: _State, beam: ops.Beam, start: jax.Array) -> Block:
     tree = ops.build_tree(beam.parents, implementation=state.implementation)
     in_frontier = (beam.frontier[..., None] == jnp.arange(tree.valid.shape[1])[None, None]).any(1)
     needed = (tree.visible & in_frontier[..., None]).any(1)
-    tokens = _known(state, beam.tokens)
+    tokens = _in_vocabulary(state, beam.tokens)
     return Block.from_tree(tokens, beam.parents, start, needed, implementation=state.implementation)

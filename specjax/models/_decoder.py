@@ -17,7 +17,7 @@ from specjax._nn.kv_cache import RING_BLOCK, KvCache, Paging
 from specjax._nn.layer import Attention, Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._protocols import Block, Output
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
 from specjax._util.checks import INT32, static_int
 
 # A round's time by nodes, relative to one node, with each set of CPU kernels. Nodes are nearly free

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specjax._state.state import Result
+from specjax._state.outputs import Result
 from specjax.pictures._picture import (
     BLUE,
     CHARACTER,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state.state import Info
+from specjax._state.outputs import Info
 from specjax.pictures._picture import BLUE, CHARACTER, GREY, Picture, box, figure, label, svg
 from specjax.pictures._tokens import display_width, get_tree, parse_tokenizer, row_of, token_label
 

@@ -4,7 +4,7 @@ import html
 import itertools
 from typing import Any
 
-from specjax._state.state import Result
+from specjax._state.outputs import Result
 from specjax.pictures._picture import (
     BLUE,
     MONOSPACE,

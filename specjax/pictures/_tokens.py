@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state.state import Info
+from specjax._state.outputs import Info
 from specjax._util.checks import is_traced, static_int
 
 Decode = Callable[[list[int]], str]

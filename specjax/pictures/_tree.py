@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from specjax._protocols import Block, Proposal
-from specjax._state.state import Info
+from specjax._state.outputs import Info
 from specjax.ops import Accepted
 from specjax.pictures import _picture
 from specjax.pictures._picture import BLUE, CHARACTER, GREY, ORANGE, Picture, format_count

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from specjax._protocols import Block, Proposal
-from specjax._state.state import Result
+from specjax._state.outputs import Result
 from specjax._status import Status
 from specjax._util.checks import INT32, Arguments, is_traced
 

@@ -10,7 +10,8 @@ import numpy as np
 from specjax._engine.generate import jitted_step
 from specjax._protocols import Drafter, Target
 from specjax._sharding.mesh import to_host
-from specjax._state.state import Result, State, finish
+from specjax._state.outputs import Result
+from specjax._state.state import State, finish
 from specjax._status import Status
 from specjax.text._answer import Answer
 from specjax.text._tokenizer import Tokenizer
@@ -34,7 +35,7 @@ class Generation:
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(to_host(state.requests.prompt_lengths))
-        self._accepted = np.zeros(state.accepted_by_depth.shape, np.int32)
+        self._accepted = np.zeros(state.progress.accepted_by_depth.shape, np.int32)
         self._answers = [Answer(tokenizer, own) for own in stops]
         self._pieces: list[list[str]] = []
         self._given = 0
@@ -74,12 +75,12 @@ class Generation:
         eos_wins = (status == Status.EOS) & (lengths == to_host(state.lengths))
         status[np.array([answer.stopped for answer in answers]) & ~eos_wins] = Status.STOP
         lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
-        trimmed = {"lengths": lengths, "status": status, "accepted_by_depth": accepted}
-        return dataclasses.replace(state, **trimmed).result()
+        state = dataclasses.replace(state, lengths=lengths, status=status)
+        return state.with_progress(accepted_by_depth=accepted).result()
 
     def _append_tokens(self, tokens: Sequence[np.ndarray]) -> None:
         """Reads each request's new tokens, padded with -1, and ends those that hit a stop."""
-        status, accepted = to_host((self._state.status, self._state.accepted_by_depth))
+        status, accepted = to_host((self._state.status, self._state.progress.accepted_by_depth))
         running, piece = status == Status.RUNNING, []
         for row, (answer, new) in enumerate(zip(self._answers, tokens, strict=True)):
             before = len(answer.tokens)

@@ -60,7 +60,7 @@ def test_a_built_in_models_cache_is_recorded(name):
         return {key: value.shape for key, value in trace.rounds[0].items()}
 
     shapes = recorded(model)
-    assert shapes["cache"] == (state.committed.sum(), 2, 64)
+    assert shapes["cache"] == (state.progress.committed.sum(), 2, 64)
     assert shapes.get("recurrent") == ((2, 2, 4 * 6 * 10) if "hybrid" in name else None)
     with pytest.raises(ValueError, match="has pages or a window"):
         recorded(model.paged(pages=2))

@@ -74,7 +74,9 @@ def test_admission_leaves_nothing_of_the_last_request():
     clean, used = (specjax.admit(target, FOLLOWER, s, 1, request(4)) for s in (clean, used))
 
     def rows(state, which):
-        own = dataclasses.replace(state, cache=None, pace=None, draft=state.draft["total"][0])
+        own = dataclasses.replace(
+            state, cache=None, tree_budget=None, draft=state.draft["total"][0]
+        )
         return jax.tree.map(lambda leaf: np.array(leaf)[which], own)
 
     chex.assert_trees_all_equal(rows(used, 1), rows(clean, 1))

@@ -14,7 +14,7 @@ from support.toys import BUSHY, Scripted, Toy, decode
 import specjax
 from specjax import Status, drafters
 
-KERNELS = {f"specjax_{x}" for x in ("screen", "lay_out", "best_tokens", "accept", "commit_kv")}
+KERNELS = {f"specjax_{x}" for x in ("build_block", "best_tokens", "accept", "commit_kv")}
 STEPS = {
     "small": (any_tree("small", 4), {}),
     "large": (any_tree("large", 28), {"adaptive": False, "stop_sequences": [[1, 2]]}),

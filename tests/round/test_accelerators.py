@@ -65,7 +65,7 @@ def test_a_loop_is_found_and_named():
 def test_the_step_of_a_real_model_exports_for_tpu():
     target = models.from_pretrained(GOLDEN / "qwen3_bias_bf16", implementation="xla")
     module = step_for_tpu(target, drafters.Lookup(4))
-    assert loops(module) == {"when"}  # each runs once or not at all
+    assert loops(module) == {"cond_in_place"}  # each runs once or not at all
     assert "bf16" in module
     assert not re.search("specjax_|callback", " ".join(re.findall(r"custom_call @\w+", module)))
 
@@ -83,7 +83,7 @@ def test_the_step_of_a_real_model_exports_for_tpu():
         (drafters.Lookup(4), SAMPLED | {"rule": rules.TargetOnly()}, {"truncated"}),
         # A level of a tree, or of an automaton's states, needs the level before it.
         (drafters.Recycle(6), {}, {"propose"}),
-        (drafters.DraftModel(TOY, width=2), {}, {"grow_tree", "observe"}),
+        (drafters.DraftModel(TOY, width=2), {}, {"grow_tree", "feed_text"}),
         (
             drafters.Lookup(4),
             {"constraint": Automaton.from_transitions({0: {1: 0}}, [0]), "eos_token_ids": [2]},

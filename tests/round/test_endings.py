@@ -21,7 +21,7 @@ def one_round(drafts, target=COUNTING, **options):
     options = {"max_new_tokens": 20, "adaptive": False, "stop_sequences": []} | options
     state = specjax.init(target, drafter, [[0]] * len(drafts), **options)
     state, info = step(target, drafter, state)
-    assert (state.committed == state.lengths - 1).all()
+    assert (state.progress.committed == state.lengths - 1).all()
     return state, [row[:n].tolist() for row, n in zip(info.tokens, info.count, strict=True)]
 
 

@@ -109,8 +109,10 @@ def test_a_request_that_a_traced_negative_budget_made_invalid_stays_empty():
 
 def with_trust(hits, clock):
     def change(state):
-        pace = dataclasses.replace(state.pace, hits=jnp.float32(hits), clock=jnp.int32(clock))
-        return dataclasses.replace(state, pace=pace)
+        tree_budget = dataclasses.replace(
+            state.tree_budget, hits=jnp.float32(hits), step=jnp.int32(clock)
+        )
+        return dataclasses.replace(state, tree_budget=tree_budget)
 
     return change
 

@@ -25,7 +25,10 @@ def run_out(target, state):
         assert count.any() or (np.array(state.status)[running] == Status.OUT_OF_PAGES).any()
         for text, tokens, n in zip(streamed, np.array(info.tokens), count, strict=True):
             text += tokens[:n].tolist()
-        resident, going = np.array(state.resident), np.array(state.status) == Status.RUNNING
+        resident, going = (
+            np.array(state.progress.resident),
+            np.array(state.status) == Status.RUNNING,
+        )
         happened |= {"set aside"} if (going & ~resident).any() else set()
         happened |= {"waited"} if (going & resident & (count == 0)).any() else set()
         happened |= {"smaller tree"} if (going & (nodes == 1)).any() else set()
@@ -55,7 +58,7 @@ def test_a_pool_with_room_costs_nothing():
     target = PagedToy.make(192, 4)
     state, _, happened = run_out(target, start(target))
     assert not happened & {"set aside", "waited"}
-    assert state.rounds.tolist() == [-(-(budget - 1) // 4) for budget in BUDGETS]
+    assert state.progress.rounds.tolist() == [-(-(budget - 1) // 4) for budget in BUDGETS]
 
 
 def test_requests_do_not_take_turns_to_be_read_again():

@@ -157,4 +157,4 @@ def test_teacher_forcing_ends_the_round_at_the_first_difference():
     assert state.result().own_tokens[:, :3].tolist() == [[1, 2, 3], [1, 6, -1]]
     assert info.own_token.tolist() == [3, 6]
     assert info.logits.argmax(1).tolist() == [3, 6]
-    assert state.committed.tolist() == [3, 2]
+    assert state.progress.committed.tolist() == [3, 2]

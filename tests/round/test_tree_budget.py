@@ -61,7 +61,7 @@ def test_a_crowd_only_probes_until_it_has_thinned(implementation):
     state = specjax.init(TOY, drafter, [[7]] * 8, max_new_tokens=[99] + [11] * 7, **options)
     asked, run = [], []
     for _ in range(18):
-        asked.append(bool(state.pace.drafting))
+        asked.append(bool(state.tree_budget.wants_drafts))
         state, info = step(TOY, drafter, state)
         run.append(int(info.tree.valid.sum()))
     assert np.flatnonzero(asked).tolist() == [0, 16, 17]

@@ -69,8 +69,10 @@ class Serving(stateful.RuleBasedStateMachine):
 
     @stateful.invariant()
     def pages_add_up(self):
-        holding = (np.array(self.state.status) == Status.RUNNING) & np.array(self.state.resident)
-        slots = np.array(self.state.committed) * holding
+        holding = (np.array(self.state.status) == Status.RUNNING) & np.array(
+            self.state.progress.resident
+        )
+        slots = np.array(self.state.progress.committed) * holding
         for owned, page_size, most in self.pools():
             needed = np.minimum(-(-slots // page_size), most)
             assert all(owned[row] == needed[row] for row in set(range(ROWS)) - self.cancelled)
@@ -101,8 +103,8 @@ def serve(target, drafter, requests, **options):
 
     def watch(token):
         state = completions._state
-        if state.resident is not None:
-            set_aside.append((np.array(state.running) & ~np.array(state.resident)).any())
+        if state.progress.resident is not None:
+            set_aside.append((np.array(state.running) & ~np.array(state.progress.resident)).any())
 
     watched = [dataclasses.replace(request, until=watch) for request in requests]
     completions = specjax.generate_many(target, drafter, watched, poll_every=4, **options)

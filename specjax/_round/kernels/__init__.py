@@ -1,11 +1,10 @@
-"""The round's stages as Pallas kernels, two before the target's pass and two after it.
+"""Tree building and acceptance as Pallas kernels. The functions of the same names define them.
 
-`_screen` and `_emit` define what they do. Whatever XLA computes between two kernels, be it a slice
-or a cast, is one more launch. So these kernels read arrays as they find them, and write each result
-in the very shape and type in which it is next read.
+Whatever XLA computes between two kernels, be it a slice or a cast, is one more launch. So these
+read arrays as they find them, and write each result in the shape and type in which it is next read.
 """
 
-from specjax._round.kernels.planning import paced, screened
-from specjax._round.kernels.settling import settle
+from specjax._round.kernels.accept import accept_and_append
+from specjax._round.kernels.tree import build_block
 
-__all__ = ["paced", "screened", "settle"]
+__all__ = ["accept_and_append", "build_block"]

@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 from specjax import ops
 from specjax._protocols import Block, Output, Target
-from specjax._state.tree_budget import Cost
+from specjax._state.cost import Cost
 from specjax._util.records import record
 from specjax.models._adapters.cached import CachedModel
 from specjax.models._adapters.flax_layers import cache_nnx_attention

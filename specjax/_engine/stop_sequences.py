@@ -1,15 +1,12 @@
-"""Stop sequences of tokens, matched on the device."""
+"""Parses stop sequences of tokens into one padded table."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from specjax._protocols import text_at
 from specjax._util.checks import Arguments, check_range, integers, is_traced, numpy_for
-from specjax._util.indexing import first_true, take
 from specjax._util.padding import bucket, pad_to
 
 
@@ -34,26 +31,8 @@ def parse_stop_sequences(stops: Any, batch: int, vocab_size: int) -> Any:
 
 
 def out_of_range(stops: jax.Array, vocab_size: int) -> jax.Array:
-    """bool [B], for sequences that were traced when they were read."""
+    """bool [B], for sequences that were traced when they were parsed."""
     return ((stops < -1) | (stops >= vocab_size)).any((1, 2)) | _has_gap(stops)
-
-
-def first_stop(
-    stops: jax.Array, text: jax.Array, first: jax.Array, end: jax.Array, tokens: jax.Array
-) -> jax.Array:
-    """The first of `tokens` [B, A] to complete a sequence after `text[first:end]`, or -1."""
-    longest, count = stops.shape[2], tokens.shape[1]
-    back = jnp.arange(longest, dtype=jnp.int32)
-    in_output = (end - longest)[:, None] + back[None] >= first[:, None]
-    recent = jnp.where(in_output, text_at(text, end - longest, longest), -1)
-    recent = jnp.concatenate([recent, tokens], 1)
-    # windows[b, j, i] and reverse[b, s, i] are both i tokens back from an end.
-    windows = recent[:, longest + np.arange(count)[:, None] - np.arange(longest)]
-    reverse = take(
-        stops, (stops >= 0).sum(-1, keepdims=True, dtype=jnp.int32) - 1 - back[None, None]
-    )
-    agree = (windows[:, :, None] == reverse[:, None]) | (reverse[:, None] < 0)
-    return first_true((agree.all(-1) & (stops[:, None, :, 0] >= 0)).any(-1))
 
 
 def _table(groups: dict[str, Any], vocab_size: int, padding: bool) -> Any:

@@ -1,0 +1,43 @@
+"""Where a round's drafts come from: the drafter, and a constraint's jump-forward tokens."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specjax._drafting import check_proposal
+from specjax._grammar.jump_forward import SPARE_NODES, jump_forward
+from specjax._protocols import Context, Drafter, Proposal, Target
+from specjax._round.tree import build_block
+from specjax._sharding.mesh import broadcast_from_rank_0
+from specjax._state.state import State, require_same_drafter
+
+
+def draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
+    """Asks the drafter for a tree. Plain decoding's is the root alone."""
+    require_same_drafter(drafter, state)
+    if drafter is None:
+        root = jnp.zeros((len(state.status), 1), jnp.int32)
+        return state, Proposal(root, root, root == 0)
+    rule, budget = state.requests.rule, state.tree_budget
+    wanted = state.running if budget is None else state.running & budget.wants_drafts
+    noise = rule._drafter_noise(state)
+    context = Context(state.text, state.lengths, wanted, noise, rule._verifies_chains)
+    with jax.named_scope("drafter"):
+        drafter_state, proposal = drafter.propose(state.draft, context)
+        proposal = check_proposal(proposal, len(wanted), state.vocab_size, drafter.nodes)
+        proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
+    return dataclasses.replace(state, draft=drafter_state), broadcast_from_rank_0(target, proposal)
+
+
+def add_jump_forward(state: State, proposal: Proposal) -> Proposal:
+    """Adds the tokens that the constraint leaves no choice of, and drops drafts that it forbids."""
+    if not state.jumps_forward:
+        return proposal
+    assert state.requests.constraint is not None
+
+    def pad(field: jax.Array) -> jax.Array:
+        return jnp.pad(field, [(0, 0), (0, SPARE_NODES)] + [(0, 0)] * (field.ndim - 2))
+
+    proposal = jax.tree.map(pad, proposal)
+    return jump_forward(state.requests.constraint, build_block(state, proposal), proposal.chances)

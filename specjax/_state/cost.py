@@ -1,0 +1,58 @@
+"""What a round costs, by the number of nodes in its pass."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax._capabilities import TargetCapabilities
+from specjax._protocols import Target
+from specjax._util.checks import Arguments, is_traced
+from specjax._util.records import record
+
+
+@record
+class Cost:
+    """The time of a round by the number of nodes in its pass, over the whole batch.
+
+    Only ratios matter. Times between two entries are interpolated, and past the last one they
+    continue along the last slope.
+
+    Attributes:
+        nodes: [K], ascending; K is at least 2.
+        seconds: [K], the time for each.
+    """
+
+    nodes: Any
+    seconds: Any
+
+
+# Without a measurement: XLA's CPU matmul pays for every node, an accelerator's hardly for the first
+# hundred.
+_XLA_ON_CPU = Cost((1, 4, 8, 16, 32), (1.0, 1.2, 1.4, 1.8, 2.7))
+_ACCELERATOR = Cost((1, 16, 64, 128, 256), (1.0, 1.05, 1.15, 1.4, 2.4))
+MAX_COSTED_NODES = 2048
+
+
+def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
+    """The time for every node count up to `MAX_COSTED_NODES`, so that no cost changes a shape."""
+    if cost is None:
+        cost = TargetCapabilities(target).cost
+    if cost is None:
+        cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    if not isinstance(cost, Cost):
+        raise TypeError(f"cost must be a specjax.Cost, got {type(cost).__name__}")
+    if is_traced(cost):
+        raise TypeError("cost must be concrete: close over it instead of passing it through jit")
+    nodes, seconds = np.asarray(cost.nodes, float), np.asarray(cost.seconds, float)
+    arguments = Arguments()
+    arguments.shape("cost.nodes", nodes.shape, "K")
+    arguments.shape("cost.seconds", seconds.shape, "K")
+    if len(nodes) < 2 or not (np.diff(nodes) > 0).all():
+        raise ValueError(f"cost.nodes must be two or more ascending counts, got {nodes.tolist()}")
+    if not (np.isfinite(seconds) & (seconds > 0)).all():
+        raise ValueError(f"cost.seconds must be positive and finite, got {seconds.tolist()}")
+    every = np.arange(MAX_COSTED_NODES + 1)
+    slope = max(0, (seconds[-1] - seconds[-2]) / (nodes[-1] - nodes[-2]))
+    table = np.interp(every, nodes, seconds) + slope * (every - nodes[-1]).clip(0)
+    return (table / seconds[0]).astype(np.float32)
