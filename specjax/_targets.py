@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax._util.records import record
 from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Output, Target, text_at
 from specjax._util.checks import INT32, Arguments, static_int
 from specjax._util.control_flow import order_after
+from specjax._util.records import record
 
 _WIDEST_CHUNK = 128
 _NARROWEST_CHUNK = 16

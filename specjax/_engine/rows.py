@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._state.requests import Requests
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
 from specjax._drafting import reset
@@ -22,6 +21,7 @@ from specjax._round.rules import Rule, parse_rule
 from specjax._round.stopping import finish_requests
 from specjax._sharding.mesh import per_shard
 from specjax._state.cost import Cost
+from specjax._state.requests import Requests
 from specjax._state.state import State, require_same_drafter
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES, Arguments, check_range, integers, static_int
