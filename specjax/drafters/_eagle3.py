@@ -10,10 +10,8 @@ import numpy as np
 from specjax import ops
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.base import read_layer
-from specjax._nn.linear import embed
-from specjax._protocols import Block
 from specjax._util.records import record, static
-from specjax.drafters._head import Caches, Stack
+from specjax.drafters._head import Stack
 from specjax.drafters._source import Source, parse_layer_ids
 from specjax.drafters._stepwise import Stepwise
 
@@ -34,14 +32,8 @@ class Eagle3(Stepwise):
             features = self.stack.normed(features, jnp.stack(self.tap_norms))
         return self.stack.layer_config.project(features, self.fuse, live, norm=self.taps_norm)
 
-    def _step(
-        self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
-    ) -> tuple[jax.Array, Caches]:
-        stack = self.stack
-        embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
-        normed = stack.normed(states, self.hidden_norm)
-        residual = normed if self.norm_before_residual else states
-        return stack.run(jnp.concatenate([embedded, normed], -1), caches, block, residual)
+    def _layer_inputs(self, joined: jax.Array, states: jax.Array, live: jax.Array) -> tuple:
+        return joined, joined[..., states.shape[-1] :] if self.norm_before_residual else states
 
 
 def read_eagle3(source: Source) -> Eagle3:

@@ -4,14 +4,11 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.qwen3_5 import read_gated_layer
-from specjax._nn.linear import embed
-from specjax._protocols import Block
 from specjax._util.records import record
-from specjax.drafters._head import Caches, Stack
+from specjax.drafters._head import Stack
 from specjax.drafters._source import Source, validate_shared
 from specjax.drafters._stepwise import Stepwise
 
@@ -23,13 +20,8 @@ class Mtp(Stepwise):
     def _encode_features(self, features: jax.Array, live: jax.Array) -> jax.Array:
         return features[:, :, 0]
 
-    def _step(
-        self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
-    ) -> tuple[jax.Array, Caches]:
-        stack = self.stack
-        embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
-        both = jnp.concatenate([embedded, stack.normed(states, self.hidden_norm)], -1)
-        return stack.run(stack.layer_config.project(both, self.fuse, live), caches, block)
+    def _layer_inputs(self, joined: jax.Array, states: jax.Array, live: jax.Array) -> tuple:
+        return self.stack.layer_config.project(joined, self.fuse, live), None
 
 
 def read_mtp(source: Source) -> Mtp:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from specjax import ops
 from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
+from specjax._nn.linear import embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.indexing import take
 from specjax._util.records import record, static
@@ -43,10 +44,18 @@ class Stepwise(Head, abc.ABC):
         """The states [B, T, H] that the target's `features` [B, T, taps, H'] stand for."""
 
     @abc.abstractmethod
+    def _layer_inputs(self, joined: jax.Array, states: jax.Array, live: jax.Array) -> tuple:
+        """The first layer's input and residual. `joined` is the normed token and state."""
+
     def _step(
         self, states: jax.Array, tokens: jax.Array, live: jax.Array, caches: Caches, block: Block
     ) -> tuple[jax.Array, Caches]:
         """The states that follow `states` [B, T, H] and `tokens` [B, T]."""
+        stack = self.stack
+        embedded = stack.normed(embed(stack.embedding, tokens), self.token_norm)
+        joined = jnp.concatenate([embedded, stack.normed(states, self.hidden_norm)], -1)
+        x, residual = self._layer_inputs(joined, states, live)
+        return stack.run(x, caches, block, residual)
 
     def init(self, setup: Setup) -> _State:
         caches = self._empty_caches(setup, (self.depth - 1) * self.width)

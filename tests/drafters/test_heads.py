@@ -324,16 +324,16 @@ def test_a_target_that_states_no_sizes_is_checked_when_the_head_first_runs():
         trace(Tapped(Toy.make(23)), head)
 
 
-def test_a_target_may_lend_its_output_matrix_alone(tmp_path):
-    def lending(rows):
+def test_a_target_may_share_its_output_matrix_alone(tmp_path):
+    def sharing(rows):
         return Tapped(Toy.make(VOCAB), head=np.ones((rows, 16), np.float32))
 
     folder = edited("speculators_qwen3", tmp_path, {"lm_head.weight": None})
-    head = drafters.from_pretrained(folder, lending(VOCAB))
-    state = trace(lending(VOCAB), head)
-    assert jax.eval_shape(specjax.step, lending(VOCAB), head, state)[1].tokens.shape == (1, 6)
+    head = drafters.from_pretrained(folder, sharing(VOCAB))
+    state = trace(sharing(VOCAB), head)
+    assert jax.eval_shape(specjax.step, sharing(VOCAB), head, state)[1].tokens.shape == (1, 6)
     with pytest.raises(ValueError, match="has 48 rows for a vocabulary of 40"):
-        drafters.from_pretrained(folder, lending(48))
+        drafters.from_pretrained(folder, sharing(48))
 
 
 @pytest.mark.parametrize("case", ["specforge", "dflash_options", "qwen3_5"])

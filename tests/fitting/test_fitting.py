@@ -141,7 +141,7 @@ def test_fitted_heads_draft_well_but_not_from_shifted_states(target, tmp_path):
 
 
 def check_pages_and_reused_rows(target, drafter, plain, dense):
-    """Three rows share too few pages, so requests also wait and are set aside."""
+    """Three rows share too few pages, so requests also wait and are preempted."""
     requests = [
         specjax.Request(
             prompt,
