@@ -79,13 +79,13 @@ class Matrix:
         def bias(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
                 kept = self._shard_of(old.bias, shard)
-                return from_panel_order(kept, columns, self.gated) if layout.PACKED else kept
+                return from_panel_order(kept, columns, self.gated) if layout.PANEL_ORDER else kept
 
             parts = self._parts(tensors, "bias", shard, before)
             values = np.concatenate([part[:].astype(np.float32) for part in parts])
             if row_parallel and shard:  # the all-reduce must add the bias only once
                 values = np.zeros_like(values)
-            return to_panel_order(values, self.gated) if layout.PACKED else values
+            return to_panel_order(values, self.gated) if layout.PANEL_ORDER else values
 
         def load(kind: str, shard: Callable[[int], np.ndarray], otherwise: Any) -> Any:
             given = any(f"{name}.{kind}" in tensors for name in self.names)

@@ -12,6 +12,7 @@ from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
 from specjax._nn.formats import FORMATS
 from specjax._nn.formats.panels import PANEL
+from specjax._nn.formats.quantized import Quantized
 from specjax._util.records import static
 
 
@@ -59,9 +60,10 @@ def linear(
 ) -> jax.Array:
     """`gate(rms_norm(x) @ weights + bias) + residual`: float32 `[..., outputs]`.
 
-    The matmul's input is rounded to the weights' dtype; all else is float32. `ffi` spends nothing
-    on tokens that are not `live` and leaves anything in them, unless `zero_rest` is set. A gate is
-    SiLU, or if `gelu` is set, GELU in its tanh form.
+    The matmul's input is rounded to the weights' dtype; all else is float32. For quantized weights
+    `ffi` rounds it to int8 instead, with a scale for every 32 inputs of a token. `ffi` spends
+    nothing on tokens that are not `live` and leaves anything in them, unless `zero_rest` is set. A
+    gate is SiLU, or if `gelu` is set, GELU in its tanh form.
     """
     if not weights.packed:
         if implementation == "ffi":
@@ -133,14 +135,17 @@ def add_normed(
 
 
 def _project(x: jax.Array, weights: Linear, gelu: bool) -> jax.Array:
-    matrix = weights.matrix
-    if weights.packed:
-        matrix = weights.columns(jnp.arange(len(matrix) * PANEL, dtype=jnp.int32))
-    out = _product(x, matrix)
+    matrix, layout = weights.matrix, FORMATS[weights.format]
+    if isinstance(layout, Quantized):
+        out = jnp.concatenate([_product(x, part) for part in layout.dense_parts(matrix, x)], 1)
+    elif layout.PANEL_ORDER:
+        out = _product(x, weights.columns(jnp.arange(len(matrix) * PANEL, dtype=jnp.int32)))
+    else:
+        out = _product(x, matrix)
     if weights.bias is not None:
         out += weights.bias[None]
     if weights.gated:
-        runs = out.reshape(len(x), -1, 2, PANEL // 2 if weights.packed else weights.outputs)
+        runs = out.reshape(len(x), -1, 2, PANEL // 2 if layout.PANEL_ORDER else weights.outputs)
         gates = jax.nn.gelu(runs[:, :, 0]) if gelu else jax.nn.silu(runs[:, :, 0])
         out = (gates * runs[:, :, 1]).reshape(len(x), -1)
     return out[:, : weights.outputs]

@@ -18,7 +18,7 @@ from specjax._backends import native
 from specjax._nn.formats import panels
 from specjax._nn.formats.arena import Arena
 
-PACKED, EMBED_KERNEL, DTYPE = True, True, np.dtype(jnp.bfloat16)
+PACKED, PANEL_ORDER, EMBED_KERNEL, DTYPE = True, True, True, np.dtype(jnp.bfloat16)
 GROUP_INPUTS = 64
 GROUP_BYTES = 64 + 16 * 3 * 64
 HEADER = _LINE = 64

@@ -13,7 +13,7 @@ import numpy as np
 
 from specjax._nn.formats.arena import Arena
 
-PACKED, EMBED_KERNEL, DTYPE = True, False, None
+PACKED, PANEL_ORDER, EMBED_KERNEL, DTYPE = True, True, False, None
 PANEL = 32
 
 

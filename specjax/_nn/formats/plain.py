@@ -8,7 +8,7 @@ import numpy as np
 
 from specjax._nn.formats.arena import Arena
 
-PACKED, EMBED_KERNEL, DTYPE = False, False, None
+PACKED, PANEL_ORDER, EMBED_KERNEL, DTYPE = False, False, False, None
 
 
 def pack(parts: Sequence[Any], dtype: np.dtype, gated: bool, arena: Arena) -> np.ndarray:
