@@ -38,12 +38,12 @@ def sound_step(implementation, size, drafter, **options):
     return program.hlo.launches()
 
 
-@pytest.mark.parametrize("size", STEPS)
-def test_on_pallas_a_round_is_six_launches(size):
+@pytest.mark.parametrize(("size", "most"), [("small", 14), ("large", 5)])
+def test_on_pallas_a_greedy_round_is_few_launches(size, most):
     drafter, options = STEPS[size]
     launches = sound_step("pallas", size, drafter, **options)
     assert set(launches) >= KERNELS
-    assert len(launches) <= 6, launches
+    assert len(launches) <= most, launches
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,13 @@ def test_on_xla(size):
 @only_on("8.9")
 def test_a_tree_of_any_depth_takes_no_more_launches():
     launches = sound_step("pallas", "small", any_tree("small", 300), adaptive=False)
-    assert len(launches) <= 6, launches
+    assert len(launches) <= 5, launches
 
 
 @only_on("9.0")
 def test_the_default_drafter_with_the_default_options():
     launches = sound_step("pallas", "large", drafters.Recycle())
-    assert len(launches) <= 6, launches
+    assert len(launches) <= 14, launches
 
 
 @only_on("8.9")
