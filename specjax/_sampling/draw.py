@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax._backends.dispatch import Implementation
 from specjax._sampling.noise import Noise
@@ -116,21 +117,38 @@ def _keep_best(scaled: jax.Array, weights: jax.Array, goal: jax.Array, on: jax.A
     """Where `on`, keeps the fewest best tokens whose weights reach `goal`; ties to the lower id."""
 
     def truncated() -> jax.Array:
-        # No value is above 0, so the bits of its magnitude order them. Bisect for the last kept.
+        # No value is above 0, so the bits of its magnitude order them.
         distance = jax.lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
-
-        def nearer_than(edge: jax.Array) -> jax.Array:
-            return jnp.where(distance < edge, weights, 0).sum(-1, keepdims=True)
-
-        def refine(step: jax.Array, edge: jax.Array) -> jax.Array:
-            trial = edge | (jnp.int32(1 << 30) >> step)
-            return jnp.where(nearer_than(trial) < goal, trial, edge)
-
-        edge = jax.lax.fori_loop(
-            jnp.int32(0), jnp.int32(31), refine, jnp.zeros_like(distance[..., :1])
+        edge = jax.lax.platform_dependent(
+            distance, weights, goal, cpu=_edge_by_bisection, default=_edge_by_radix_select
         )
-        tied = distance == edge
-        before = nearer_than(edge) + weights * (tied.cumsum(-1, dtype=jnp.float32) - 1)
+        tied, nearer = distance == edge, _weight_below(edge, distance, weights)
+        before = nearer + weights * (tied.cumsum(-1, dtype=jnp.float32) - 1)
         return jnp.where(~on | (distance < edge) | (tied & (before < goal)), scaled, -jnp.inf)
 
     return jax.lax.cond(on.any(), truncated, lambda: scaled)
+
+
+def _weight_below(edge: jax.Array, distance: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.where(distance < edge, weights, 0).sum(-1, keepdims=True)
+
+
+def _edge_by_bisection(distance: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Array:
+    """int32 [B, R, 1]: the largest edge with less than `goal` of the weight below it."""
+
+    def refine(step: jax.Array, edge: jax.Array) -> jax.Array:
+        trial = edge | (jnp.int32(1 << 30) >> step)
+        return jnp.where(_weight_below(trial, distance, weights) < goal, trial, edge)
+
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), refine, jnp.zeros_like(distance[..., :1]))
+
+
+def _edge_by_radix_select(distance: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Array:
+    """The same edge, four bits at a time. A loop would keep it out of a GPU's CUDA graph."""
+    edge = jnp.zeros_like(distance[..., :1])
+    for shift in range(28, -1, -4):
+        digits = np.arange(1, 8 if shift == 28 else 16, dtype=np.int32)  # the sign bit stays 0
+        trials = edge | (digits << shift)[None, None]
+        below = _weight_below(trials[..., None], distance[:, :, None], weights[:, :, None])[..., 0]
+        edge = jnp.where(below < goal, trials, edge).max(-1, keepdims=True)
+    return edge

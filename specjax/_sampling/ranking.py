@@ -1,6 +1,7 @@
 """Argmax and top-k over the vocabulary."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
 from specjax._sampling import argmax_kernel as kernels
+from specjax._util.indexing import take
+
+_MAX_UNSORTED_K = 16  # for a larger k, XLA's top-k on a GPU sorts the whole row
 
 
 def argmax(
@@ -59,8 +63,25 @@ def _argmax_ffi(logits: jax.Array, live: jax.Array) -> jax.Array:
 def _top_k_xla(logits: jax.Array, live: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     # `lax.top_k` puts NaN first, and +0 before -0.
     plain = jnp.where(jnp.isnan(logits), -jnp.inf, jnp.where(logits == 0, 0, logits))
-    values, ids = jax.lax.top_k(plain, k)
+    if _MAX_UNSORTED_K < k <= logits.shape[1] // 16:
+        values, ids = jax.lax.platform_dependent(
+            cpu=lambda: tuple(jax.lax.top_k(plain, k)), default=lambda: _top_k_by_groups(plain, k)
+        )
+    else:
+        values, ids = jax.lax.top_k(plain, k)
     return jnp.where(live[:, None], values, -jnp.inf), jnp.where(live[:, None], ids, -1)
+
+
+def _top_k_by_groups(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` with two short sorts: the k best lie in the k groups with the largest maxima."""
+    rows, size = logits.shape
+    width = math.isqrt(size // k)
+    padded = jnp.pad(logits, [(0, 0), (0, -size % width)], constant_values=-jnp.inf)
+    groups = padded.reshape(rows, -(-size // width), width)
+    chosen = jax.lax.top_k(groups.max(-1), k)[1].sort()  # in the order of the ids, for ties
+    members = jnp.take_along_axis(groups, chosen[..., None], 1, mode="clip")
+    values, places = jax.lax.top_k(members.reshape(rows, k * width), k)
+    return values, take(chosen, places // width) * width + places % width
 
 
 def _top_k_ffi(logits: jax.Array, live: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

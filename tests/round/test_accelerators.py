@@ -73,14 +73,13 @@ def test_the_step_of_a_real_model_exports_for_tpu():
 @pytest.mark.parametrize(
     ("drafter", "options", "allowed"),
     [
-        # The bisection for top-k and top-p always takes 31 turns.
         (
             drafters.Merge(drafters.Lookup(4), drafters.Lookup(3)),
             SAMPLED | {"logprobs": 2, "stop_sequences": [[1, 2]]},
-            {"truncated"},
+            set(),
         ),
-        (drafters.Lookup(4), SAMPLED | {"rule": rules.BlockVerification()}, {"truncated"}),
-        (drafters.Lookup(4), SAMPLED | {"rule": rules.TargetOnly()}, {"truncated"}),
+        (drafters.Lookup(4), SAMPLED | {"rule": rules.BlockVerification()}, set()),
+        (drafters.Lookup(4), SAMPLED | {"rule": rules.TargetOnly()}, set()),
         # A level of a tree, or of an automaton's states, needs the level before it.
         (drafters.Recycle(6), {}, {"propose"}),
         (drafters.DraftModel(TOY, width=2), {}, {"grow_tree", "feed_text"}),
