@@ -1,19 +1,25 @@
-"""A checkpoint in the Hugging Face layout, from a folder or from the hub."""
+"""A checkpoint in the Hugging Face layout, from a folder, a GGUF file or the hub."""
 
 import functools
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from specjax._checkpoint.hub import Repository, UnreachableError
-from specjax._checkpoint.tensor_file import Stored, TensorFile
+from specjax._checkpoint.scaled import apply_scales
+from specjax._checkpoint.tensor_file import TensorFile
+
+if TYPE_CHECKING:
+    from specjax._checkpoint.gguf.file import GgufFile
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(.+)", re.ASCII)
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -23,6 +29,10 @@ class Checkpoint:
     """The files and tensors of a folder or, where no folder has that name, of a hub model.
 
     A file is downloaded when it is first asked for. A downloaded model is never refreshed.
+
+    Attributes:
+        gguf: set if the name is that of a GGUF file, which is then downloaded at once. `json`
+            answers from its metadata, and `gguf.model.with_gguf_weights` gives its tensors.
     """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
@@ -33,17 +43,30 @@ class Checkpoint:
             raise ValueError("a model's name must be a hub id or a folder, got ''")
         path = Path(os.path.expanduser(self.name))
         self._source: _Folder | Repository
-        if path.is_dir():
+        self.gguf: GgufFile | None = None
+        on_hub = _HUB_GGUF.fullmatch(name) if isinstance(name, str) and not path.exists() else None
+        if on_hub or _is_gguf(path):
+            # Importing the gguf package takes a moment that other checkpoints need not wait.
+            from specjax._checkpoint.gguf import file
+
+            if on_hub:
+                path = file.download(Repository(on_hub[1]), self.name, on_hub[2])
+            self.gguf = file.GgufFile(path.absolute())
+        elif path.is_dir():
             self._source = _Folder(path.absolute())
         elif isinstance(name, str) and _HUB_ID.fullmatch(name) and not path.exists():
             self._source = Repository(name)
         elif path.exists():
-            raise NotADirectoryError(f"{path} is a file; give the folder that holds config.json")
+            raise NotADirectoryError(
+                f"{path} is a file; give the folder that holds config.json, or a GGUF file"
+            )
         else:
             raise FileNotFoundError(f"there is no folder {path}")
 
     def file(self, filename: str) -> Path | None:
         """The local path of a file, or None if the checkpoint has no such file."""
+        if self.gguf is not None:
+            return None
         try:
             if not self._source.has(filename):
                 return None
@@ -62,30 +85,41 @@ class Checkpoint:
 
     def json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
+        if self.gguf is not None:
+            return self.gguf.json(filename)
         path = self.file(filename)
         return None if path is None else _read_object(path)
 
     def config(self) -> dict[str, Any]:
-        return _read_object(self.required_file("config.json"))
+        if (config := self.json("config.json")) is None:
+            raise FileNotFoundError(
+                f"{self.name} has no config.json; for a GGUF model, give the file's path,"
+                " or on the hub a name like org/repo:Q4_K_M"
+            )
+        return config
 
     @property
     def tensor_names(self) -> frozenset[str]:
-        return frozenset(self._locations)
+        return frozenset(self._tensors)
 
     @property
     def size(self) -> int:
         """How many numbers its tensors hold."""
-        return sum(file.size for file in set(self._locations.values()))
+        return sum(math.prod(file.shape(name)) for name, file in self._tensors.items())
 
     def tensor(self, name: str, shape: Sequence[int]) -> np.ndarray:
         """Reads a tensor of the given shape into a new array, in its stored dtype."""
         return self.stored(name, shape)[:].reshape(shape)
 
-    def stored(self, name: str, shape: Sequence[int]) -> Stored:
+    def stored(self, name: str, shape: Sequence[int]) -> Any:
         """Like `tensor`, but returns a handle that reads on demand."""
-        if name not in self._locations:
+        if name not in self._tensors:
             raise ValueError(f"{self.name} has no tensor {name!r}")
-        return self._locations[name].find(name, tuple(shape))
+        return self._tensors[name].find(name, tuple(shape))
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Any]:
+        return apply_scales(self._locations, lambda: self.json("config.json"))
 
     @functools.cached_property
     def _locations(self) -> dict[str, TensorFile]:
@@ -129,6 +163,16 @@ class _Folder:
 
     def fetch(self, filename: str) -> Path:
         return self._path / filename
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its name, or by its first bytes: some programs store a model under its hash."""
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def _read_object(path: Path) -> dict[str, Any]:

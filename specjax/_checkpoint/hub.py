@@ -51,6 +51,22 @@ class Repository:
             self._client.hf_hub_download(self._name, filename, revision=self._commit)
         return False
 
+    def files(self) -> set[str]:
+        """The names of all its files. The hub is asked."""
+        return self._list()
+
+    def cached_files(self) -> set[str]:
+        """The names of the files that have been downloaded."""
+        try:
+            found = self._client.snapshot_download(
+                self._name, revision=self._commit, local_files_only=True, allow_patterns=[]
+            )
+        except (OSError, ValueError):  # nothing is cached, or `_list` will report a bad id
+            return set()
+        folder = Path(found)
+        self._commit = folder.name
+        return {p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()}
+
     def fetch(self, filename: str) -> Path:
         """The local path of a file that the model has."""
         if isinstance(cached := self._look_in_cache(filename), Path):

@@ -12,9 +12,12 @@ from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation, check_implementation, ffi_available
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.precision import default_dtype, read_dtype
+from specjax._checkpoint.quantize import RECIPES
 from specjax._checkpoint.weight_loaders import Matrix, Sources, Vector, WeightLoader, parts
 from specjax._nn.formats import choose_format
 from specjax._nn.formats.arena import Arena
+from specjax._nn.formats.blocks import BLOCK_TYPES, QuantizedRows
+from specjax._nn.formats.quantized import type_of
 from specjax._nn.linear import Linear
 from specjax._sharding.shard_spec import DATA, MODEL, ShardSpec, split_heads
 
@@ -33,10 +36,11 @@ class Reader:
         dtype: Any = None,
         implementation: Implementation = None,
         mesh: Mesh | None = None,
+        quantize: str | None = None,
     ) -> None:
         check_implementation(implementation)
         _check_mesh(mesh)
-        self.checkpoint, self.mesh = checkpoint, mesh
+        self.checkpoint, self.mesh, self._quantize = checkpoint, mesh, quantize
         self.shards = 1 if mesh is None else mesh.shape.get(MODEL, 1)
         self._dtype = None if dtype is None else read_dtype(dtype)
         self._device = (jax.local_devices() if mesh is None else mesh.local_devices)[0]
@@ -59,7 +63,11 @@ class Reader:
         return default_dtype(next(filter(None, stated), None), self._device, weights)
 
     def split(self, size: int) -> ShardSpec:
-        return ShardSpec.evenly(size, self.shards)
+        """Between quantized blocks, if there may be any."""
+        block = self._longest_block if size % self._longest_block == 0 else 32
+        if self._longest_block == 1 or size % block:
+            return ShardSpec.evenly(size, self.shards)
+        return ShardSpec.evenly(size // block, self.shards) * block
 
     def heads(self, heads: int, kv_heads: int) -> tuple[ShardSpec, ShardSpec]:
         return split_heads(heads, kv_heads, self.shards)
@@ -72,12 +80,21 @@ class Reader:
         *sizes: Size,
         bias: bool = False,
         gated: bool = False,
+        output: bool = False,
     ) -> Linear:
-        """One fused matrix from the projections `names`, which share their input."""
+        """One fused matrix from the projections `names`, which share their input.
+
+        `output` marks the matrix that gives the logits.
+        """
         layers, rows = tuple(prefix + name for name in names), tuple(map(ShardSpec.whole, sizes))
         spec = ShardSpec.whole(inputs)
-        weight_format = choose_format(self.dtype, spec.local, self.implementation)
-        return self._make(Matrix(layers, rows, spec, bias, gated, weight_format, self.dtype))
+        pairs = list(zip(layers, rows, strict=True))
+        types = tuple(self._block_type(name, (n.size, spec.size), output) for name, n in pairs)
+        local = [(kind, each.local) for kind, each in zip(types, rows, strict=True)]
+        if not all(_keeps_blocks(spec, BLOCK_TYPES[kind].weights) for kind in types):
+            local = []
+        weight_format = choose_format(self.dtype, spec.local, self.implementation, local)
+        return self._make(Matrix(layers, rows, spec, bias, gated, weight_format, self.dtype, types))
 
     def scale(self, name: str, size: Size, offset: float = 0.0) -> jax.Array:
         """A norm's weight as float32, plus `offset`: some models store it minus 1."""
@@ -109,6 +126,28 @@ class Reader:
             hash(frozenset(self._read)),
         )
 
+    @functools.cached_property
+    def _longest_block(self) -> int:
+        """In weights; 1 for a model that is not quantized."""
+        if self._quantize:
+            return BLOCK_TYPES[RECIPES[self._quantize][1]].weights
+        stored = self.checkpoint.gguf.tensors.values() if self.checkpoint.gguf else ()
+        return max(
+            (BLOCK_TYPES[t.type].weights for t in stored if t.type in BLOCK_TYPES), default=1
+        )
+
+    def _block_type(self, layer: str, shape: tuple[int, int], output: bool) -> str:
+        tensor = self.checkpoint.stored(f"{layer}.weight", shape)
+        if self._quantize is not None:
+            if isinstance(tensor, QuantizedRows):
+                raise ValueError(
+                    f"{self.checkpoint.name} is already quantized, to {tensor.type}: drop quantize="
+                )
+            kind = RECIPES[self._quantize][0 if output else 1]
+            if shape[1] % BLOCK_TYPES[kind].weights == 0:
+                return kind
+        return type_of(tensor)
+
     def _make(self, loader: WeightLoader) -> Any:
         sharding: Any = cpu.sharding() if self.implementation == "ffi" else None
         if self.mesh is not None:
@@ -133,6 +172,14 @@ class Reader:
                     f"implementation='ffi' needs a mesh of CPUs, got {self._device.device_kind}"
                 )
             self._device = jax.local_devices(backend="cpu")[0]
+
+
+def _keeps_blocks(inputs: ShardSpec, block: int) -> bool:
+    """Whether every shard takes whole blocks. A shard's inputs are a run, then perhaps padding."""
+    firsts = inputs.picks[:, ::block]
+    whole = np.where(firsts < 0, -1, firsts - firsts % block).repeat(block, 1)
+    found = np.where(inputs.picks < 0, -1, inputs.picks - inputs.picks % block)
+    return np.array_equal(whole, found)
 
 
 def _check_mesh(mesh: Any) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "I64": np.int64,  # a draft head's map to the target's vocabulary
 }
+_CHUNK = 256  # rows that `LazyRows` computes at a time
 
 
 class TensorFile:
@@ -34,18 +36,20 @@ class TensorFile:
     def names(self) -> frozenset[str]:
         return frozenset(self._entries)
 
-    @property
-    def size(self) -> int:
-        return sum(math.prod(entry["shape"]) for entry in self._entries.values())
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entry(name)["shape"])
 
-    def find(self, name: str, shape: tuple[int, ...]) -> "Stored":
-        if name not in self._entries:
-            raise ValueError(f"{self._path} has no tensor {name!r}")
-        entry = self._entries[name]
-        if entry["dtype"] not in _DTYPES:
+    def dtype(self, name: str) -> str:
+        """As safetensors spells it."""
+        return self._entry(name)["dtype"]
+
+    def find(self, name: str, shape: tuple[int, ...], dtypes: dict[str, Any] = _DTYPES) -> "Stored":
+        """`dtypes` says what each acceptable stored dtype is read as."""
+        entry = self._entry(name)
+        if entry["dtype"] not in dtypes:
             raise ValueError(
                 f"tensor {name!r} in {self._path} is stored as {entry['dtype']};"
-                f" specjax reads {', '.join(_DTYPES)}"
+                f" specjax reads {', '.join(dtypes)}"
             )
         if tuple(entry["shape"]) != shape:
             raise ValueError(
@@ -53,7 +57,12 @@ class TensorFile:
                 f" but the config implies {shape}"
             )
         start = self._data_start + entry["data_offsets"][0]
-        return Stored(self._path, start, shape, np.dtype(_DTYPES[entry["dtype"]]))
+        return Stored(self._path, start, shape, np.dtype(dtypes[entry["dtype"]]))
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        if name not in self._entries:
+            raise ValueError(f"{self._path} has no tensor {name!r}")
+        return self._entries[name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +90,30 @@ class Stored:
         return data.view(self.dtype).reshape(stop - first, *self.shape[1:])
 
 
+class LazyRows:
+    """Like `Stored`, for `count` rows that `read(slice)` computes, a few at a time."""
+
+    def __init__(self, count: int, read: Callable[[slice], np.ndarray]) -> None:
+        first, self._read = read(slice(0, 1)), read
+        self.shape, self.dtype = (count, *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, stop, _ = rows.indices(len(self))
+        out = np.empty((stop - first, *self.shape[1:]), self.dtype)
+        for start in range(first, stop, _CHUNK):
+            out[start - first :][:_CHUNK] = self._read(slice(start, min(start + _CHUNK, stop)))
+        return out
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+
+
 def _validate(path: Path) -> None:
     try:
         import safetensors
@@ -88,9 +121,7 @@ def _validate(path: Path) -> None:
         raise ImportError(
             "reading weights needs safetensors: install specjax with its [hub] extra"
         ) from None
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    refuse_lfs_pointer(path)
     try:
         with safetensors.safe_open(path, framework="numpy"):
             pass

@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax._checkpoint.quantize import quantize_rows
 from specjax._nn.formats import FORMATS
 from specjax._nn.formats.arena import Arena
+from specjax._nn.formats.blocks import FLOAT_TYPES, QuantizedRows
 from specjax._nn.formats.panels import from_panel_order, to_panel_order
+from specjax._nn.formats.quantized import Quantized
 from specjax._nn.linear import Linear
 from specjax._sharding.shard_spec import MODEL, ShardSpec
 
@@ -44,7 +47,10 @@ class Vector:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """A `Linear` that fuses several projections of the same input, such as q, k and v."""
+    """A `Linear` that fuses several projections of the same input, such as q, k and v.
+
+    `types` has each projection's block type. Floats that are given for a quantized one are rounded.
+    """
 
     names: tuple[str, ...]
     sizes: tuple[ShardSpec, ...]
@@ -53,6 +59,7 @@ class Matrix:
     gated: bool
     format: str
     dtype: np.dtype
+    types: tuple[str, ...]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -99,14 +106,24 @@ class Matrix:
         self, tensors: Tensors, kind: str, shard: int, before: Callable[[], np.ndarray]
     ) -> list[Any]:
         parts, first, before = [], 0, functools.cache(before)
-        for name, rows in zip(self.names, self.sizes, strict=True):
+        for name, rows, block_type in zip(self.names, self.sizes, self.types, strict=True):
             if (tensor := tensors.get(f"{name}.{kind}")) is None:
                 parts.append(before()[first : first + rows.local])
+            elif kind == "bias":
+                parts.append(rows.take(tensor, shard))
             else:
-                part = rows.take(tensor, shard)
-                parts.append(part if kind == "bias" else self.inputs.take(part, shard, 1))
+                part = _take(rows, self._rounded(f"{name}.weight", tensor, block_type), shard, 0)
+                parts.append(_take(self.inputs, part, shard, 1))
             first += rows.local
         return parts
+
+    def _rounded(self, name: str, tensor: Any, block_type: str) -> Any:
+        if block_type in FLOAT_TYPES:
+            return tensor
+        if not isinstance(tensor, QuantizedRows):
+            tensor = quantize_rows(name, tensor, block_type)
+        # The format is one of floats where a mesh would cut the blocks in two.
+        return tensor if isinstance(FORMATS[self.format], Quantized) else np.asarray(tensor)
 
     def _shard_of(self, array: jax.Array, shard: int) -> np.ndarray:
         if self.shards == 1:
@@ -134,10 +151,23 @@ class Sources:
     ignored: frozenset[str] = dataclasses.field(compare=False, repr=False)
     digest: int
 
+    @property
+    def block_types(self) -> list[str]:
+        """The quantized types among the matrices, in alphabetical order."""
+        matrices = (loader for loader in self.loaders if isinstance(loader, Matrix))
+        return sorted({kind for matrix in matrices for kind in matrix.types} - FLOAT_TYPES.keys())
+
 
 def parts(model: Any) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, with `Linear` left in one piece."""
     return jax.tree.flatten(model, is_leaf=lambda node: isinstance(node, Linear))
+
+
+def _take(spec: ShardSpec, tensor: Any, shard: int, axis: int) -> Any:
+    picks = spec.picks[shard % spec.shards]
+    if isinstance(tensor, QuantizedRows) and not np.array_equal(picks, np.arange(spec.size)):
+        return tensor.take(picks, axis)
+    return spec.take(tensor, shard, axis)
 
 
 def _device_put(make: Callable[[int], np.ndarray], shards: int, sharding: Sharding) -> jax.Array:

@@ -30,7 +30,15 @@ def parser() -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a flag is added.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument(
-            "--model", default=DEFAULT_MODEL, help="hub id or folder (default: %(default)s)"
+            "--model",
+            default=DEFAULT_MODEL,
+            help="hub id, folder, GGUF file, or ORG/REPO:Q4_K_M on the hub (default: %(default)s)",
+        )
+        sub.add_argument(
+            "--quantize",
+            choices=("q8_0", "q4_0"),
+            type=str.lower,
+            help="round the model's weights to 8 or 4 bits as it loads",
         )
         return sub
 
@@ -104,7 +112,7 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
     sub.add_argument(
         "--drafter",
         default="recycle",
-        help=f"{', '.join(DRAFTERS)}, or the hub id or folder of a draft head or a draft model "
+        help=f"{', '.join(DRAFTERS)}, or a draft head or draft model, named like --model "
         "(default: %(default)s)",
     )
     sub.add_argument(

@@ -52,6 +52,8 @@ def _read_jobs(
     """The good lines and their prompts' ids, by place. The bad ones are reported."""
     parse_stop_strings(arguments.stop, encode.tokenizer)  # report a bad flag once, not per line
     shared: dict[str, Any] = {"model": _inputs.model_name(arguments.model)}
+    if arguments.quantize:
+        shared["quantize"] = arguments.quantize
     if arguments.raw:
         shared["raw"] = True
     if arguments.regex is not None:
@@ -84,7 +86,7 @@ def _answer(
     from specjax._cli import _costs, _loading
     from specjax._util.padding import bucket
 
-    target = _loading.load_model(arguments.model)
+    target = _loading.load_model(arguments.model, arguments.quantize)
 
     def request(job: Job) -> specjax.Request:
         settings = job.settings

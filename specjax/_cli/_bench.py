@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from specjax._cli import _costs, _decoder, _loading
 
-    target = _loading.load_model(arguments.model)
+    target = _loading.load_model(arguments.model, arguments.quantize)
     setup = _costs.setup(arguments.model, target)
     cost = None if arguments.fixed else _costs.load(setup, target)
     sampling, seed = _loading.load_sampling(arguments), arguments.seed or 0

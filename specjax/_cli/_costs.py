@@ -20,7 +20,9 @@ _VERSION = 1
 def setup(model: str, target: Any) -> dict[str, Any]:
     """What the time of a pass depends on."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    return {
+    # A model that is not quantized has no such key, as in the files of earlier releases.
+    types = target.sources.block_types
+    return ({"quantized": "+".join(types)} if types else {}) | {
         "model": _inputs.model_name(model),
         "dtype": str(target.dtype),
         "device": jax.devices()[0].device_kind,

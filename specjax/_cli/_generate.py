@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from specjax._cli import _costs, _decoder, _loading
 
-    target = _loading.load_model(arguments.model)
+    target = _loading.load_model(arguments.model, arguments.quantize)
     drafter = _loading.load_drafter(arguments.drafter, target, arguments.model)
     cost = _costs.load(_costs.setup(arguments.model, target), target)
     decoder = _decoder.Decoder(

@@ -42,17 +42,18 @@ class PromptEncoder:
 
 def model_name(model: str) -> str:
     """The same from any working directory."""
-    folder = Path(os.path.expanduser(model))
-    return str(folder.resolve()) if folder.is_dir() else model
+    path = Path(os.path.expanduser(model))
+    return str(path.resolve()) if path.exists() else model
 
 
 def check_drafter_name(name: str) -> None:
     if name in DRAFTERS:
         return
     # A misspelt built-in name is far likelier than a hub id with no owner.
-    if "/" not in name and not os.path.isdir(name):
+    if "/" not in name and not os.path.exists(name) and not name.endswith(".gguf"):
         raise ValueError(
-            f"--drafter must be {', '.join(DRAFTERS)}, a hub id or a folder, got {name!r}"
+            f"--drafter must be {', '.join(DRAFTERS)}, a hub id, a folder or a GGUF file,"
+            f" got {name!r}"
         )
     Checkpoint(name).config()
 

@@ -9,10 +9,10 @@ from specjax._cli import _cache, _terminal
 from specjax.drafters._pretrained import is_head
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str, quantize: str | None = None) -> Any:
     _cache.keep_compiled_programs()
     _terminal.progress(f"Loading {name}...")
-    return models.from_pretrained(name)
+    return models.from_pretrained(name, quantize=quantize)
 
 
 def load_sampling(arguments: argparse.Namespace) -> specjax.Sampling | None:

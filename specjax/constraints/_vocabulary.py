@@ -1,7 +1,6 @@
 """The bytes that each of a tokenizer's tokens stands for."""
 
 import functools
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -42,14 +41,16 @@ class Vocabulary:
 
 
 def read_vocabulary(name: str | os.PathLike[str]) -> Vocabulary:
-    file = Checkpoint(name).required_file("tokenizer.json")
+    checkpoint = Checkpoint(name)
+    file = checkpoint.gguf.path if checkpoint.gguf else checkpoint.required_file("tokenizer.json")
     return _read(file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=4)
 def _read(file: Path, modified: int) -> Vocabulary:
     """`modified` is there for the cache, so that a file that has changed is read again."""
-    tokenizer, layout = Tokenizer(Checkpoint(file.parent)), json.loads(file.read_bytes())
+    checkpoint = Checkpoint(file.parent if file.name == "tokenizer.json" else file)
+    tokenizer, layout = Tokenizer(checkpoint), checkpoint.json("tokenizer.json") or {}
     to_bytes = _decoder(layout.get("decoder") or {}, file)
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))

@@ -6,6 +6,7 @@ from typing import Any
 
 from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import fields
+from specjax._checkpoint.gguf.model import with_gguf_weights
 from specjax._checkpoint.reader import Reader
 from specjax._checkpoint.torch_file import HeadCheckpoint
 from specjax._protocols import Target
@@ -34,7 +35,7 @@ def from_pretrained(
 
     Args:
         name: a Hugging Face hub id, or a folder with `config.json` and either safetensors or
-            `pytorch_model.bin`. For an MTP head that is the target's own.
+            `pytorch_model.bin`. For an MTP head that is the target's own, or its GGUF file.
         target: the model to draft for. A head that was made for other sizes is refused.
         width: how many nodes are expanded at each depth, and how many children each is offered.
         depth: the most drafts on one path. Both have a default for each kind of head.
@@ -44,7 +45,7 @@ def from_pretrained(
     # Check the arguments first, so that a bad one costs no download.
     parse_tree_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
     taps = None if taps is None else parse_taps(taps)
-    shared, checkpoint = SharedEmbeddings.of(target), HeadCheckpoint(name)
+    shared, checkpoint = SharedEmbeddings.of(target), with_gguf_weights(HeadCheckpoint(name))
     saved = checkpoint.config()
     reader = Reader(
         checkpoint, shared.dtype, shared.implementation, TargetCapabilities(target).mesh

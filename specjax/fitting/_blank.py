@@ -30,7 +30,7 @@ class Blank:
         trained: the arrays of `head` that training may change.
     """
 
-    name = "the new head"
+    name, gguf = "the new head", None
 
     def __init__(
         self,

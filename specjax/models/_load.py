@@ -10,6 +10,8 @@ from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.families import FAMILIES, read_config
 from specjax._checkpoint.files import Checkpoint
+from specjax._checkpoint.gguf.model import with_gguf_weights
+from specjax._checkpoint.quantize import check_recipe
 from specjax._checkpoint.reader import Reader
 from specjax.models._decoder import Decoder
 from specjax.models._model import Model
@@ -25,20 +27,26 @@ def from_pretrained(
     dtype: Any = None,
     implementation: Implementation = None,
     mesh: Mesh | None = None,
+    quantize: str | None = None,
 ) -> Model:
     """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
 
     Args:
-        name: a Hugging Face hub id, or a folder with `config.json` and safetensors.
+        name: a Hugging Face hub id, a folder with `config.json` and safetensors, or a GGUF file:
+            its path, or `org/repo:Q4_K_M` on the hub.
         dtype: bfloat16, float16 or float32. By default bfloat16 if the checkpoint is, else float32.
-            On a GPU without bfloat16 it is float32 if that fits, else float16.
+            On a GPU without bfloat16 it is float32 if that fits, else float16. Quantized
+            matrices stay quantized, and this is the dtype of the KV cache and of "xla"'s products.
         implementation: for its matmuls and attention. The weights are laid out for it, so it is
             chosen now: by default "ffi" on a CPU, else "xla". Under "pallas", they stay on XLA
             and a kernel moves the KV cache's entries.
         mesh: with axes "data", over which requests are sharded, and "model", for tensor
             parallelism over heads and the MLP's width. Either may be absent.
+        quantize: "q8_0" or "q4_0", to round the matrices to llama.cpp's blocks as they load. The
+            output matrix has 8 bits under both. The result is another model, with other logits.
     """
-    reader = Reader(Checkpoint(name), dtype, implementation, mesh)
+    check_recipe(quantize)
+    reader = Reader(with_gguf_weights(Checkpoint(name)), dtype, implementation, mesh, quantize)
     model: Any = _read_decoder(reader)
     model.sources = reader.sources(model)
     return model if mesh is None else Sharded.of(model, mesh)
@@ -53,10 +61,10 @@ def _read_decoder(reader: Reader) -> Decoder:
     tied = config.tied and not _has_own_head(checkpoint, config, head, embedding)
     decoder = Decoder(
         config,
-        reader.matrix("", [embedding], *vocabulary),
+        reader.matrix("", [embedding], *vocabulary, output=tied),
         [family.read_layer(reader, config, f"{body}layers.{i}.", i) for i in range(config.layers)],
         reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
-        None if tied else reader.matrix("", [head], *vocabulary),
+        None if tied else reader.matrix("", [head], *vocabulary, output=True),
         reader.implementation,
         cache_dtype=reader.dtype,
     )

@@ -28,6 +28,7 @@ def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
         model: from `from_pretrained`.
         weights: NumPy or JAX arrays of floats, under the names and in the shapes that the
             checkpoint has, such as "model.layers.0.mlp.up_proj.weight". All of them, or some.
+            A matrix that is quantized in `model` is quantized again, to the same type.
     """
     if isinstance(model, Sharded):
         return Sharded(with_weights(model.tree, weights), model.mesh, model.specs)  # type: ignore[return-value]

@@ -1,10 +1,10 @@
 """A checkpoint's tokenizer, the same on tokenizers 0.22 and 1.0."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,18 @@ FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    """The tokenizer and chat template of a model. `name` is its hub id or its folder."""
+    """The tokenizer and chat template of a model. `name` is a hub id, a folder or a GGUF file."""
 
     def __init__(self, name: str | os.PathLike[str] | Checkpoint) -> None:
         self._checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
-        file = checkpoint.required_file("tokenizer.json")
+        if checkpoint.gguf is None:
+            file = checkpoint.required_file("tokenizer.json")
+            load = functools.partial(tokenizers.Tokenizer.from_file, str(file))
+        else:
+            file, layout = checkpoint.gguf.path, checkpoint.json("tokenizer.json")
+            load = functools.partial(tokenizers.Tokenizer.from_str, json.dumps(layout))
         try:
-            self._backend, added = _load(file)
+            self._backend, added = _prepare(load())
         except Exception as error:  # tokenizers raises the base class.
             raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
         self._special = {token: entry.content for token, entry in added.items() if entry.special}
@@ -79,9 +84,8 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
 
-def _load(file: Path) -> tuple[Any, dict[int, tokenizers.AddedToken]]:
+def _prepare(tokenizer: Any) -> tuple[Any, dict[int, tokenizers.AddedToken]]:
     """What encodes and decodes, and the added tokens by id."""
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(file))
     # A file can ask to pad or truncate, left over from training.
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0
         tokenizer.padding = tokenizer.truncation = None

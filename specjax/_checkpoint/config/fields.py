@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from specjax._checkpoint import scaled
+
 Values = dict[str, Any]  # a config.json, or an object in it
 
 # Keys that change a model's result, with the values under which they do not. Null is always one.
@@ -26,6 +28,8 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 def refuse_options(values: Values) -> None:
     for key, implemented in _IMPLEMENTED.items():
         value = values.get(key)
+        if key == "quantization_config" and scaled.is_implemented(value):
+            continue
         if value is not None and value not in implemented:
             if isinstance(value, dict):
                 method = f" ({value['quant_method']})" if "quant_method" in value else ""

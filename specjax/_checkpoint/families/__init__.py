@@ -21,6 +21,16 @@ FAMILIES: dict[str, Family] = {
     "mistral3": mistral.Mistral(),
     "qwen3_5": qwen3_5.Qwen3_5(),
 }
+# The key in `FAMILIES` for each `general.architecture` of a GGUF file. llama.cpp's converter stores
+# Mistral models as Llama's, and drops their sliding window.
+GGUF_ARCHITECTURES = {
+    "llama": "llama",
+    "mistral3": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "gemma3": "gemma3_text",
+    "qwen35": "qwen3_5_text",
+}
 
 
 def read_config(checkpoint: Checkpoint) -> Config:

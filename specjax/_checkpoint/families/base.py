@@ -13,6 +13,8 @@ from specjax._checkpoint.config.fields import (
     unimplemented,
 )
 from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.tensor import GgufTensors, split_fused
 from specjax._checkpoint.reader import Reader
 from specjax._nn.layer import Attention, Layer, Mlp
 
@@ -36,6 +38,21 @@ class Family:
         "num_attention_heads": 32,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
+    }
+    # For each name within a layer of a GGUF file, the name in safetensors.
+    gguf_names: ClassVar[dict[str, str]] = {
+        "attn_norm": "input_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_qkv": "self_attn.qkv_proj",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "attn_output": "self_attn.o_proj",
+        "ffn_norm": "post_attention_layernorm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
     }
 
     def parse(self, values: Values) -> Config:
@@ -90,6 +107,16 @@ class Family:
 
     def read_layer(self, reader: Reader, config: Any, prefix: str, index: int) -> Layer:
         return read_layer(reader, config, prefix)
+
+    def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
+        """Adds the family's own keys to a GGUF file's config. `tensors` have the file's names."""
+        return values
+
+    def gguf_tensors(self, tensors: GgufTensors, values: Values) -> GgufTensors:
+        """Undoes what llama.cpp's converter did. `tensors` have been renamed by `gguf_names`."""
+        queries = values["num_attention_heads"] * values["head_dim"]
+        keys = values["num_key_value_heads"] * values["head_dim"]
+        return split_fused(tensors, "qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
 
 
 def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None = None) -> Layer:

@@ -6,6 +6,10 @@ from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, flag, number, section, size, unimplemented
 from specjax._checkpoint.config.rope import parse_inv_freq
 from specjax._checkpoint.families.base import Family
+from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.tensor import GgufTensors, subtract_one
+
+_LAYERS_OF_27B = 62
 
 
 class Gemma3(Family):
@@ -29,6 +33,11 @@ class Gemma3(Family):
         "sliding_window_pattern": 6,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
+    }
+    gguf_names = Family.gguf_names | {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
     }
 
     def parse(self, values: Values) -> Config:
@@ -63,3 +72,24 @@ class Gemma3(Family):
 
     def slides(self, values: Values, layer: int) -> bool:
         return (layer + 1) % size(values, "sliding_window_pattern") != 0
+
+    def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
+        """The file lacks the scale of the scores. Like llama.cpp, this tells it by the size."""
+        scalar = values["head_dim"]
+        if values["num_hidden_layers"] == _LAYERS_OF_27B:
+            scalar = values["hidden_size"] // values["num_attention_heads"]
+        window = metadata.get("attention.sliding_window", int, 0)
+        pattern = metadata.get("attention.sliding_window_pattern", int | list, 6 if window else 1)
+        if isinstance(pattern, list):
+            kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+            values = values | {"layer_types": kinds}
+        return values | {
+            "query_pre_attn_scalar": scalar,
+            "sliding_window": window,
+            "sliding_window_pattern": pattern,
+            "rope_local_base_freq": metadata.get("rope.freq_base_swa", float, 1e4),
+        }
+
+    def gguf_tensors(self, tensors: GgufTensors, values: Values) -> GgufTensors:
+        tensors = super().gguf_tensors(tensors, values)
+        return subtract_one(tensors, lambda name: name.endswith("norm.weight"))

@@ -2,9 +2,15 @@
 
 import dataclasses
 
+import numpy as np
+
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, flag, size, unimplemented
 from specjax._checkpoint.families.base import Family
+from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.tensor import GgufTensors
+
+_DIVISORS = "rope_freqs.weight"
 
 
 class Llama(Family):
@@ -28,3 +34,25 @@ class Llama(Family):
         # Llama's layers have no window, but transformers' cache obeys one.
         context = size(values, "max_position_embeddings")
         return size(values, "sliding_window", default=context) < context
+
+    def inv_freq(self, values: Values, head_dim: int) -> tuple[float, ...]:
+        inv_freq = np.array(super().inv_freq(values, head_dim), np.float32)
+        return tuple((inv_freq / values.get(_DIVISORS, np.float32(1))).tolist())
+
+    def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
+        """Llama 3's RoPE scaling is stored as a tensor, of a divisor for each frequency."""
+        if (stored := tensors.get(_DIVISORS)) is None:
+            return values
+        if stored.shape != (values["head_dim"] // 2,) or not (stored.floats() > 0).all():
+            raise ValueError(f"{_DIVISORS} must hold {values['head_dim'] // 2} positive numbers")
+        return values | {_DIVISORS: stored.floats()}
+
+    def gguf_tensors(self, tensors: GgufTensors, values: Values) -> GgufTensors:
+        """llama.cpp rotates neighbouring channels, so the converter interleaves a head's halves."""
+        tensors = super().gguf_tensors(tensors, values)
+        tensors.pop(_DIVISORS, None)
+        half = values["head_dim"] // 2
+        for part, key in (".q_proj.", "num_attention_heads"), (".k_proj.", "num_key_value_heads"):
+            order = np.arange(values[key] * half * 2).reshape(-1, half, 2).swapaxes(1, 2).ravel()
+            tensors |= {name: each.reorder(order) for name, each in tensors.items() if part in name}
+        return tensors

@@ -2,11 +2,15 @@
 
 import dataclasses
 
+import numpy as np
+
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, layer_types, number, size, unimplemented
 from specjax._checkpoint.config.rope import parse_inv_freq
 from specjax._checkpoint.families.base import Family, read_mlp
 from specjax._checkpoint.families.qwen import Qwen3
+from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.tensor import GgufTensors, split_fused, subtract_one
 from specjax._checkpoint.reader import Reader
 from specjax._nn.delta_net import DeltaMixer, DeltaNet
 from specjax._nn.layer import Attention, Layer
@@ -17,6 +21,13 @@ _FIXED = {
     "hidden_act": ("silu", "swish"),
     "attn_output_gate": (True,),
     "output_gate_type": ("swish", "silu"),
+}
+# A GGUF file has the MTP head as one more layer, with these tensors beside the usual ones.
+_GGUF_MTP_NAMES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
 }
 
 
@@ -56,6 +67,21 @@ class Qwen3_5(Qwen3):
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     }
+    gguf_names = Family.gguf_names | {
+        "post_attention_norm": "post_attention_layernorm",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "attn_qkv_gate": "linear_attn.in_proj_qkvz",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta_alpha": "linear_attn.in_proj_ba",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt": "linear_attn.dt",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+        **{name: name for name in _GGUF_MTP_NAMES},
+    }
 
     def parse(self, values: Values) -> Config:
         config = super().parse(_as_qwen3(values))
@@ -87,6 +113,35 @@ class Qwen3_5(Qwen3):
             out=reader.matrix(net, ["out_proj"], values, hidden),
         )
         return Layer(mixer, read_mlp(reader, config, prefix))
+
+    def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
+        largest = max(size for tensor in tensors.values() for size in tensor.shape)
+        heads = metadata.size("ssm.time_step_rank", largest)
+        key_heads = metadata.size("ssm.group_count", heads)
+        mtp_layers = metadata.get("nextn_predict_layers", int, 0)
+        layers = values["num_hidden_layers"] - mtp_layers
+        recurrent = metadata.array("attention.recurrent_layers", int, [])[:layers]
+        kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
+        return values | {
+            "num_hidden_layers": layers,
+            "mtp_num_hidden_layers": mtp_layers,
+            "layer_types": kinds or None,
+            "full_attention_interval": metadata.get("full_attention_interval", int, 4),
+            "linear_num_key_heads": key_heads,
+            "linear_num_value_heads": heads,
+            "linear_key_head_dim": metadata.size("ssm.state_size", largest // key_heads),
+            "linear_value_head_dim": metadata.size("ssm.inner_size", largest) // heads,
+            "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel", largest),
+        }
+
+    def gguf_tensors(self, tensors: GgufTensors, values: Values) -> GgufTensors:
+        own = "linear_attn.norm.weight"
+        tensors = subtract_one(tensors, lambda k: k.endswith("norm.weight") and own not in k)
+        tensors = _delta_from_gguf(tensors, _parse_delta(values))
+        if not values["mtp_num_hidden_layers"]:
+            return tensors
+        last = f"model.layers.{values['num_hidden_layers']}."
+        return {_mtp_name(name, last): tensor for name, tensor in tensors.items()}
 
 
 def read_gated_layer(reader: Reader, config: Config, prefix: str) -> Layer:
@@ -158,3 +213,40 @@ def _parse_delta(values: Values) -> DeltaConfig:
         raise unimplemented("layer_types", "linear_attention", "at least one 'full_attention'")
     keys = "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"
     return DeltaConfig(layers, key_heads, heads, *(size(values, key) for key in keys))
+
+
+def _delta_from_gguf(tensors: GgufTensors, delta: DeltaConfig) -> GgufTensors:
+    """The file has each key head's first value head, then each one's second, and so on."""
+    keys, values = 2 * delta.key_heads * delta.key_dim, delta.heads * delta.value_dim
+    tensors = split_fused(tensors, "in_proj_qkvz", in_proj_qkv=keys + values, in_proj_z=values)
+    tensors = split_fused(tensors, "in_proj_ba", in_proj_b=delta.heads, in_proj_a=delta.heads)
+    heads = np.arange(delta.heads).reshape(-1, delta.key_heads).T.ravel()
+    rows = np.arange(values).reshape(delta.heads, -1)[heads].ravel()
+    channels = np.concatenate([np.arange(keys), keys + rows])
+    result = {}
+    for name, tensor in tensors.items():
+        match name.partition(".linear_attn.")[2]:
+            case "in_proj_qkv.weight":
+                tensor = tensor.reorder(channels)
+            case "in_proj_z.weight":
+                tensor = tensor.reorder(rows)
+            case "in_proj_a.weight" | "in_proj_b.weight":
+                tensor = tensor.reorder(heads)
+            case "conv1d.weight":
+                tensor = tensor.reorder(channels).map(lambda weights: weights[:, None])
+            case "A_log":
+                tensor = tensor.reorder(heads).map(lambda rate: np.log(-rate))
+            case "dt.bias":
+                name, tensor = name.replace("dt.bias", "dt_bias"), tensor.reorder(heads)
+            case "out_proj.weight" if delta.heads != delta.key_heads:
+                tensor = tensor.reorder_inputs(heads, delta.value_dim)
+        result[name] = tensor
+    return result
+
+
+def _mtp_name(name: str, layer: str) -> str:
+    """The name in safetensors, for a tensor under the prefix `layer`."""
+    if not name.startswith(layer):
+        return name
+    stem, _, kind = name.removeprefix(layer).rpartition(".")
+    return f"mtp.{_GGUF_MTP_NAMES.get(stem, f'layers.0.{stem}')}.{kind}"

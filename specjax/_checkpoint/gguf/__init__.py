@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, presented as checkpoints in the Hugging Face layout."""
