@@ -14,6 +14,9 @@ from specjax._nn import block_table
 from specjax._nn.linear import rms_norm
 from specjax._util.masks import node_mask, slot_mask
 
+# A cache as in `block_table.py`, or for one dense layer its two halves: the keys, and the values.
+Storage = Any
+
 
 class AttentionMetadata(NamedTuple):
     """A block's slots, tree mask and RoPE angles. Layers with the same window share it."""
@@ -27,7 +30,7 @@ class AttentionMetadata(NamedTuple):
 
 
 def attention(
-    cache: jax.Array,
+    cache: Storage,
     layer: jax.Array,
     qkv: jax.Array,
     metadata: AttentionMetadata,
@@ -39,14 +42,15 @@ def attention(
     epsilon: float = 0.0,
     scale: float | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Storage, jax.Array]:
     """Returns the cache and float32 `[B, T, heads, D]`, from `qkv` `[B, T, heads + 2 kv_heads, D]`.
 
     `cache` and `table` are as in `block_table.py`. A NaN reaches only the nodes that see it, and a
     slot without a page reads as NaN. Padding writes nothing, and its output is unspecified. A
     request whose block would wrap around onto a slot that it sees writes nothing and gets NaN.
+    Except on `ffi`, every value in `cache` must be finite, which `write_cache` sees to.
     """
-    (batch, nodes, all_heads, dim), kv_heads = qkv.shape, cache.shape[3]
+    (batch, nodes, all_heads, dim), kv_heads = qkv.shape, first_array(cache).shape[3]
     heads, scale = all_heads - 2 * kv_heads, dim**-0.5 if scale is None else scale
 
     def xla(cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any) -> Any:
@@ -74,6 +78,11 @@ def attention(
     return dispatch(implementation, *operands, xla=xla, ffi=ffi)
 
 
+def first_array(cache: Storage) -> jax.Array:
+    """An array with the cache's dtype, and its shape on every axis but that of keys and values."""
+    return cache[0] if isinstance(cache, tuple) else cache
+
+
 def apply_rope(x: jax.Array, metadata: AttentionMetadata) -> jax.Array:
     """Rotates `x` [B, T, heads, D] by each node's RoPE angles. Channel i pairs with i + D / 2."""
     low, high = jnp.split(x, 2, -1)
@@ -82,25 +91,39 @@ def apply_rope(x: jax.Array, metadata: AttentionMetadata) -> jax.Array:
 
 
 def write_cache(
-    cache: jax.Array,
+    cache: Storage,
     table: jax.Array | None,
     page_size: int,
     layer: jax.Array,
     keys: jax.Array,
     values: jax.Array,
     metadata: AttentionMetadata,
-) -> jax.Array:
-    """Stores node t's `keys` and `values`, each [B, T, kv_heads, D], in slot `start + t`."""
-    fits = _fits(metadata, block_table.slot_count(cache, table, page_size))
+) -> Storage:
+    """Stores node t's `keys` and `values`, each [B, T, kv_heads, D], in slot `start + t`.
+
+    A mask hides a NaN key but not a NaN value, since 0 * NaN is NaN. So a value that is not finite
+    is stored as zeros with a NaN key, and attention can read the cache as it is.
+    """
+    like = first_array(cache)
+    keys, values = keys.astype(like.dtype), values.astype(like.dtype)
+    finite = jnp.isfinite(values).all(-1, keepdims=True)
+    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    fits = _fits(metadata, block_table.slot_count(like, table, page_size))
     nodes = jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
-    slots = block_table.slot_mapping(cache, table, page_size, metadata.start, nodes)
-    at = cache.at[block_table.index(cache, layer, jnp.where(fits & metadata.valid, slots, -1))]
-    entries = jnp.stack([keys, values], 1).swapaxes(2, 3)[:, None].astype(cache.dtype)
-    return at.set(entries, mode="drop", wrap_negative_indices=False)
+    slots = block_table.slot_mapping(like, table, page_size, metadata.start, nodes)
+    index = block_table.index(like, layer, jnp.where(fits & metadata.valid, slots, -1))
+
+    def store(array: jax.Array, *kinds: jax.Array) -> jax.Array:
+        entries = jnp.stack(kinds, 1).swapaxes(2, 3)[:, None]
+        return array.at[index].set(entries, mode="drop", wrap_negative_indices=False)
+
+    if isinstance(cache, tuple):
+        return store(cache[0], keys), store(cache[1], values)
+    return store(cache, keys, values)
 
 
 def attend(
-    cache: jax.Array,
+    cache: Storage,
     table: jax.Array | None,
     page_size: int,
     layer: jax.Array,
@@ -109,26 +132,37 @@ def attend(
     scale: float,
 ) -> jax.Array:
     """Attention of `queries` [B, T, heads, D] over a cache that already holds the block."""
-    (batch, nodes, _, dim), slots = queries.shape, block_table.slot_count(cache, table, page_size)
+    keys, values = _read_layer(cache, table, page_size, layer)
+    (batch, kv_heads, slots, dim), nodes = keys.shape, queries.shape[1]
     # Fused into the softmax, the mask's gather makes a GPU's kernel spill registers.
     mask = jax.lax.optimization_barrier(_mask(metadata, slots))
-    if table is None:
-        keys, values = cache[:, layer, 0], cache[:, layer, 1]
-    else:
-        every = jnp.arange(slots, dtype=jnp.int32)[None]
-        every = block_table.slot_mapping(cache, table, page_size, jnp.zeros(batch, "int32"), every)
-        at = cache.at[block_table.index(cache, layer, every)]
-        gathered = at.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-        keys, values = gathered[:, 0, 0], gathered[:, 0, 1]
+    # With the axes in this order, neither matmul needs the cache transposed.
+    grouped = queries.astype(keys.dtype).reshape(batch, nodes, kv_heads, -1, dim).swapaxes(1, 2)
+    scores = _product("bhmd,bhsd->bhms", grouped.reshape(batch, kv_heads, -1, dim), keys) * scale
+    by_node = scores.reshape(*grouped.shape[:-1], slots)
+    weights = jax.nn.softmax(jnp.where(mask[:, None, :, None], by_node, -jnp.inf))
+    out = _product("bhms,bhsd->bhmd", weights.astype(keys.dtype).reshape(scores.shape), values)
+    out = out.reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
+    return jnp.where(_fits(metadata, slots)[..., None, None], out, jnp.nan)
 
-    grouped = queries.astype(cache.dtype).reshape(batch, nodes, cache.shape[3], -1, dim)
-    scores = _product("bthgd,bhsd->bhgts", grouped, keys)
-    # A weight of zero would not stop a NaN value, so move it to the score, which the mask replaces.
-    finite = jnp.isfinite(values)
-    scores = jnp.where(finite.all(-1)[:, :, None, None], scores * scale, jnp.nan)
-    weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf))
-    out = _product("bhgts,bhsd->bthgd", weights.astype(cache.dtype), jnp.where(finite, values, 0))
-    return jnp.where(_fits(metadata, slots)[..., None, None], out.reshape(queries.shape), jnp.nan)
+
+def _read_layer(
+    cache: Storage, table: jax.Array | None, page_size: int, layer: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Keys and values, each [B, kv_heads, slots, D]. They are copies unless `cache` is a pair."""
+    if isinstance(cache, tuple):
+        return cache[0][:, 0, 0], cache[1][:, 0, 0]
+    if table is None:
+        return cache[:, layer, 0], cache[:, layer, 1]
+    every = jnp.arange(block_table.slot_count(cache, table, page_size), dtype=jnp.int32)[None]
+    every = block_table.slot_mapping(cache, table, page_size, jnp.zeros(len(table), "int32"), every)
+    rows, layers, kinds, heads, slots = block_table.index(cache, layer, every)
+
+    def gather(kind: int, without_a_page: float) -> jax.Array:
+        at = cache.at[rows, layers, kinds[:, :, kind, None], heads, slots]
+        return at.get(mode="fill", fill_value=without_a_page, wrap_negative_indices=False)[:, 0, 0]
+
+    return gather(0, np.nan), gather(1, 0)
 
 
 def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from specjax import ops
 from specjax._backends.dispatch import Implementation
 from specjax._nn import block_table
-from specjax._nn.attention import AttentionMetadata, attention
+from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array
 from specjax._nn.block_table import SLOT_AXIS
 from specjax._protocols import Block
 from specjax._util.records import record, static
@@ -20,6 +20,9 @@ Tree = TypeVar("Tree")
 
 RING_BLOCK = 128
 """The widest block that a ring has room for, and so the `max_block` of a model with windows."""
+
+# Under `jit`, a model's layers share one trace.
+_commit = jax.jit(block_table.commit, static_argnums=(5, 6))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Paging:
     page_size: int
 
 
+def is_unstacked(implementation: Implementation, paging: Paging | None) -> bool:
+    """Whether each layer needs a `KvCache` of its own, with its keys and values in two arrays.
+
+    XLA's matmuls take whole arrays, so it would copy a layer out of a stack in every pass. Kernels
+    read a stack in place, and commit all its layers in one call.
+    """
+    return implementation == "xla" and paging is None
+
+
 @record
 class KvCache:
     """The keys and values of the layers that share one sliding window, or have none.
@@ -38,12 +50,13 @@ class KvCache:
     a rejected draft overwrites only what no later node can see.
 
     Attributes:
-        kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool.
+        kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool. Where
+            `is_unstacked`, one layer's keys and its values, each `[B, 1, 1, kv_heads, slots, D]`.
         table: the block table, int32 [B, W]: each request's pages and then -1; None if dense.
         window: how many positions a node sees, its own included.
     """
 
-    kv: jax.Array
+    kv: Storage
     table: jax.Array | None
     page_size: int = static()
     window: int | None = static()
@@ -73,7 +86,11 @@ class KvCache:
             pages, page_size = paging.pages, paging.page_size
             table = jnp.full((batch, -(-slots // page_size)), -1, jnp.int32)
             rows, slots = 1, page_size * (pages if window is None else min(pages, table.size))
-        kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
+        kv: Storage
+        if layers == 1 and is_unstacked(implementation, paging):
+            kv = tuple(jnp.zeros((rows, 1, 1, kv_heads, slots, head_dim), dtype) for _ in range(2))
+        else:
+            kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
         return cls(kv, table, page_size, window, implementation)
 
     def place(self, block: Block, inv_freq: Sequence[float]) -> AttentionMetadata:
@@ -103,8 +120,17 @@ class KvCache:
         if self.table is None and self.window is None:
             kv = ops.commit_kv(self.kv, start, path, count, axis=SLOT_AXIS, implementation=how)
         else:
-            kv = block_table.commit(self.kv, self.table, start, path, count, self.page_size, how)
+            moves = self.table, start, path, count, self.page_size, how
+            kv = jax.tree.map(lambda array: _commit(array, *moves), self.kv)
         return dataclasses.replace(self, kv=kv)
+
+    def stacked(self) -> jax.Array:
+        """`[B, layers, 2, kv_heads, slots, D]`, however it is stored. It may be a copy."""
+        return jnp.concatenate(jax.tree.leaves(self.kv), 2)
+
+    @property
+    def head_dim(self) -> int:
+        return first_array(self.kv).shape[-1]
 
     @property
     def pages(self) -> int:

@@ -71,7 +71,7 @@ class Attention:
         qkv = config.project(x, self.qkv, live, norm=self.norm)
         cache, attended = cache.attend(
             index,
-            qkv.reshape(*live.shape, -1, cache.kv.shape[-1]),
+            qkv.reshape(*live.shape, -1, cache.head_dim),
             metadata,
             query_norm=self.query_norm,
             key_norm=self.key_norm,

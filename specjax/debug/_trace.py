@@ -109,7 +109,7 @@ def _built_in_kv(cache: Any) -> np.ndarray:
     if parts := _find_parts(cache, KvCache):
         if any(part.table is not None or part.window is not None for part in parts):
             raise ValueError("cache=True reads a dense cache, and this one has pages or a window")
-        cache = parts[0].kv
+        cache = np.concatenate([part.stacked() for part in parts], 1)
     shape: tuple[int, ...] = getattr(cache, "shape", ())
     if len(shape) != 6 or shape[2] != 2:
         raise ValueError(

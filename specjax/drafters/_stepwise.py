@@ -134,8 +134,8 @@ class _Level:
     width: int = static()
 
     @property
-    def kv(self) -> jax.Array:
-        return self.cache.kv
+    def head_dim(self) -> int:
+        return self.cache.head_dim
 
     def place(self, block: Block, inv_freq: Sequence[float]) -> _LevelMetadata:
         return _LevelMetadata(self._slice_level(block.valid), self.cache.place(block, inv_freq))

@@ -82,7 +82,8 @@ def unroll_blocks(
 
 
 def _empty_training_caches(head: Head, batch: int) -> Caches:
-    return tuple(_TrainingCache(**vars(cache)) for cache in head.stack.empty_caches(batch, 0))
+    caches = head.stack.empty_caches(batch, 0)
+    return tuple(_TrainingCache(**vars(cache) | {"kv": cache.stacked()}) for cache in caches)
 
 
 def _block(tokens: jax.Array, positions: jax.Array, visible: jax.Array) -> Block:

@@ -140,7 +140,9 @@ class Decoder(nnx.Module):
 
     @property
     def _cache_groups(self) -> list[int]:
-        """Each layer's index into the cache. Attention layers with one window share a `KvCache`."""
+        """Each layer's index into the cache. Attention layers with one window may share one."""
+        if kv_cache.is_unstacked(self.implementation, self.paging):
+            return list(range(len(self.layers)))
         groups: dict[Any, int] = {}
         pairs = enumerate(zip(self.layers, self.config.layer_windows, strict=True))
         keys = (w if isinstance(layer.mixer, Attention) else ("own", i) for i, (layer, w) in pairs)

@@ -60,7 +60,7 @@ class Program(NamedTuple):
 _assembled: list[Kernel] = []
 
 
-def compile_offline(function, *arguments, donate=()):
+def compile_offline(function, *arguments, donate=(), xla_may_spill=False):
     """Takes arrays or `ShapeDtypeStruct`s. XLA itself raises if one of its own kernels spills.
 
     A fault in LLVM aborts the process, so `make` runs these tests in pytest-xdist's workers.
@@ -70,7 +70,8 @@ def compile_offline(function, *arguments, donate=()):
     )
     with pretending(), _ptxas_log():
         lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
-        compiled = lowered.compile({"xla_gpu_fail_ptx_compilation_on_register_spilling": True})
+        options = {"xla_gpu_fail_ptx_compilation_on_register_spilling": not xla_may_spill}
+        compiled = lowered.compile(options)
     hlo = Module(compiled.as_text())
     names = hlo.kernel_names()
     kernels = [k for k in _assembled if k.capability == CAPABILITY and k.name in names]

@@ -32,9 +32,9 @@ def sound_step(implementation, size, drafter, **options):
     assert bool(program.kernels) == (implementation == "pallas")
     assert not any(kernel.spilled for kernel in program.kernels)
     assert not program.hlo.host_transfers()
-    (cache,) = jax.tree.leaves(state.cache)
-    assert not program.hlo.copies(cache)
-    assert program.memory.alias_size_in_bytes >= cache.size * cache.dtype.itemsize
+    arrays = jax.tree.leaves(state.cache)
+    assert not program.hlo.copies(arrays[0])
+    assert program.memory.alias_size_in_bytes >= sum(x.size * x.dtype.itemsize for x in arrays)
     return program.hlo.launches()
 
 

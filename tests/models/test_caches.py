@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.dirty import after_nan
 from support.toys import BUSHY, Scripted, outputs
 
 import specjax
@@ -38,8 +39,7 @@ def one_pass(model, text):
 
 @functools.partial(jax.jit, static_argnums=1)
 def dirty_cache(model, batch):
-    cache = model.init_cache(batch, LENGTH)
-    return jax.tree.map(lambda leaf: leaf + jnp.nan if leaf.ndim == 6 else leaf, cache)
+    return after_nan(model.init_cache(batch, LENGTH))
 
 
 @functools.partial(jax.jit, donate_argnums=1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu.hlo import Module
 from safetensors.numpy import load_file, save_file
 from support.toys import BUSHY, Scripted, outputs
 
@@ -125,7 +126,6 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
     [
         ("ffi", "model", "llama_tied_bf16", False),
         ("ffi", "recycle", "llama_tied_bf16", False),
-        ("xla", "lookup", "llama_tied_bf16", False),
         ("ffi", "lookup", "gemma3_vision_bf16", True),
         pytest.param("xla", "lookup", "gemma3_vision_bf16", True, marks=pytest.mark.long),
     ],
@@ -155,6 +155,18 @@ def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
     for program in programs:
         memory = program.compile().memory_analysis()
         assert memory.alias_size_in_bytes >= size > margin * memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize("name", ["llama_tied_bf16", "mistral"])
+def test_on_xla_a_step_copies_no_layers_keys_or_values(name):
+    model, drafter = models.from_pretrained(GOLDEN / name, implementation="xla"), drafters.Lookup(2)
+    options = {"max_new_tokens": 4, "capacity": model.max_context}
+    state = jax.eval_shape(lambda: specjax.init(model, drafter, [[1]], **options))
+    keys = state.cache[0].kv[0]
+    long = jax.ShapeDtypeStruct((*keys.shape[:4], 4099, keys.shape[5]), keys.dtype)
+    state = jax.tree.map(lambda leaf: long if leaf.ndim == 6 else leaf, state)
+    text = jitted_step.lower(model, drafter, state).compile().as_text()
+    assert not Module(text).copies(long)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.dirty import after_nan
 from support.recurrent_cases import random_paths, random_trees
 from support.toys import BUSHY, Scripted, outputs
 
@@ -43,7 +44,7 @@ def advance(model, cache, block, path, count):
 
 def dirty_cache(model):
     shapes = jax.eval_shape(lambda: model.init_cache(2, SLOTS))
-    return jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan, leaf.dtype), shapes)
+    return after_nan(shapes)
 
 
 def after_prompts(model, expected):
@@ -110,8 +111,8 @@ def test_rounds_of_mixed_acceptance_match_transformers(folder, implementation):
             if implementation == "ffi":  # not one bit depends on how the text was split
                 assert (logits == first_seen.setdefault((b, position), logits)).all()
         ended = start + count == LENGTH
-        for leaf in jax.tree.leaves(cache):
-            leaf[ended] = np.nan
+        for leaf, dirty in zip(*map(jax.tree.leaves, (cache, after_nan(cache))), strict=True):
+            leaf[ended] = dirty[ended]
         start, restarts = np.where(ended, 0, start + count), restarts + ended.sum()
     assert restarts > 10
 

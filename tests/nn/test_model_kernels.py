@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.dirty import nan_kinds
 from support.packing import weights_of
 
 from specjax import ops
@@ -155,9 +156,10 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
     tree = ops.build_tree([[-1, 0, 0, 1, 2, 2, 5, 9, 6]] * 3)
     visible, valid = np.asarray(tree.visible), np.asarray(tree.valid)
     cache = rng.normal(size=(3, 2, 2, kv_heads, slots, dim)).astype(dtype)
-    cache[0, :, :, :, :], cache[1, :, :, :, 37:] = np.nan, np.nan
+    cache[0, :, nan_kinds(kernels)], cache[1, :, nan_kinds(kernels), :, 37:] = np.nan, np.nan
     qkv = rng.standard_normal((3, nodes, heads + 2 * kv_heads, dim), np.float32)
-    qkv[:, 3, heads:] = qkv[:, 7] = np.nan  # a leaf, and padding
+    # Two leaves, of which one has a sound key, and padding.
+    qkv[:, 3, heads:], qkv[:, 4, -kv_heads:, 5], qkv[:, 7] = np.nan, np.inf, np.nan
     angles = rng.standard_normal((3, nodes, dim // 2), np.float32)
     norms = {name: rng.standard_normal(dim, np.float32) for name in ("query_norm", "key_norm")}
     metadata = AttentionMetadata(start, valid, visible, np.cos(angles), np.sin(angles))
@@ -175,7 +177,7 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
     queries, keys, values = np.split(qkv, [heads, heads + kv_heads], 2)
     queries, keys = with_rope(queries, norms["query_norm"]), with_rope(keys, norms["key_norm"])
     for b, t, h in np.ndindex(2, nodes, heads):
-        if t in (3, 7):
+        if t in (3, 4, 7):
             continue
         group = h // (heads // kv_heads)
         k, v = (
@@ -188,6 +190,7 @@ def test_attention_sees_its_ancestors_and_no_nan_elsewhere(kernels, dtype, heads
         tolerance = 1e-5 if dtype == jnp.float32 else 0.02
         np.testing.assert_allclose(out[b, t, h], weights @ v / weights.sum(), atol=tolerance)
     assert np.isnan(out[:2, 3]).all()
+    assert not np.isfinite(out[:2, 4]).all(-1).any()
     assert np.isnan(out[2, 0]).all()
     for untouched in (np.s_[2], np.s_[:, 0], np.s_[1, 1, :, :, :37]):
         assert after[untouched].tobytes() == cache[untouched].tobytes()
@@ -210,8 +213,9 @@ def test_attention_through_a_wild_table_and_around_a_ring(kernels, page_size, dt
         valid = rng.random((batch, nodes)) < 0.8
         visible = (rng.random((batch, nodes, nodes)) < 0.3) | np.eye(nodes, dtype=bool)
         pool = rng.normal(size=(1, 2, 2, 1, pages * page_size, dim)).astype(dtype)
-        pool[0, 1, rng.integers(2), 0, rng.integers(pages * page_size, size=3), 0] = np.nan
-        pool[..., 0, :] = np.nan  # what a missing page might be mistaken for
+        kind = rng.choice(np.arange(2)[nan_kinds(kernels)])
+        pool[0, 1, kind, 0, rng.integers(pages * page_size, size=3), 0] = np.nan
+        pool[:, :, nan_kinds(kernels), :, 0] = np.nan  # what a missing page might be mistaken for
         qkv = rounded(rng.normal(size=(batch, nodes, heads + 2, dim)), dtype).astype(np.float32)
         cos = np.ones((batch, nodes, dim // 2), np.float32)
         metadata = AttentionMetadata(start, valid, visible, cos, 0 * cos, first)

@@ -110,12 +110,15 @@ def test_a_loop_of_ones_own_compiles_once_and_gathers_nothing(expected, caplog):
 def test_step_updates_each_devices_cache_in_place():
     target = models.from_pretrained(FOLDER, mesh=EXPLICIT)
     state = jax.eval_shape(lambda t: specjax.init(t, None, PROMPTS, max_new_tokens=4), target)
-    (cache,) = jax.tree.leaves(state.cache)
-    shape = *cache.shape[:4], 9999, cache.shape[5]
-    wide = jax.ShapeDtypeStruct(shape, cache.dtype, sharding=cache.sharding)
-    state = jax.tree.map(lambda leaf: wide if leaf is cache else leaf, state)
+
+    def widen(array):
+        shape = *array.shape[:4], 9999, array.shape[5]
+        return jax.ShapeDtypeStruct(shape, array.dtype, sharding=array.sharding)
+
+    state = dataclasses.replace(state, cache=jax.tree.map(widen, state.cache))
+    size = sum(array.size for array in jax.tree.leaves(state.cache))  # 4 B, 4 devices
     memory = jitted_step.lower(target, None, state).compile().memory_analysis()
-    assert memory.alias_size_in_bytes >= wide.size > 4 * memory.temp_size_in_bytes  # 4 B, 4 devices
+    assert memory.alias_size_in_bytes >= size > 4 * memory.temp_size_in_bytes
 
 
 class Fickle(drafters.DraftModel):
