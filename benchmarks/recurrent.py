@@ -25,10 +25,10 @@ def one_round(
     implementation: str, net: DeltaNet, state: DeltaState, x: jax.Array, block: Block
 ) -> tuple[DeltaState, jax.Array]:
     """Accepts the path to the last node."""
-    state, y = net.forward(state, x, block, implementation)
+    cache, y = net.forward(state, x, block, implementation)
     accepted = block.visible[:, -1]
     path = jax.numpy.argsort(~accepted, stable=True)
-    return net.commit(state, x, block, path, accepted.sum(1), implementation), y
+    return net.commit(*cache, block, path, accepted.sum(1), implementation), y
 
 
 def main() -> None:

@@ -162,8 +162,8 @@ def test_a_pass_updates_the_state_in_place_and_holds_few_copies(implementation):
 
     @functools.partial(jax.jit, donate_argnums=0)
     def run(state, x, block, count):
-        state, y = net.forward(state, x, block, implementation)
-        return net.commit(state, x, block, block.depths, count, implementation), y
+        cache, y = net.forward(state, x, block, implementation)
+        return net.commit(*cache, block, block.depths, count, implementation), y
 
     state = jax.eval_shape(lambda: net.init_state(1))
     block = jax.eval_shape(chain, np.zeros((1, nodes), np.int32), zeros, zeros)
