@@ -8,6 +8,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(SPECJAX_WITH_NEON) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace specjax {
@@ -24,29 +26,56 @@ bool amx_granted() {
 }
 #endif
 
+#if defined(SPECJAX_WITH_NEON)
+bool has_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)  // as every Arm Mac has
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+struct InstructionSet {
+  const char* name;
+  const Kernels& floats;
+  const QuantizedKernels& quantized;
+};
+
 // Best first.
-std::vector<const Kernels*> supported() {
-  std::vector<const Kernels*> sets;
+std::vector<InstructionSet> find_supported() {
+  std::vector<InstructionSet> sets;
 #if defined(SPECJAX_X86)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+  // Every CPU with AVX2 and FMA also converts float16.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) {
 #if defined(SPECJAX_WITH_AMX)
-    if (amx_granted()) sets.push_back(&kAmx);
+      if (amx_granted()) sets.push_back({"amx", kAmx, kVnniQuantized});
 #endif
-    sets.push_back(&kAvx512);
+      sets.push_back({"avx512", kAvx512, kVnniQuantized});
+    }
+    sets.push_back({"vnni", kAvx2, kVnniQuantized});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&kAvx2);
+  if (avx2) sets.push_back({"avx2", kAvx2, kAvx2Quantized});
+#elif defined(SPECJAX_WITH_NEON)
+  if (has_dot_product()) sets.push_back({"neon", kPortable, kNeonQuantized});
 #endif
-  sets.push_back(&kPortable);
+  sets.push_back({"portable", kPortable, kPortableQuantized});
   return sets;
 }
 
-std::atomic<const Kernels*> chosen{supported().front()};
+const std::vector<InstructionSet> supported = find_supported();
+std::atomic<const InstructionSet*> chosen{supported.data()};
 
 }  // namespace
 
-const Kernels& kernels() { return *chosen; }
+const Kernels& kernels() { return chosen.load()->floats; }
+const QuantizedKernels& quantized_kernels() { return chosen.load()->quantized; }
 
 void* thread_scratch(int64_t bytes) {
   struct alignas(64) Line {
@@ -59,12 +88,12 @@ void* thread_scratch(int64_t bytes) {
 }
 
 #pragma GCC visibility push(default)
-extern "C" const char* specjax_instruction_set() { return kernels().name; }
+extern "C" const char* specjax_instruction_set() { return chosen.load()->name; }
 
 extern "C" bool specjax_use_instruction_set(const char* name) {
-  for (const Kernels* set : supported()) {
-    if (std::string_view(name) != set->name) continue;
-    chosen = set;
+  for (const InstructionSet& set : supported) {
+    if (std::string_view(name) != set.name) continue;
+    chosen = &set;
     return true;
   }
   return false;

@@ -9,6 +9,7 @@
 
 #include "algorithms/delta_net.h"
 #include "algorithms/parallel.h"
+#include "algorithms/quantized.h"
 #include "algorithms/sglang.h"
 #include "algorithms/weight_format.h"
 
@@ -35,7 +36,6 @@ struct Attention {
 };
 
 struct Kernels {
-  const char* name;
   const WeightFormat* formats;  // ends with one whose name is null
   void (*attention)(const Workers&, const Attention&);
   // out = residual + norm(x), for one token.
@@ -53,8 +53,9 @@ struct Kernels {
 
 extern const Kernels kAmx, kAvx512, kAvx2, kPortable;
 
-// The best set that this CPU runs, unless `specjax_use_instruction_set` named another.
+// From the best set that this CPU runs, unless `specjax_use_instruction_set` named another.
 const Kernels& kernels();
+const QuantizedKernels& quantized_kernels();
 
 // At least `bytes` of 64-byte aligned memory that belongs to the calling thread. The contents
 // last until the thread asks for more than it has.

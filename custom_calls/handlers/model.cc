@@ -1,6 +1,7 @@
 // Handlers for a decoder's matmuls and attention. An empty operand means "leave that step out".
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -42,18 +43,47 @@ Matrix matrix_of(const ffi::AnyBuffer& buffer) {
           {extent(buffer, 0), extent(buffer, 1), extent(buffer, 2), extent(buffer, 3)}};
 }
 
-ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools live, Floats norm,
+// A matrix in the format of that name. Check `matches` before any other use.
+class Weights {
+ public:
+  Weights(std::string_view name, const ffi::AnyBuffer& buffer)
+      : matrix(matrix_of(buffer)), format_(find_format(name)) {
+    if (QuantizedMatrix::is_named_by(name)) quantized_.emplace(quantized_kernels(), name, matrix);
+  }
+
+  bool matches(int64_t inputs, bool gated) const {
+    return quantized_ ? quantized_->matches(inputs, gated) : format_ && format_->matches(matrix, inputs);
+  }
+  // Quantized matrices have no padding columns, in the bias or in the result.
+  bool gives(int64_t outputs, bool gated) const {
+    return quantized_ ? outputs * (1 + gated) == columns() : outputs * (1 + gated) <= columns();
+  }
+  bool reads_columns() const { return quantized_ || format_->read_column; }
+  int64_t columns() const { return quantized_ ? quantized_->columns() : matrix.shape[0] * kPanel; }
+
+  void linear(const Workers& workers, const Linear& a) const {
+    quantized_ ? quantized_->linear(workers, a) : format_->linear(workers, a);
+  }
+  void read_column(int64_t column, float* out) const {
+    quantized_ ? quantized_->read_column(column, out) : format_->read_column(matrix, column, out);
+  }
+
+  const Matrix matrix;
+
+ private:
+  const WeightFormat* format_;
+  std::optional<QuantizedMatrix> quantized_;
+};
+
+ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer buffer, Bools live, Floats norm,
                   Floats bias, Floats residual, Out<Floats> out, std::string_view format_name,
                   float epsilon, bool gated, bool gelu, bool zero_rest) {
-  const WeightFormat* format = find_format(format_name);
-  const Matrix matrix = matrix_of(weights);
+  const Weights weights(format_name, buffer);
   SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2);
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions()[1];
-  SPECJAX_REQUIRE(inputs > 0 && format && format->matches(matrix, inputs));
-  const int64_t columns = matrix.shape[0] * kPanel;
-  SPECJAX_REQUIRE(outputs <= (gated ? columns / 2 : columns));
+  SPECJAX_REQUIRE(inputs > 0 && weights.matches(inputs, gated) && weights.gives(outputs, gated));
   SPECJAX_REQUIRE(out->dimensions()[0] == rows && holds(live, rows));
-  SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, columns));
+  SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, weights.columns()));
   SPECJAX_REQUIRE(empty_or(residual, rows * outputs));
 
   std::vector<int32_t> wanted;
@@ -67,19 +97,18 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Bools 
       std::memset(out->typed_data() + row * outputs, 0, outputs * sizeof(float));
     });
   }
-  format->linear(workers_of(pool),
-                 {x.typed_data(), matrix, or_null(norm), or_null(bias), or_null(residual),
+  weights.linear(workers_of(pool),
+                 {x.typed_data(), weights.matrix, or_null(norm), or_null(bias), or_null(residual),
                   out->typed_data(), wanted.data(), static_cast<int64_t>(wanted.size()), inputs,
                   outputs, epsilon, gated, gelu});
   return ffi::Error::Success();
 }
 
-ffi::Error embed(ffi::AnyBuffer weights, Ints tokens, Out<Floats> out, std::string_view format_name) {
-  const WeightFormat* format = find_format(format_name);
-  const Matrix matrix = matrix_of(weights);
-  const int64_t panels = matrix.shape[0], count = extent(tokens, 0), inputs = extent(*out, 1);
-  SPECJAX_REQUIRE(format && format->read_column);
-  SPECJAX_REQUIRE(panels > 0 && inputs > 0 && format->matches(matrix, inputs));
+ffi::Error embed(ffi::AnyBuffer buffer, Ints tokens, Out<Floats> out, std::string_view format_name) {
+  const Weights weights(format_name, buffer);
+  const int64_t count = extent(tokens, 0), inputs = extent(*out, 1);
+  SPECJAX_REQUIRE(inputs > 0 && weights.matches(inputs, false));
+  SPECJAX_REQUIRE(weights.reads_columns() && weights.columns() > 0);
   SPECJAX_REQUIRE(have_shape({count}, tokens) && have_shape({count, inputs}, *out));
   const int32_t* token = tokens.typed_data();
   for (int64_t i = 0; i < count; ++i) {
@@ -87,7 +116,7 @@ ffi::Error embed(ffi::AnyBuffer weights, Ints tokens, Out<Floats> out, std::stri
     if (i > 0 && token[i] == token[i - 1]) {  // padding repeats one token, and a copy is cheaper
       std::copy_n(into - inputs, inputs, into);
     } else {
-      format->read_column(matrix, std::clamp<int64_t>(token[i], 0, panels * kPanel - 1), into);
+      weights.read_column(std::clamp<int64_t>(token[i], 0, weights.columns() - 1), into);
     }
   }
   return ffi::Error::Success();

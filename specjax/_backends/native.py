@@ -16,7 +16,7 @@ def use_instruction_set(loaded: ctypes.CDLL, name: str) -> None:
     loaded.specjax_use_instruction_set.restype = ctypes.c_bool
     if not loaded.specjax_use_instruction_set(name.encode()):
         raise ValueError(
-            "SPECJAX_CPU must be one of 'amx', 'avx512', 'avx2' and 'portable' "
+            "SPECJAX_CPU must be one of 'amx', 'avx512', 'vnni', 'avx2', 'neon' and 'portable' "
             f"that this CPU runs, got {name!r}"
         )
 

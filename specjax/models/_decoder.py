@@ -83,7 +83,9 @@ class Decoder(nnx.Module):
     def cost(self) -> Cost | None:
         if self.implementation != "ffi":
             return None
+        # These two sets differ from others only in their integer dot products.
         kernels = cpu.instruction_set()
+        kernels = {"vnni": "avx2", "neon": "portable"}.get(kernels, kernels)
         # AMX multiplies only bfloat16.
         return _CPU_COSTS["avx512" if kernels == "amx" and self.dtype != jnp.bfloat16 else kernels]
 

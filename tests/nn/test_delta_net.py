@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.instruction_sets import runnable_sets
 from support.recurrent_cases import random_paths, random_trees
 
 from specjax import Block, scan_path, scan_tree
@@ -16,7 +17,7 @@ from specjax._nn.delta_net import DeltaNet, DeltaState
 from specjax._nn.delta_rule import CHUNK
 
 BATCH, NODES = 6, 24
-KERNELS = "amx", "avx512", "avx2", "portable"  # a CPU that runs one runs those after it
+KERNELS = "amx", "avx512", "avx2", "portable"
 ODD, LEAST = (2, 6, 19, 83, 4), (1, 1, 1, 3, 1)  # key heads, heads, key_dim, value_dim, width
 close = functools.partial(chex.assert_trees_all_close, atol=1e-4, rtol=1e-4)
 
@@ -84,7 +85,7 @@ def wild_paths(rng):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("sizes", [ODD, LEAST], ids=str)
 def test_the_kernel_agrees_on_sound_and_wild_paths(kernels, sizes):
-    if KERNELS.index(kernels) < KERNELS.index(cpu.instruction_set()):
+    if kernels not in runnable_sets():
         pytest.skip(f"this CPU lacks {kernels}")
     rng = np.random.default_rng(0)
     for turn, arguments in enumerate(random_rounds(sizes)):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.dirty import nan_kinds
+from support.instruction_sets import runnable_sets
 from support.packing import weights_of
 
 from specjax import ops
@@ -120,9 +121,7 @@ def test_compression_is_lossless(varied):
 
     # Each row picks out one input, so that every weight shows in the result.
     x = np.eye(320, dtype=np.float32)
-    names = ["amx", "avx512", "avx2", "portable"]
-    runnable = names[names.index(cpu.instruction_set()) :]
-    for name, count in itertools.product(runnable, (5, 12, 32, 320)):
+    for name, count in itertools.product(runnable_sets(), (5, 12, 32, 320)):
         with cpu.forced(name):
             parts = [
                 np.asarray(jit_linear(x, weights, np.arange(320) // count == i, zero_rest=True))
@@ -135,7 +134,7 @@ def test_compression_is_lossless(varied):
 def test_the_kernel_refuses_a_buffer_of_another_format(name, monkeypatch):
     monkeypatch.setitem(FORMATS, "unknown", FORMATS["panels"])
     weights = dataclasses.replace(weights_of(np.ones((32, 64)), jnp.float32), format=name)
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="format->matches"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights\.matches"):
         x = np.ones((1, 64), np.float32)
         jit_linear(x, weights, np.ones(1, bool), implementation="ffi").block_until_ready()
 

@@ -12,15 +12,13 @@
 namespace specjax {
 
 #if defined(SPECJAX_AMX)
-const Kernels kAmx = {"amx", kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
+const Kernels kAmx = {kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX512)
-const Kernels kAvx512 = {
-    "avx512", kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
+const Kernels kAvx512 = {kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {"avx2", kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
+const Kernels kAvx2 = {kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #else
-const Kernels kPortable = {
-    "portable", kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
+const Kernels kPortable = {kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #endif
 
 }  // namespace specjax

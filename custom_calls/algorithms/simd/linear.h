@@ -111,12 +111,6 @@ inline void prefetch_outputs(const Linear& a, int64_t panel) {
   }
 }
 
-// GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y, so the two differ only in the sigmoid's argument.
-SPECJAX_INLINE Vec activate(Vec v, bool gelu) {
-  const Vec argument = gelu ? 1.59576912f * (v + 0.044715f * v * v * v) : v;
-  return v / (1.0f + exponential(-argument));
-}
-
 // Applies the bias, gate and residual to a panel's sums [row][kPanel], and stores them.
 inline void finish_panel(const Linear& a, int64_t panel, const float* sums) {
   const int width = a.gated ? kPanel / 2 : kPanel;

@@ -6,6 +6,8 @@
 
 #if defined(SPECJAX_AVX512) || defined(SPECJAX_AVX2)
 #include <immintrin.h>
+#elif defined(SPECJAX_NEON)
+#include <arm_neon.h>
 #endif
 
 #define SPECJAX_INLINE inline __attribute__((always_inline))
@@ -90,6 +92,8 @@ SPECJAX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(SPECJAX_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(SPECJAX_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -116,7 +120,7 @@ SPECJAX_INLINE Bits rounded(Vec v) {
 }
 
 SPECJAX_INLINE void store(Bf16* to, Vec v, int64_t count = kLanes) {
-#if defined(SPECJAX_AVX512)
+#if defined(__AVX512BF16__)
   write(to, Halves(_mm512_cvtneps_pbh(v)), count);
 #else
   write(to, __builtin_convertvector(rounded(v) >> 16, Halves), count);
@@ -137,6 +141,12 @@ SPECJAX_INLINE Vec exponential(Vec x) {
   SPECJAX_UNROLL
   for (float term : kTaylor) series = multiply_add(series, r, splat(term));
   return select(vanishes, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
+}
+
+// GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y, so the two differ only in the sigmoid's argument.
+SPECJAX_INLINE Vec activate(Vec v, bool gelu) {
+  const Vec argument = gelu ? 1.59576912f * (v + 0.044715f * v * v * v) : v;
+  return v / (1.0f + exponential(-argument));
 }
 
 // The factor that gives `row` a root mean square of one.
