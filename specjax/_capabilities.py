@@ -47,6 +47,9 @@ class TargetCapabilities(Capabilities):
     reserve = Capability[Callable[..., Any] | None](None)
     # With `skips_padding`: what a padding node's logits cost, relative to a pass of one node.
     _padding_cost = Capability(0.0)
+    # Whether one request's part of the cache can be run as a batch of one. Each of the cache's
+    # arrays must then have the requests on axis 0, or be shared: a scalar, or of size 1 there.
+    _separable_rows = Capability(False)
 
     # What a draft head shares with its target, or checks itself against.
     embedding = Capability[Any](None)  # [V, H]
@@ -70,6 +73,8 @@ class DrafterCapabilities(Capabilities):
     reset = Capability[Callable[..., Any] | None](None)
     # Whether it still drafts, only less well, if it is not shown the prompt's logits.
     _can_spare_prompt_logits = Capability(False)
+    # As for a target's cache: whether `observe` takes one request's part of its state.
+    _separable_rows = Capability(False)
 
 
 def memory_of(drafter_state: Any) -> Any:

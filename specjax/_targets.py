@@ -11,11 +11,14 @@ from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Output, Target, text_at
 from specjax._util.checks import INT32, Arguments, static_int
 from specjax._util.control_flow import order_after
+from specjax._util.devices import on_cpu
 from specjax._util.records import record
 
-_WIDEST_CHUNK = 128
+# A chunk's most tokens for one request, and over the batch, which bounds the memory of its logits.
+# A GPU's matmuls need a few hundred tokens before arithmetic takes longer than reading the weights.
+_CPU_CHUNK = 128, 512
+_ACCELERATOR_CHUNK = 512, 1024
 _NARROWEST_CHUNK = 16
-_CHUNK_TOKENS = 512  # over the batch, which bounds the memory of a chunk's logits
 _ISOLATED_CHUNK = 32
 
 
@@ -63,8 +66,9 @@ def chunk_width(target: Target, batch: int, capacity: int, isolated: bool) -> in
     What a drafter learns can depend on where a prompt is cut, so for `isolated` requests the width
     does not depend on the batch.
     """
-    width = _ISOLATED_CHUNK if isolated else max(_NARROWEST_CHUNK, _CHUNK_TOKENS // batch)
-    return min(width, _WIDEST_CHUNK, capacity, limit(target, "max_block"))
+    widest, tokens = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
+    width = _ISOLATED_CHUNK if isolated else max(_NARROWEST_CHUNK, tokens // batch)
+    return min(width, widest, capacity, limit(target, "max_block"))
 
 
 def is_paged(target: Target) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 from specjax import _targets
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
+from specjax._engine.generate import rounds_per_test, run_rounds
 from specjax._engine.requests import Request
 from specjax._engine.row_pool import IDS, RowPool
 from specjax._engine.rows import init_rows, place
 from specjax._protocols import Drafter, Target
-from specjax._round.prefill import prefill
-from specjax._round.step import step
+from specjax._round.prefill import prefill_admitted
 from specjax._round.stopping import tokens_left
 from specjax._sharding.mesh import (
     all_gather_rows,
@@ -174,11 +174,12 @@ class Completions:
             return
         rounds = self._poll_every
         if self._admit():
-            self._state = prefill(self._target, self._drafter, self._state, None)
+            self._state = prefill_admitted(self._target, self._drafter, self._state)
             if self._collect():
                 rounds = 1  # At least one, or requests that end in prefill could stall the rest.
         if self._running:
-            self._state = _advance(self._target, self._drafter, self._state, rounds)
+            group = min(rounds_per_test(), self._poll_every)
+            self._state = _advance(self._target, self._drafter, self._state, rounds, group)
 
     def _admit(self) -> bool:
         """Admits requests into free rows, and says whether it admitted any."""
@@ -298,17 +299,20 @@ def _read_row(outputs: Outputs, row: int, mesh: Any) -> Outputs:
     return jax.tree.map(lambda rows: rows[row], all_gather_rows(outputs, mesh))
 
 
-@functools.partial(jax.jit, donate_argnums=2)
-@per_shard()
-def _advance(target: Target, drafter: Drafter | None, state: State, rounds: int) -> State:
-    """Runs rounds until a request ends, but no more than `rounds`."""
+@functools.partial(jax.jit, donate_argnums=2, static_argnames="group")
+@per_shard(static=("group",))
+def _advance(
+    target: Target, drafter: Drafter | None, state: State, rounds: int, group: int
+) -> State:
+    """Runs a `group` of rounds, and more while no request ends and they fit within `rounds`."""
     before, busy = state.running, all_reduce_any(state.running.any())
 
     def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
-        return (carry[0] < rounds) & busy & ~all_reduce_any((carry[1].running != before).any())
+        fits = carry[0] + group <= jnp.maximum(rounds, group)
+        return fits & busy & ~all_reduce_any((carry[1].running != before).any())
 
     def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-        return carry[0] + 1, step(target, drafter, carry[1])[0]
+        return carry[0] + group, run_rounds(target, drafter, group, carry[1])
 
     return jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1]
 

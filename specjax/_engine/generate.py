@@ -22,7 +22,13 @@ from specjax._state.cost import Cost
 from specjax._state.outputs import Result
 from specjax._state.state import State
 from specjax._util.checks import is_traced
+from specjax._util.control_flow import repeat
+from specjax._util.devices import on_gpu
 from specjax._util.padding import pad_to
+
+# A GPU waits for the host at each test of a loop. But each round that it runs between two tests may
+# turn out to be one too many, and costs as much as any other.
+_GPU_ROUNDS_PER_TEST = 4
 
 
 def init(
@@ -132,9 +138,18 @@ generate.__signature__ = inspect.signature(init).replace(return_annotation=Resul
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
 def run(target: Target, drafter: Drafter | None, state: State) -> State:
-    return jax.lax.while_loop(
-        lambda state: state.running.any(), lambda state: step(target, drafter, state)[0], state
-    )
+    rounds = functools.partial(run_rounds, target, drafter, rounds_per_test())
+    return jax.lax.while_loop(lambda state: state.running.any(), rounds, state)
+
+
+def rounds_per_test() -> int:
+    """How many rounds a compiled loop runs between two tests of whether requests have ended."""
+    return _GPU_ROUNDS_PER_TEST if on_gpu() else 1
+
+
+def run_rounds(target: Target, drafter: Drafter | None, rounds: int, state: State) -> State:
+    """A round changes nothing for a request that has ended."""
+    return repeat(rounds, lambda state: step(target, drafter, state)[0], state)
 
 
 def refuse_bitmask(options: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from specjax._engine.admission import NewRequest, match_shapes, no_requests, par
 from specjax._engine.requests import Request, choose_capacity
 from specjax._protocols import Drafter, Target
 from specjax._round import paging
-from specjax._round.prefill import prefill
+from specjax._round.prefill import prefill_admitted
 from specjax._round.rules import Rule, parse_rule
 from specjax._round.stopping import finish_requests
 from specjax._sharding.mesh import per_shard
@@ -92,7 +92,7 @@ def admit(
         raise ValueError("until is for generate_many; in a loop of your own, call finish")
     state, new = match_shapes(state if donate else copy_tree(state), new)
     state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), new)
-    return prefill(target, drafter, state, None)
+    return prefill_admitted(target, drafter, state)
 
 
 def release(
@@ -113,7 +113,7 @@ def release(
 def place(
     target: Target, drafter: Drafter | None, state: State, which: jax.Array, new: NewRequest
 ) -> State:
-    """Puts a request in a row, after `match_shapes`. `prefill` must come before the next round."""
+    """Puts a request in a row, after `match_shapes`. It must be prefilled before a round."""
     text, requests, invalid = start.validate_prompts(new.text, new.requests, state.vocab_size)
     state = _release(target, drafter, state, which)
     state = _write_rows(state, which, Status.RUNNING, text, requests)
@@ -126,7 +126,7 @@ def _release(target: Target, drafter: Drafter | None, state: State, which: jax.A
     """The cache needs no clearing: the row's next block starts at 0."""
     if drafter is not None:
         shape = len(which), state.text.shape[1], state.nodes, state.vocab_size
-        setup = start.setup_for(target, *shape, state.requests.rule, state.implementation)
+        setup = start.setup_for(target, drafter, *shape, state.requests.rule, state.implementation)
         state = dataclasses.replace(state, draft=reset(drafter, state.draft, which, setup))
     progress = jax.tree.map(lambda old: select(which, old.dtype.type(0), old), state.progress)
     empty = state.with_requests(prompt_lengths=np.int32(0), budgets=np.int32(0)).requests

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from specjax import _targets
 from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._capabilities import TargetCapabilities
 from specjax._drafting import tree_shape
 from specjax._engine import stop_sequences
 from specjax._grammar.jump_forward import SPARE_NODES
 from specjax._protocols import Drafter, Setup, Target
 from specjax._round.forcing import TeacherForcing
+from specjax._round.prefill import widest_chunk
 from specjax._round.rules import Rule, parse_rule
 from specjax._round.stopping import finish_requests
 from specjax._sampling import options
@@ -22,7 +24,7 @@ from specjax._state.cost import Cost, cost_table
 from specjax._state.logprobs import Logprobs, parse_logprobs
 from specjax._state.requests import Progress, Requests
 from specjax._state.state import State
-from specjax._state.tree_budget import TreeBudget
+from specjax._state.tree_budget import TreeBudget, compiled_widths
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES
 from specjax._util.indexing import within
@@ -36,6 +38,7 @@ class _Layout(NamedTuple):
     logprobs: int | None
     processed_logprobs: bool
     jumps_forward: bool
+    widths: tuple[int, ...] | None  # those that a tree budget chooses among, if there is one
 
 
 def start(
@@ -68,10 +71,11 @@ def start(
     nodes, depth = _largest_tree(target, drafter, jumps_forward)
     batch, capacity = text.shape
     requests = dataclasses.replace(requests, rule=rule._validate(batch, depth, vocab_size))
-    layout = _Layout(nodes, depth, logprobs, processed_logprobs, jumps_forward)
     batch = local_batch(batch, mesh_of(target, drafter, memory))
-    setup = setup_for(target, batch, capacity, nodes, vocab_size, rule, implementation, memory)
-    costs = costs if nodes > 1 else None
+    widths = _adaptive_widths(target, costs, batch, nodes)
+    layout = _Layout(nodes, depth, logprobs, processed_logprobs, jumps_forward, widths)
+    shape = batch, capacity, nodes, vocab_size
+    setup = setup_for(target, drafter, *shape, rule, implementation, memory)
     state = _allocate(target, drafter, setup, text, requests, costs, layout)
     if memory is not None and state.memory is None:
         raise ValueError(
@@ -82,6 +86,7 @@ def start(
 
 def setup_for(
     target: Target,
+    drafter: Drafter | None,
     batch: int,
     capacity: int,
     nodes: int,
@@ -91,7 +96,7 @@ def setup_for(
     memory: Any = None,
 ) -> Setup:
     isolated = rule._by_probability
-    max_block = max(nodes, _targets.chunk_width(target, batch, capacity, isolated))
+    max_block = max(nodes, widest_chunk(target, drafter, batch, capacity, isolated))
     return Setup(batch, capacity, vocab_size, max_block, implementation, memory, isolated)
 
 
@@ -102,6 +107,14 @@ def _parse_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) 
     if cost is not None:
         raise ValueError("cost only guides the tree's size, which adaptive=False or the rule fixes")
     return None
+
+
+def _adaptive_widths(target: Target, costs: Any, batch: int, nodes: int) -> tuple[int, ...] | None:
+    """None where every round runs the whole tree, because a smaller one would save nothing."""
+    if costs is None or nodes == 1:
+        return None
+    widths = compiled_widths(target, costs, batch, nodes)
+    return widths if widths != (nodes,) or TargetCapabilities(target).skips_padding else None
 
 
 def _parse_graft(graft: bool | None, rule: Rule) -> bool:
@@ -147,6 +160,9 @@ def _allocate(
         own_text=jnp.zeros_like(text) if isinstance(requests.rule, TeacherForcing) else None,
         logprobs=logprobs,
     )
+    budget = None
+    if costs is not None and layout.widths is not None:
+        budget = TreeBudget.start(target, costs, batch, layout.nodes, layout.widths)
     state = State(
         status=zeros + int(Status.RUNNING),
         text=text,
@@ -155,7 +171,7 @@ def _allocate(
         draft=None if drafter is None else drafter.init(setup),
         requests=requests,
         progress=progress,
-        tree_budget=None if costs is None else TreeBudget.start(target, costs, batch, layout.nodes),
+        tree_budget=budget,
         vocab_size=setup.vocab_size,
         nodes=layout.nodes,
         jumps_forward=layout.jumps_forward,

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from specjax._grammar.automaton import FORBIDDEN, Automaton
 from specjax._protocols import Block
 from specjax._util.checks import is_traced
+from specjax._util.devices import on_gpu
 from specjax._util.indexing import take, within
 from specjax._util.padding import bucket
 from specjax._util.records import on_mesh, record, static
@@ -56,7 +57,9 @@ class Constraint:
             return jnp.where(depths == depth, after, states)
 
         roots = jnp.where(block.valid & (depths == 0), self.states[:, None], FORBIDDEN)
-        return jax.lax.fori_loop(jnp.int32(1), depths.max() + 1, descend, roots)
+        # A GPU would wait for the host to learn the tree's depth, so it allows for the deepest.
+        levels = np.int32(depths.shape[1]) if on_gpu() else depths.max() + 1
+        return jax.lax.fori_loop(np.int32(1), levels, descend, roots)
 
     def allowed(self, states: jax.Array) -> jax.Array:
         """bool [B, R, V]: the tokens that may follow `states` [B, R]; none after a dead one."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
+from specjax._util.devices import on_gpu
 from specjax._util.indexing import take, within
 from specjax.ops._slots import read_slots, write_slots
 
@@ -37,6 +38,7 @@ def resize(
     """Leaves each request `wanted` [B] pages. Returns the table, and bool [B]: which succeeded.
 
     Surplus pages are freed first. Then each request in order gets all that it lacks, or nothing.
+    On a GPU, a request that is refused for the earlier ones' sake holds up the later ones too.
     """
     batch, width = table.shape
     wanted = wanted.clip(0, width)
@@ -59,11 +61,16 @@ def resize(
         table = write_slots(table, rows, held, fresh, count=count, implementation=implementation)
         return table, count == lacking
 
+    if on_gpu():
+        return grow(table)
     return jax.lax.cond(lacking.any(), grow, lambda table: (table, lacking == 0), table)
 
 
 def _first_fit(lacking: jax.Array, free: jax.Array) -> jax.Array:
     """How many pages each request gets. Unless the pool is short, the loop does not run."""
+    if on_gpu():
+        count = jnp.where(lacking <= free, lacking, 0)
+        return jnp.where(jnp.cumsum(count) <= free, count, 0)
 
     def refuse_one(count: jax.Array) -> jax.Array:
         overdrawn = jnp.argmax(jnp.cumsum(count) > free)

@@ -21,6 +21,7 @@ from specjax._state.state import State
 from specjax._status import Status
 from specjax._targets import chunk_width, feed_text, is_paged, reserve
 from specjax._util.control_flow import cond_in_place
+from specjax._util.devices import on_gpu
 
 
 class _Allocation(NamedTuple):
@@ -38,8 +39,19 @@ def allocate_pages(target: Target, state: State, tree: DraftTree) -> tuple[State
         most = committed + jnp.where(valid, node + 1, 1).max(1)
         # Where the tree decides the tokens, it runs whole or not at all.
         least = committed + 1 if state.requests.rule._allows_pruning else most
-        state, slots, resumed = _schedule(target, state, state.running, least, most)
-        state = _recompute(target, state, resumed)
+        asking = state.running
+
+        def schedule_and_recompute(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, slots, resumed = _schedule(target, *carry, asking, least, most)
+            return _recompute(target, state, resumed), slots
+
+        state, slots = _ask(target, state, asking, most)
+        if on_gpu():
+            # One test then stands for all the loops inside, each of which would wait for the host.
+            needed = (asking & ((slots < most) | ~_resident(state))).any()
+            state, slots = cond_in_place(needed, schedule_and_recompute, (state, slots))
+        else:
+            state, slots = schedule_and_recompute((state, slots))
         return state, tree.prune(jnp.where(slots >= least, slots - committed, 0))
 
 
@@ -50,7 +62,8 @@ def allocate_prompt_pages(
     if not is_paged(target):
         return state, waiting
     lengths = state.requests.prompt_lengths
-    state, slots, _ = _schedule(target, state, waiting, lengths, lengths)
+    state, slots = _ask(target, state, waiting, lengths)
+    state, slots, _ = _schedule(target, state, slots, waiting, lengths, lengths)
     return state, waiting & (slots >= lengths)
 
 
@@ -74,10 +87,23 @@ def _resident(state: State) -> jax.Array:
     return state.progress.resident
 
 
+def _ask(
+    target: Target, state: State, asking: jax.Array, most: jax.Array
+) -> tuple[State, jax.Array]:
+    """Asks for all that the requests want, and returns the slots [B] that each then has."""
+    cache, slots = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), asking, most)
+    return dataclasses.replace(state, cache=cache), slots
+
+
 def _schedule(
-    target: Target, state: State, asking: jax.Array, least: jax.Array, most: jax.Array
+    target: Target,
+    state: State,
+    slots: jax.Array,
+    asking: jax.Array,
+    least: jax.Array,
+    most: jax.Array,
 ) -> tuple[State, jax.Array, jax.Array]:
-    """Gives the `asking` requests from `least` to `most` slots, or leaves them what they had.
+    """After `_ask`, gives the `asking` from `least` to `most` slots, or leaves them what they had.
 
     Returns:
         The state, each request's slots, and which requests got pages that do not hold their text.
@@ -92,9 +118,7 @@ def _schedule(
             held = _grow(target, held, jnp.where(waiting & (held.slots >= least), most, 0))
         return dataclasses.replace(state, cache=held.cache), held.slots
 
-    cache, slots = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), asking, most)
     short = (asking & (slots < most)).any()
-    state = dataclasses.replace(state, cache=cache)
     state, slots = cond_in_place(short, when_short, (state, slots))
     resumed = asking & ~_resident(state) & (slots >= least)
     return state.with_progress(resident=_resident(state) | resumed), slots, resumed

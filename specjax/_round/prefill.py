@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from specjax._capabilities import DrafterCapabilities
+from specjax._capabilities import DrafterCapabilities, TargetCapabilities
 from specjax._drafting import taps_of
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._round.append import append_tokens, update_constraint_and_logprobs
@@ -15,6 +17,10 @@ from specjax._round.paging import allocate_prompt_pages, free_pages
 from specjax._sharding.mesh import per_shard
 from specjax._state.state import State
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
+from specjax._util.devices import on_cpu
+
+# Every request's cache ends in a chunk's worth of spare slots: at most this part of its capacity.
+_CAPACITY_PER_ROW_CHUNK = 4
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -22,7 +28,74 @@ from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, who
 def prefill(
     target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
 ) -> State:
-    run = functools.partial(_prefill_those_with_pages, target, drafter, bitmask)
+    """Runs the waiting prompts side by side, in passes of the batch's shape."""
+    batch, capacity = state.text.shape
+    width = chunk_width(target, batch, capacity, state.requests.rule._by_probability)
+    feed = functools.partial(_feed_prompts, target, drafter, bitmask, width)
+    return _as_pages_allow(target, feed, state)
+
+
+def prefill_admitted(target: Target, drafter: Drafter | None, state: State) -> State:
+    """`prefill` for a few new requests among running ones, after `match_shapes`."""
+    if len(state.status) > 1 and _prefills_by_row(target, drafter):
+        return _prefill_by_row(target, drafter, state)
+    return prefill(target, drafter, state, None)
+
+
+def widest_chunk(
+    target: Target, drafter: Drafter | None, batch: int, capacity: int, isolated: bool
+) -> int:
+    """That of a request which is prefilled alone, where it can be, and else the batch's."""
+    width = chunk_width(target, batch, capacity, isolated)
+    if not _prefills_by_row(target, drafter):
+        return width
+    alone = chunk_width(target, 1, capacity, isolated)
+    return max(width, min(alone, capacity // _CAPACITY_PER_ROW_CHUNK))
+
+
+def _prefills_by_row(target: Target, drafter: Drafter | None) -> bool:
+    """An accelerator pays for the other rows' padding, which a CPU's kernels skip."""
+    separable = drafter is None or DrafterCapabilities(drafter)._separable_rows
+    return separable and TargetCapabilities(target)._separable_rows and not on_cpu()
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
+def _prefill_by_row(target: Target, drafter: Drafter | None, state: State) -> State:
+    """Takes each waiting request out of the state, runs it as a batch of one, and puts it back."""
+    batch, capacity = state.text.shape
+    width = widest_chunk(target, drafter, batch, capacity, state.requests.rule._by_probability)
+
+    def has_rows(leaf: jax.Array) -> bool:
+        return leaf.shape[:1] == (batch,)
+
+    def feed_first(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state, ready = carry
+        row = jnp.argmax(ready)
+
+        def take(leaf: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(leaf, row, 1) if has_rows(leaf) else leaf
+
+        def put(leaf: jax.Array, own: jax.Array) -> Any:
+            return jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if has_rows(leaf) else own
+
+        alone = _feed_prompts(target, drafter, None, width, *jax.tree.map(take, carry))
+        return jax.tree.map(put, state, alone), ready.at[row].set(False)
+
+    def feed(state: State, ready: jax.Array) -> State:
+        return jax.lax.while_loop(lambda carry: carry[1].any(), feed_first, (state, ready))[0]
+
+    return _as_pages_allow(target, feed, state)
+
+
+def _as_pages_allow(
+    target: Target, feed: Callable[[State, jax.Array], State], state: State
+) -> State:
+    """Calls `feed` with the waiting requests, bool [B], whose prompts have got their pages."""
+
+    def run(state: State) -> State:
+        return feed(*allocate_prompt_pages(target, state, _waiting(state)))
+
     if not is_paged(target):
         return run(state)
     # The pool may not hold all the prompts at once.
@@ -33,18 +106,22 @@ def _waiting(state: State) -> jax.Array:
     return state.running & (state.progress.committed < state.requests.prompt_lengths)
 
 
-def _prefill_those_with_pages(
-    target: Target, drafter: Drafter | None, bitmask: jax.Array | None, state: State
+def _feed_prompts(
+    target: Target,
+    drafter: Drafter | None,
+    bitmask: jax.Array | None,
+    width: int,
+    state: State,
+    ready: jax.Array,
 ) -> State:
-    state, ready = allocate_prompt_pages(target, state, _waiting(state))
-    (batch, capacity), start = state.text.shape, state.progress.committed
+    start = state.progress.committed
     cache, state = feed_text(
         target,
         state.cache,
         state.text,
         start,
         jnp.where(ready, state.requests.prompt_lengths, start),
-        chunk_width(target, batch, capacity, state.requests.rule._by_probability),
+        width,
         functools.partial(_after_chunk, drafter, bitmask),
         dataclasses.replace(state, cache=None),
         taps=taps_of(drafter),

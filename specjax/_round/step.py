@@ -1,7 +1,6 @@
 """One round of speculative decoding, as the list of its stages."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,16 +9,17 @@ import jax.numpy as jnp
 from specjax._drafting import check_proposal, request_taps
 from specjax._protocols import Drafter, Pass, Proposal, Target
 from specjax._round.accept import accept_and_append
-from specjax._round.budget import apply_budget, at_smallest_width
+from specjax._round.budget import apply_budget
 from specjax._round.draft import add_jump_forward, draft
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_pages, free_pages
 from specjax._round.tree import DraftTree, validate_tree
+from specjax._round.widths import branch_on_cpu, run_target
 from specjax._sampling.processors import parse_bitmask
 from specjax._sharding.mesh import per_shard
 from specjax._state.outputs import Info
 from specjax._state.state import State, require_same_drafter
-from specjax._targets import forward, logits_at
+from specjax._targets import logits_at
 
 
 @per_shard()
@@ -33,7 +33,7 @@ def step(target: Target, drafter: Drafter | None, state: State) -> tuple[State, 
     tree = validate_tree(target, state, proposal)
     state, tree = apply_budget(target, state, tree)
     state, tree = allocate_pages(target, state, tree)
-    state, info = at_smallest_width(partial(verify_tree, target, drafter), target, state, tree)
+    state, info = verify_tree(target, drafter, state, tree)
     return free_pages(target, state), info
 
 
@@ -75,25 +75,26 @@ def verify(
         bitmask = parse_bitmask(bitmask, "B N W", state.vocab_size, B=batch, N=nodes)
     tree = validate_tree(target, state, proposal, bitmask)
     state, tree = allocate_pages(target, state, tree)
-    state, info = at_smallest_width(partial(verify_tree, target, drafter), target, state, tree)
+    state, info = verify_tree(target, drafter, state, tree)
     return free_pages(target, state), info
 
 
+@branch_on_cpu
 def verify_tree(
-    target: Target, drafter: Drafter | None, state: State, tree: DraftTree, width: int
+    target: Target, drafter: Drafter | None, state: State, tree: DraftTree
 ) -> tuple[State, Info]:
-    """Forward, accept and append, commit, observe. Only the first `width` nodes may be valid."""
+    """Forward, accept and append, commit, observe."""
+    width = tree.widths[-1]
     run = tree.first_nodes(width)
     block = request_taps(run.block, drafter)
-    with jax.named_scope("target"):
-        output, cache = forward(target, state.cache, block)
+    output, commit = run_target(target, state.cache, block, tree.widths)
 
     logits = NodeLogits(state, block, output.logits, bitmask=run.bitmask, draft_probs=run.probs)
     state, ((tokens, count, path), commit_path, last_node, own_token) = accept_and_append(
         logits, tree.block
     )
 
-    state = dataclasses.replace(state, cache=target.commit(cache, block, commit_path, count))
+    state = dataclasses.replace(state, cache=commit(commit_path, count))
 
     if drafter is not None:
         seen = Pass(block, output, commit_path, count, tokens[:, :width], state.text, prompt=False)

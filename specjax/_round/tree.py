@@ -12,7 +12,7 @@ from specjax._round import kernels
 from specjax._round.stopping import tokens_left
 from specjax._state.state import State
 from specjax._util.indexing import first_true, follow, within
-from specjax._util.records import record
+from specjax._util.records import record, static
 
 
 @record
@@ -23,6 +23,7 @@ class DraftTree:
     chances: jax.Array | None  # [B, N], as in `Proposal`
     probs: jax.Array | None  # [B, N, V], as in `Proposal`
     bitmask: jax.Array | None  # [B, N, W], as in `verify`
+    widths: tuple[int, ...] = static()  # to run it at, ascending; the last holds every valid node
 
     def as_proposal(self) -> Proposal:
         block = self.block
@@ -35,9 +36,15 @@ class DraftTree:
 
     def first_nodes(self, width: int) -> "DraftTree":
         """The same tree in narrower arrays."""
-        tree = jax.tree.map(lambda field: field[:, :width] if field.ndim > 1 else field, self)
-        block = dataclasses.replace(tree.block, visible=tree.block.visible[..., :width])
-        return dataclasses.replace(tree, block=block)
+        rest = self.chances, self.probs, self.bitmask
+        chances, probs, bitmask = jax.tree.map(lambda field: field[:, :width], rest)
+        return DraftTree(narrow_block(self.block, width), chances, probs, bitmask, (width,))
+
+
+def narrow_block(block: Block, width: int) -> Block:
+    """The block of the first `width` nodes."""
+    block = jax.tree.map(lambda field: field[:, :width] if field.ndim > 1 else field, block)
+    return dataclasses.replace(block, visible=block.visible[..., :width])
 
 
 def validate_tree(
@@ -49,7 +56,10 @@ def validate_tree(
         proposal, bitmask = _first_children(proposal, bitmask, nodes)
     else:
         proposal, bitmask = jax.tree.map(lambda field: field[:, :nodes], (proposal, bitmask))
-    return DraftTree(build_block(state, proposal), proposal.chances, proposal.probs, bitmask)
+    compiled = () if state.tree_budget is None else state.tree_budget.widths
+    widths = (*(width for width in compiled if width < nodes), nodes)
+    block = build_block(state, proposal)
+    return DraftTree(block, proposal.chances, proposal.probs, bitmask, widths)
 
 
 def build_block(state: State, proposal: Proposal) -> Block:

@@ -1,6 +1,7 @@
 """The policy for a tree's size: the most expected tokens for a pass's cost."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from specjax._capabilities import TargetCapabilities
 from specjax._drafting import chances_or_shares
 from specjax._protocols import Block, Target
 from specjax._state.cost import MAX_COSTED_NODES
+from specjax._util.devices import on_cpu
 from specjax._util.records import record, static
 
 _DECAY = 0.9  # of the acceptance counts, each round
@@ -20,6 +22,7 @@ _COMPUTE_BOUND_BATCH = 8  # requests
 _COMPUTE_BOUND_PROBE_EVERY = 16
 _COMPUTE_BOUND_WIDTH = 8  # nodes
 _DRAFTING_COST = 8  # nodes of padding that cost as much as drafting for one request
+_WORTH_COMPILING = 1.25  # the least speed-up for which an accelerator compiles one more width
 
 
 def is_compute_bound(target: Target, batch: int) -> bool:
@@ -27,13 +30,37 @@ def is_compute_bound(target: Target, batch: int) -> bool:
     return TargetCapabilities(target).skips_padding and batch >= _COMPUTE_BOUND_BATCH
 
 
-def compiled_widths(target: Target, batch: int, nodes: int) -> tuple[int, ...]:
-    """The widths of block for which a round compiles the target's pass."""
+def compiled_widths(target: Target, costs: np.ndarray, batch: int, nodes: int) -> tuple[int, ...]:
+    """The widths of block for which a round compiles the target's pass, ascending."""
     smaller: tuple[int, ...] = (1, 4, 16, 64, 256)
-    if TargetCapabilities(target).skips_padding:
+    if skips_padding := TargetCapabilities(target).skips_padding:
         # Padding costs no arithmetic, but in a large batch its logits are most of a pass's memory.
         smaller = (1, _COMPUTE_BOUND_WIDTH) if is_compute_bound(target, batch) else ()
-    return (*(width for width in smaller if width < nodes), nodes)
+    widths = (*(width for width in smaller if width < nodes), nodes)
+    return widths if skips_padding or on_cpu() else _worth_compiling(widths, costs, batch)
+
+
+def _worth_compiling(widths: tuple[int, ...], costs: np.ndarray, batch: int) -> tuple[int, ...]:
+    """Leaves out each width that another nearly matches, however many drafts are accepted."""
+    cost = {width: _pass_cost(costs, np.array(batch * width)) for width in widths}
+    # A width must be able to beat the narrower ones, when all its drafts are accepted...
+    useful = [widths[0]]
+    for width in widths[1:]:
+        if width / cost[width] >= _WORTH_COMPILING * useful[-1] / cost[useful[-1]]:
+            useful.append(width)
+        elif cost[width] < _WORTH_COMPILING * cost[useful[-1]]:
+            useful[-1] = width
+    # ...and the wider ones, when none is.
+    kept = [useful.pop()]
+    for width in reversed(useful):
+        if cost[kept[0]] >= _WORTH_COMPILING * cost[width]:
+            kept.insert(0, width)
+    return tuple(kept)
+
+
+def _pass_cost(costs: Any, nodes: Any) -> Any:
+    """Of passes of so many `nodes` in all. NumPy arrays give a NumPy array."""
+    return costs[nodes.clip(max=MAX_COSTED_NODES)] * (nodes / MAX_COSTED_NODES).clip(1)
 
 
 @record
@@ -51,16 +78,23 @@ class TreeBudget:
     first_drafts: jax.Array  # int32 [B, N]: the last proposal's depth-1 tokens, else -1
     first_chance: jax.Array  # float32 [B]: the chance that one of them is right
     declined: jax.Array | None  # bool [], if compute-bound: no draft of the last proposal was run
+    widths: tuple[int, ...] = static()  # from `compiled_widths`
     padding_cost: float = static(0.0)  # if compute-bound: the cost of a block one node wider
 
     @classmethod
-    def start(cls, target: Target, costs: jax.Array, batch: int, nodes: int) -> "TreeBudget":
+    def start(
+        cls, target: Target, costs: jax.Array, batch: int, nodes: int, widths: tuple[int, ...]
+    ) -> "TreeBudget":
         prior, drafts = jnp.float32(_PRIOR_HITS), jnp.full((batch, nodes), -1, jnp.int32)
         declined, padding = None, 0.0
         if is_compute_bound(target, batch):
             declined, padding = jnp.bool(False), batch * TargetCapabilities(target)._padding_cost
         chance = jnp.zeros(batch, jnp.float32)
-        return cls(costs, prior, prior, jnp.int32(0), drafts, chance, declined, padding)
+        return cls(costs, prior, prior, jnp.int32(0), drafts, chance, declined, widths, padding)
+
+    def widths_up_to(self, nodes: int) -> tuple[int, ...]:
+        """The compiled widths, for a tree of `nodes` nodes."""
+        return tuple(sorted({min(width, nodes) for width in self.widths}))
 
     @property
     def calibration(self) -> jax.Array:
@@ -89,7 +123,7 @@ class TreeBudget:
             sizes = np.arange(1, nodes + 1, dtype=np.int32)
             totals = block.valid.sum(0, dtype=jnp.int32).cumsum(dtype=jnp.int32)
         else:
-            sizes = np.array(compiled_widths(target, batch, nodes), np.int32)
+            sizes = np.array(self.widths_up_to(nodes), np.int32)
             totals = jnp.asarray(batch * sizes)
         best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self._cost(totals, sizes))
         # A probing round runs at least the second smallest size.
@@ -127,7 +161,7 @@ class TreeBudget:
 
     def _cost(self, totals: jax.Array, sizes: np.ndarray) -> jax.Array:
         """Of rounds that run `totals` nodes in all, from the first `sizes` of each tree."""
-        cost = self.costs[totals.clip(max=MAX_COSTED_NODES)] * (totals / MAX_COSTED_NODES).clip(1)
+        cost = _pass_cost(self.costs, totals)
         if not self.padding_cost:
             return cost
         # Finished requests pay for padding too, which matters once most have finished.

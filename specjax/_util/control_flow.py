@@ -1,4 +1,4 @@
-"""Control flow that keeps a KV cache in place, where XLA would otherwise copy it."""
+"""Control flow that keeps a KV cache in place, and that does not make a GPU wait for the host."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -6,16 +6,43 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from specjax._util.devices import on_cpu, on_gpu
+
 T = TypeVar("T")
+
+_FIRST_JAX_WITHOUT_COPIES = (0, 12, 1)
+
+
+def while_or_repeat(
+    needed: Callable[[T], jax.Array], update: Callable[[T], T], carry: T, *, gpu_turns: int
+) -> T:
+    """A `while_loop`, except that a GPU takes exactly `gpu_turns` turns and tests nothing.
+
+    So `update` must be harmless when it is no longer `needed`.
+    """
+    if on_gpu():
+        return repeat(gpu_turns, update, carry)
+    return jax.lax.while_loop(needed, update, carry)
+
+
+def repeat(turns: int, update: Callable[[T], T], carry: T) -> T:
+    if turns == 1:
+        return update(carry)
+    return jax.lax.fori_loop(0, turns, lambda _, carry: update(carry), carry)
 
 
 def cond_in_place(needed: jax.Array, update: Callable[[T], T], carry: T) -> T:
-    """A `cond`, as a loop that runs once or not at all: jax 0.10 copies a cache around a `cond`."""
+    """`update(carry)` if it is `needed`, and else `carry`."""
+    if not _copies_caches():
+        return jax.lax.cond(needed, update, lambda same: same, carry)
+    # A loop that runs once or not at all.
     done = jnp.zeros_like(needed)
     return jax.lax.while_loop(lambda c: c[0], lambda c: (done, update(c[1])), (needed, carry))[1]
 
 
 def switch_in_place(index: jax.Array, branches: Sequence[Callable[[T], T]], carry: T) -> T:
+    if not _copies_caches():
+        return jax.lax.switch(index, branches, carry)
     for i, branch in enumerate(branches):
         carry = cond_in_place(index == i, branch, carry)
     return carry
@@ -25,7 +52,14 @@ def order_after(logits: jax.Array, path: jax.Array) -> jax.Array:
     """A `path` that was known beforehand, made to depend on its pass's `logits` [B, R, V].
 
     XLA orders by data alone, and copies a cache whose commit could run before attention has read
-    it. jax 0.10 drops an `optimization_barrier` too early to prevent that. So the path's padding,
-    which means nothing, is computed from the logits.
+    it.
     """
+    if not _copies_caches():
+        return jax.lax.optimization_barrier((logits, path))[1]
+    # The path's padding means nothing, so it can be computed from the logits.
     return jnp.where(path >= 0, path, -1 - jnp.isnan(logits[:, :1, 0]).astype(jnp.int32))
+
+
+def _copies_caches() -> bool:
+    """On a CPU, jax 0.10 copies a cache around a `cond`, and drops a barrier too early."""
+    return on_cpu() and jax.__version_info__ < _FIRST_JAX_WITHOUT_COPIES

@@ -61,6 +61,11 @@ class DraftModel:
         (drafter.model,), (drafter.width, drafter.depth, drafter.nodes) = children, shape
         return drafter
 
+    @property
+    def _separable_rows(self) -> bool:
+        # `observe` allocates a paged model's pages, for which it must see every request's.
+        return TargetCapabilities(self.model)._separable_rows and not _targets.is_paged(self.model)
+
     def init(self, setup: Setup) -> _State:
         vocab_size = _targets.vocab_size(self.model)
         held = min(setup.capacity, _targets.limit(self.model, "max_context"))

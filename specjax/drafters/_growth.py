@@ -13,6 +13,8 @@ from specjax._sampling.draw import gumbel_top_k, log_probabilities
 from specjax._sampling.noise import Noise
 from specjax._sampling.ranking import top_k
 from specjax._util.checks import INT32, MAX_NODES, static_int
+from specjax._util.control_flow import while_or_repeat
+from specjax._util.devices import on_gpu
 from specjax._util.indexing import take
 from specjax._util.records import record
 
@@ -110,10 +112,11 @@ def grow_tree(
     probs = jnp.zeros((*beam.tokens.shape, vocab_size), jnp.float32) if sampled_chain else None
     tree = grow(_PartialTree(jnp.int32(0), beam, probs, carry), logits[:, None])
     if shape.depth > 1:
-        tree = jax.lax.while_loop(
+        tree = while_or_repeat(
             lambda tree: (tree.depth < shape.depth) & (tree.beam.frontier >= 0).any(),
             next_level,
             tree,
+            gpu_turns=shape.depth - 1,
         )
     beam = tree.beam
     valid = beam.chances > 0
@@ -143,4 +146,6 @@ def _top_children(
         chosen, shares = sampled[..., None], jax.nn.softmax(scores)[..., :count]
         return jnp.where(chosen, drawn[..., :count], tokens), jnp.where(chosen, shares, probs)
 
+    if on_gpu():  # where a test at each level would wait for the host
+        return rank_with_noise()
     return jax.lax.cond(sampled.any(), rank_with_noise, lambda: (tokens, probs))

@@ -114,6 +114,7 @@ class Head:
     nodes: int = static()
 
     reads_prompt_logits = False
+    _separable_rows = True
 
     def with_tree(
         self, *, width: int | None = None, depth: int | None = None, nodes: int | None = None

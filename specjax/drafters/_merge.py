@@ -70,6 +70,10 @@ class Merge:
         return all(part._can_spare_prompt_logits for part in parts if part.reads_prompt_logits)
 
     @property
+    def _separable_rows(self) -> bool:
+        return all(DrafterCapabilities(drafter)._separable_rows for drafter in self.drafters)
+
+    @property
     def taps(self) -> tuple[int, ...]:
         return tuple(sorted({tap for d in self.drafters for tap in _drafting.taps_of(d)}))
 

@@ -12,6 +12,7 @@ from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target, te
 from specjax._sampling.ranking import top_k
 from specjax._sharding.mesh import per_shard
 from specjax._util.checks import MAX_NODES, Arguments, static_int
+from specjax._util.control_flow import while_or_repeat
 from specjax._util.indexing import take
 from specjax._util.records import record, static
 from specjax.drafters import _successors
@@ -20,6 +21,7 @@ from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDO
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # candidate children of each expanded node
+_GPU_DEPTH = 8  # a GPU grows every tree by so many levels, where a CPU goes on while any grows
 _ISOLATED_ENTRIES = 65_521  # the table's size where each request has its own
 _WARM_UP_ROWS = 128
 
@@ -58,6 +60,7 @@ class Recycle:
     nodes: int = static(28)
 
     _can_spare_prompt_logits = True
+    _separable_rows = True
 
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)
@@ -122,7 +125,7 @@ class Recycle:
         window = context.last(WINDOW)[:, ::-1]
         beam = ops.start_beam(window[:, 0], nodes=self.nodes, width=_WIDTH)
         beam = beam._replace(frontier=jnp.where(context.wanted[:, None], beam.frontier, -1))
-        beam, _, _ = jax.lax.while_loop(
+        beam, _, _ = while_or_repeat(
             lambda carry: (carry[0].frontier >= 0).any(),
             deepen,
             (
@@ -130,6 +133,7 @@ class Recycle:
                 window[:, None].repeat(_WIDTH, 1),
                 (context.lengths[:, None] - 1).repeat(_WIDTH, 1),
             ),
+            gpu_turns=min(_GPU_DEPTH, self.nodes - 1),
         )
         return state, Proposal(beam.tokens, beam.parents, beam.chances > 0, beam.chances)
 

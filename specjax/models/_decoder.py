@@ -37,6 +37,7 @@ class Decoder(nnx.Module):
     """A `Target`. A matmul's input has its matrix's dtype, and other activations are float32."""
 
     paging: Paging | None = None
+    _separable_rows = True
 
     def __init__(
         self,

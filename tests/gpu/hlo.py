@@ -27,6 +27,11 @@ class Instruction(NamedTuple):
         return _first(r'custom_call_target="([^"]*)"', self.text)
 
     @property
+    def trip_count(self):
+        """Of a loop, as digits; empty if XLA does not know it."""
+        return _first(r'known_trip_count":\{"n":"(\d+)', self.text)
+
+    @property
     def label(self):
         """A Pallas kernel's name, or else XLA's name for the instruction."""
         return self.scopes[-2] if "mosaic_gpu" in self.target else self.name
@@ -47,6 +52,23 @@ class Module:
     def host_transfers(self):
         """Whatever moves an array to or from the host's memory, which is space 5."""
         return [i.name for i in self.instructions if i.opcode in _HOST or "S(5)" in i.shape]
+
+    def waits(self, opcode, *, unless_in=None):
+        """The scopes of each `conditional`, or `while` of unknown length: the host reads its test.
+
+        Args:
+            unless_in: leaves out what lies in the branches of a conditional that has this scope.
+        """
+
+        def of_computation(name):
+            for each in self.computations[name]:
+                if each.opcode == opcode and not each.trip_count:
+                    yield "/".join(each.scopes)
+                is_rare = each.opcode == "conditional" and unless_in in each.scopes
+                for called in each.calls if each.opcode in _CONTROL and not is_rare else ():
+                    yield from of_computation(called)
+
+        return list(of_computation(self.entry))
 
     def copies(self, array):
         """Launches that fill a new buffer of `array`'s size, in any layout or type."""
@@ -77,22 +99,19 @@ class Module:
         """
 
         def of_computation(name):
-            body, found, sizes = self.computations[name], [], []
+            body, found = self.computations[name], []
             for each in body:
                 if not everyones and self._is_others(each, body):
                     continue
                 parts = [of_computation(c) for c in each.calls if each.opcode in _CONTROL]
-                if each.opcode == "while" and each.scopes[-2:] == ["switch", "while"]:
-                    found += parts[0]
-                    sizes.append(parts[1] + parts[0])  # of these loops, one runs once
-                elif each.opcode == "while":
-                    count = int(_first(r'known_trip_count":\{"n":"(\d+)', each.text) or turns)
+                if each.opcode == "while":
+                    count = int(each.trip_count or turns)
                     found += parts[0] + (parts[1] + parts[0]) * count
                 elif parts:
                     found += max(parts, key=len)
                 elif _is_launch(each):
                     found.append(each.label)
-            return found + max(sizes, key=len, default=[])
+            return found
 
         return of_computation(self.entry)
 

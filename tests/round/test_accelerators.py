@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import index_cases as cases
+from support.accelerator import tracing_for
 from support.kernel_cases import kernel_cases
 from support.toys import BUSHY, Scripted, Toy, outputs
 
@@ -52,7 +53,8 @@ def step_for_tpu(target, drafter, key=None, **options):
         keys = {} if key is None else {"key": jax.random.key(key)}
         return specjax.init(target, drafter, PROMPTS, max_new_tokens=9, **keys, **options)
 
-    return for_tpu(specjax.step, target, drafter, jax.eval_shape(init, target, drafter))
+    with tracing_for("tpu"):
+        return for_tpu(specjax.step, target, drafter, jax.eval_shape(init, target, drafter))
 
 
 def test_a_loop_is_found_and_named():
@@ -65,7 +67,7 @@ def test_a_loop_is_found_and_named():
 def test_the_step_of_a_real_model_exports_for_tpu():
     target = models.from_pretrained(GOLDEN / "qwen3_bias_bf16", implementation="xla")
     module = step_for_tpu(target, drafters.Lookup(4))
-    assert loops(module) == {"cond_in_place"}  # each runs once or not at all
+    assert not loops(module)
     assert "bf16" in module
     assert not re.search("specjax_|callback", " ".join(re.findall(r"custom_call @\w+", module)))
 
@@ -81,8 +83,8 @@ def test_the_step_of_a_real_model_exports_for_tpu():
         (drafters.Lookup(4), SAMPLED | {"rule": rules.BlockVerification()}, set()),
         (drafters.Lookup(4), SAMPLED | {"rule": rules.TargetOnly()}, set()),
         # A level of a tree, or of an automaton's states, needs the level before it.
-        (drafters.Recycle(6), {}, {"propose"}),
-        (drafters.DraftModel(TOY, width=2), {}, {"grow_tree", "feed_text"}),
+        (drafters.Recycle(6), {}, {"while_or_repeat"}),
+        (drafters.DraftModel(TOY, width=2), {}, {"while_or_repeat", "feed_text"}),
         (
             drafters.Lookup(4),
             {"constraint": Automaton.from_transitions({0: {1: 0}}, [0]), "eos_token_ids": [2]},
