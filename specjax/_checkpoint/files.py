@@ -33,15 +33,21 @@ class Checkpoint:
     Attributes:
         gguf: set if the name is that of a GGUF file, which is then downloaded at once. `json`
             answers from its metadata, and `gguf.model.with_gguf_weights` gives its tensors.
+        undetermined: files that were taken to be absent because the hub could not be asked.
     """
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(name, str | os.PathLike):
             raise TypeError(f"a model's name must be a hub id or a folder, got {name!r}")
         self.name = os.fspath(name)
         if not self.name:
             raise ValueError("a model's name must be a hub id or a folder, got ''")
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise TypeError(f"revision must name a branch, a tag or a commit, got {revision!r}")
         path = Path(os.path.expanduser(self.name))
+        if revision is not None and path.exists():
+            raise ValueError(f"a revision is for a model on the hub, and {path} is local")
+        self.undetermined: set[str] = set()
         self._source: _Folder | Repository
         self.gguf: GgufFile | None = None
         on_hub = _HUB_GGUF.fullmatch(name) if isinstance(name, str) and not path.exists() else None
@@ -50,12 +56,12 @@ class Checkpoint:
             from specjax._checkpoint.gguf import file
 
             if on_hub:
-                path = file.download(Repository(on_hub[1]), self.name, on_hub[2])
+                path = file.download(Repository(on_hub[1], revision), self.name, on_hub[2])
             self.gguf = file.GgufFile(path.absolute())
         elif path.is_dir():
             self._source = _Folder(path.absolute())
         elif isinstance(name, str) and _HUB_ID.fullmatch(name) and not path.exists():
-            self._source = Repository(name)
+            self._source = Repository(name, revision)
         elif path.exists():
             raise NotADirectoryError(
                 f"{path} is a file; give the folder that holds config.json, or a GGUF file"
@@ -74,6 +80,7 @@ class Checkpoint:
             # A model that another program downloaded must load offline, though nothing records
             # which of the optional files it lacks.
             if isinstance(self._source, Repository) and self._source.is_cached:
+                self.undetermined.add(filename)
                 return None
             raise
         return self._source.fetch(filename)

@@ -9,6 +9,7 @@ import importlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 
 from specjax._cli import _arguments, _terminal
@@ -23,7 +24,8 @@ _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
-    with _interruptible():
+    with _interruptible(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
         arguments = _arguments.parser().parse_args(argv)
         try:
             importlib.import_module(f"{__name__}._{arguments.command}").run(arguments)
@@ -42,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise
             return _fail(str(error) or type(error).__name__)
     return 0
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    _terminal.note(f"specjax: warning: {message}")
 
 
 def _fail(message: str) -> int:

@@ -27,16 +27,24 @@ class Answers:
         done: the places of the jobs that it answers.
     """
 
-    def __init__(self, file: BinaryIO, done: set[int]) -> None:
-        self._file, self.done = file, done
+    def __init__(self, file: BinaryIO, path: Path, done: set[int]) -> None:
+        self._file, self._path, self.done = file, path, done
 
     def add(self, job: Job, **answer: Any) -> None:
         record: dict[str, Any] = {"specjax": _VERSION, "index": job.place}
         record |= {} if job.id is None else {"id": job.id}
         record |= answer | {"prompt_digest": job.digest, "settings": job.settings}
-        self._file.write(json.dumps(record).encode() + b"\n")
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        data = json.dumps(record).encode() + b"\n"
+        try:
+            # Not through the file's buffer, which would fail again as the file is closed.
+            while data:
+                data = data[os.write(self._file.fileno(), data) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise OSError(
+                f"cannot write {self._path}: {error.strerror}. Its {len(self.done)} answers are"
+                " kept; make room, then run the same command again to resume"
+            ) from None
         self.done.add(job.place)
 
 
@@ -55,7 +63,7 @@ def open_answers(path: Path, jobs: Mapping[int, Job]) -> Iterator[Answers]:
         done, whole = _read(file, path, jobs)
         file.truncate(whole)
         file.seek(whole)
-        yield Answers(file, done)
+        yield Answers(file, path, done)
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

@@ -1,16 +1,28 @@
 """The command's flags."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from specjax._cli import _terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_ROWS = 8
 DRAFTERS = "recycle", "lookup", "mtp", "none"
+NEUTRAL_SAMPLING: dict[str, Any] = {
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+# Told from a typed 0 by identity, since only that overrides --recommended-sampling.
+UNSET_TEMPERATURE = 0.0
 _MAX_NODES = 1024
 _MAX_ROWS = 4096
 _MAX_INT32 = 2**31 - 1
@@ -34,6 +46,12 @@ def parser() -> argparse.ArgumentParser:
             default=DEFAULT_MODEL,
             help="hub id, folder, GGUF file, or ORG/REPO:Q4_K_M on the hub (default: %(default)s)",
         )
+        sub.add_argument("--revision", help="the model's branch, tag or commit on the hub")
+        sub.add_argument(
+            "--dtype",
+            choices=("bfloat16", "float16", "float32"),
+            help="of the model's weights (default: bfloat16 if the checkpoint is, else float32)",
+        )
         sub.add_argument(
             "--quantize",
             choices=("q8_0", "q4_0"),
@@ -49,6 +67,9 @@ def parser() -> argparse.ArgumentParser:
     )
     source.add_argument(
         "--prompts", metavar="FILE", type=Path, help='JSON lines, each with a "prompt"'
+    )
+    source.add_argument(
+        "--messages", metavar="FILE", type=Path, help="a conversation, as a JSON list of messages"
     )
     generate.add_argument(
         "--output", metavar="FILE", type=Path, help="where their answers go; run again to resume"
@@ -78,6 +99,10 @@ def parser() -> argparse.ArgumentParser:
     constraint.add_argument("--regex", metavar="PATTERN", help="make the whole answer match this")
     constraint.add_argument(
         "--json-schema", metavar="FILE", type=Path, help="make the answer JSON that fits this"
+    )
+    _add_chat(generate)
+    generate.add_argument(
+        "--keep-special-tokens", action="store_true", help="show special tokens other than the EOS"
     )
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
     generate.add_argument(
@@ -124,12 +149,33 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
     )
 
 
+def _add_chat(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--system", metavar="TEXT", help="the system message of a chat that has none")
+    sub.add_argument(
+        "--tools",
+        metavar="FILE",
+        type=Path,
+        help="a JSON list of functions that the model may call",
+    )
+    sub.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        type=_json_object,
+        help="""variables for the chat template, such as '{"enable_thinking": false}'""",
+    )
+    sub.add_argument(
+        "--continue-final-message",
+        action="store_true",
+        help="go on with the last message instead of answering it",
+    )
+
+
 def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
     sub.add_argument(
         "--temperature",
         metavar="T",
         type=LINE_OPTIONS["temperature"],
-        default=0.0,
+        default=UNSET_TEMPERATURE,
         help="sample at this temperature (default: 0, which is greedy)",
     )
     sub.add_argument(
@@ -141,12 +187,35 @@ def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
         type=LINE_OPTIONS["top_p"],
         help="sample from the fewest likeliest whose probability reaches P",
     )
+    for name, metavar, meaning in (
+        ("min_p", "P", "sample from the tokens that are at least P times as likely as the best"),
+        ("repetition_penalty", "X", "above 1, discourage the tokens of the prompt and the answer"),
+        ("presence_penalty", "X", "subtract X from the logit of each token in the answer"),
+        ("frequency_penalty", "X", "subtract X for each time that a token is in the answer"),
+    ):
+        flag = f"--{name.replace('_', '-')}"
+        sub.add_argument(flag, metavar=metavar, type=LINE_OPTIONS[name], help=meaning)
+    sub.add_argument(
+        "--recommended-sampling",
+        action="store_true",
+        help="take the defaults of these from the model's generation_config.json",
+    )
     sub.add_argument(
         "--seed",
         metavar="N",
         type=LINE_OPTIONS["seed"],
         help=f"the same seed gives the same text (default: {default_seed})",
     )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, got {text:.60}")
+    return value
 
 
 def _number(expected: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:
@@ -173,5 +242,9 @@ LINE_OPTIONS: dict[str, Callable[[str], float]] = {
     "temperature": _number("a finite number from 0 up", lambda value: 0 <= value < math.inf),
     "top_k": _integer(0, _MAX_INT32),
     "top_p": _number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
+    "min_p": _number("a number from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": _number("a finite number above 0", lambda value: 0 < value < math.inf),
+    "presence_penalty": _number("a finite number", math.isfinite),
+    "frequency_penalty": _number("a finite number", math.isfinite),
     "seed": _integer(0, _MAX_INT32),
 }

@@ -1,10 +1,16 @@
 """The user's cache folder, and JAX's compiled programs in it."""
 
+import contextlib
 import os
+import re
 import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
+
+_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 
 
 def folder() -> Path:
@@ -27,6 +33,27 @@ def keep_compiled_programs() -> None:
     if not os.access(programs, os.W_OK):
         return
     jax.config.update("jax_compilation_cache_dir", str(programs))
+    _replace_damaged(programs)
     # By default JAX skips programs that compile in under a second, and those add up.
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _replace_damaged(programs: Path) -> None:
+    """Deletes what JAX warns that it cannot read, such as a file that a kill cut short.
+
+    JAX then compiles the program, but stores it only if no file has its name. The warning names the
+    function and not the file, so all of that function's programs go.
+    """
+    show = warnings.showwarning
+
+    def delete_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if match := _UNREADABLE.match(str(message)):
+            with contextlib.suppress(OSError):
+                for file in programs.glob(f"{match[1]}-*"):
+                    file.unlink()
+                return
+        show(message, *details, **more)
+
+    warnings.filterwarnings("always", _UNREADABLE.pattern)
+    warnings.showwarning = delete_or_show

@@ -12,7 +12,8 @@ import numpy as np
 import specjax
 from specjax._cli._run import Difference, Run
 from specjax._engine import generate, score
-from specjax.text import Generation, Tokenizer
+from specjax.text import Generation
+from specjax.text._answer import Answer
 
 
 @dataclasses.dataclass
@@ -27,6 +28,7 @@ class Decoder:
     carry: bool = True
     sampling: specjax.Sampling | None = None
     constraint: Any = None
+    eos_token_ids: Sequence[int] | None = None
     _memory: Any = None
 
     def measure(self, prompt: list[int], seed: int = 0) -> Run:
@@ -47,13 +49,12 @@ class Decoder:
         self,
         prompt: list[int],
         seed: int,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
+        new_answer: Callable[[], Answer],
         show: Callable[[str], object],
     ) -> Run:
         """Shows the text as it comes. Here the prefill's time includes compilation."""
         state, prefill_seconds = self._prefill(prompt, seed)
-        generation = Generation(self.target, self.drafter, tokenizer, state, [stops], batched=False)
+        generation = Generation(self.target, self.drafter, state, [new_answer()], batched=False)
         decode_seconds, start = 0.0, time.perf_counter()
         for piece in generation:
             decode_seconds += time.perf_counter() - start
@@ -83,6 +84,7 @@ class Decoder:
             [prompt],
             # A result is as wide as its budget, however little of it the context can hold.
             max_new_tokens=min(self.budget, self.target.max_context),
+            eos_token_ids=self.eos_token_ids,
             sampling=self.sampling,
             key=key,
             constraint=self.constraint,

@@ -7,7 +7,8 @@ import sys
 
 from specjax._cli import _batch, _constraint, _inputs, _prompts, _terminal
 from specjax._cli._run import Difference, Run, ratio, speed
-from specjax.text._answer import parse_stop_strings
+from specjax.text._answer import Answer, parse_stop_strings
+from specjax.text._messages import Message, is_chat
 from specjax.text._tokenizer import Tokenizer
 
 _ENDINGS = {
@@ -24,34 +25,47 @@ def run(arguments: argparse.Namespace) -> None:
     for flag in ("output", "rows", "pages"):
         if getattr(arguments, flag) is not None:
             raise ValueError(f"--{flag} goes with --prompts FILE, not with a single prompt")
-    _inputs.check_sampling(arguments)
+    sampling = _inputs.sampling_in_effect(_inputs.read_sampling_options(arguments))
+    _inputs.check_sampling(arguments, sampling.get("temperature", 0))
     if arguments.compare and arguments.drafter == "none":
         raise ValueError("--compare needs a drafter to compare with plain decoding")
     _inputs.check_drafter_name(arguments.drafter)
-    text = _read_prompt(arguments.prompt)
-    encode = _inputs.PromptEncoder(arguments.model, arguments.raw)
-    prompt, stops = encode(text), parse_stop_strings(arguments.stop, encode.tokenizer)
+    given, options = _read_prompt(arguments), _inputs.read_chat_options(arguments)
+    if _inputs.has_system_message(given) and "system" in options:
+        raise ValueError(f"--system has no effect: {arguments.messages} has a system message")
+    encode = _inputs.PromptEncoder(arguments.model, arguments.raw, arguments.revision)
+    prompt, stops = encode(given, **options), parse_stop_strings(arguments.stop)
     constraint = _constraint.load(arguments)
-    seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
-    if arguments.temperature and arguments.seed is None:
-        _terminal.note(f"Sampling with --seed {seed}")
 
     from specjax._cli import _costs, _decoder, _loading
+    from specjax.text._generate import find_eos
 
-    target = _loading.load_model(arguments.model, arguments.quantize)
-    drafter = _loading.load_drafter(arguments.drafter, target, arguments.model)
-    cost = _costs.load(_costs.setup(arguments.model, target), target)
+    target = _loading.load_target(arguments)
+    drafter = _loading.load_drafter(
+        arguments.drafter, target, arguments.model, revision=arguments.revision
+    )
+    encode.announce()
+    seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
+    if "temperature" in sampling and arguments.seed is None:
+        _terminal.note(f"Sampling with --seed {seed}")
+    eos = find_eos(target, encode.tokenizer, encode.is_chat(given))
     decoder = _decoder.Decoder(
         target,
         drafter,
         arguments.max_new_tokens,
-        cost,
+        _costs.load(_costs.setup(arguments.model, target), target),
         carry=False,
-        sampling=_loading.load_sampling(arguments),
+        sampling=_loading.load_sampling(sampling),
         constraint=constraint,
+        eos_token_ids=eos,
     )
 
-    request = prompt, seed, encode.tokenizer, stops
+    skip_special_tokens = not arguments.keep_special_tokens
+    request = (
+        prompt,
+        seed,
+        lambda: Answer(encode.tokenizer, stops, prompt, eos, skip_special_tokens),
+    )
     try:
         answer = decoder.stream(*request, _terminal.write)
     finally:
@@ -69,14 +83,20 @@ def run(arguments: argparse.Namespace) -> None:
         _terminal.note(_compare(plain, answer, difference, encode.tokenizer))
 
 
-def _read_prompt(argument: str) -> str:
-    if argument == "-":
+def _read_prompt(arguments: argparse.Namespace) -> str | list[Message]:
+    if (path := arguments.messages) is not None:
+        if arguments.raw:
+            raise ValueError("--messages needs the chat template, which --raw turns off")
+        if not is_chat(messages := _prompts.read_json(path)):
+            raise ValueError(f'{path} must hold a list of {{"role": ..., "content": ...}} objects')
+        return messages
+    if arguments.prompt == "-":
         if sys.stdin.isatty():
             _terminal.note("Type the prompt, then Ctrl-D on a line of its own.")
         # The newline that ends a file or an `echo` is not part of the prompt.
         text = _prompts.decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     else:
-        text = argument
+        text = arguments.prompt
     if not text.strip():
         raise ValueError("the prompt is empty")
     return text

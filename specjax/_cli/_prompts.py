@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ def read_text(path: Path) -> str:
     return decode_text(data, str(path))
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+
+
 def read_prompts(path: Path) -> list[Prompt]:
     """One JSON object a line, with a `prompt` or Spec-Bench's `turns` (the first is used)."""
     prompts = []
@@ -63,7 +73,19 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
         raise ValueError(f"{path} has no prompts")
     if numbered[0][1].startswith("[") and numbered[-1][1].endswith("]"):
         raise ValueError(f"{path} is one JSON array; {_EXPECTED}. `jq -c '.[]'` converts it")
+    if not any(line.startswith("{") and line.endswith("}") for _, line in numbered):
+        raise ValueError(f"{path} {_guess_format(path, numbered[0][1])}; {_EXPECTED}")
     return numbered
+
+
+def _guess_format(path: Path, first_line: str) -> str:
+    if first_line.startswith(("{", "[")):
+        return "has no whole JSON object on any line (`jq -c .` joins those that are spread out)"
+    if path.suffix.lower() in (".csv", ".tsv") or re.fullmatch(
+        r'[\w"]+([,;\t][\w" ]+)+', first_line
+    ):
+        return "looks like CSV, not JSON Lines"
+    return "is not JSON Lines"
 
 
 def parse(line: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from specjax._cli import _costs, _loading, _terminal
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target = _loading.load_model(arguments.model, arguments.quantize)
+    target = _loading.load_target(arguments)
     _terminal.progress("Timing passes...")
     cost = specjax.tune(target)
     nodes, seconds = np.asarray(cost.nodes), np.asarray(cost.seconds)

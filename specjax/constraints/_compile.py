@@ -12,7 +12,9 @@ from specjax.constraints._byte_automaton import determinize
 _EXTRA = ("outlines_core", "jsonschema", "tokenizers")
 
 
-def regex(pattern: str, name: str | os.PathLike[str], *, force: bool = False) -> Automaton:
+def regex(
+    pattern: str, name: str | os.PathLike[str], *, force: bool = False, revision: str | None = None
+) -> Automaton:
     r"""An automaton for outputs that match `pattern` as a whole.
 
     Args:
@@ -21,13 +23,18 @@ def regex(pattern: str, name: str | os.PathLike[str], *, force: bool = False) ->
         name: the model's hub id or folder. Only its tokenizer is read.
         force: allow just one tokenization of any text that the pattern fixes, so that
             jump-forward tokens are never rejected. This can change the output.
+        revision: on the hub, a branch, a tag or a commit.
     """
     _require_extra()
-    return _compile(_pattern.whole_text(pattern), name, force)
+    return _compile(_pattern.whole_text(pattern), name, revision, force)
 
 
 def json_schema(
-    schema: Mapping[str, Any] | str, name: str | os.PathLike[str], *, force: bool = False
+    schema: Mapping[str, Any] | str,
+    name: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    revision: str | None = None,
 ) -> Automaton:
     """An automaton for JSON that is valid under `schema`, spaced as `json.dumps` spaces it.
 
@@ -37,18 +44,21 @@ def json_schema(
         schema: a JSON Schema (draft 2020-12), as a dict or as JSON text.
         name: the model's hub id or folder. Only its tokenizer is read.
         force: as for `regex`.
+        revision: likewise.
     """
     _require_extra()
     from specjax.constraints._schema import schema_pattern
 
-    return _compile(schema_pattern(schema), name, force)
+    return _compile(schema_pattern(schema), name, revision, force)
 
 
-def _compile(pattern: str, name: str | os.PathLike[str], force: bool) -> Automaton:
+def _compile(
+    pattern: str, name: str | os.PathLike[str], revision: str | None, force: bool
+) -> Automaton:
     from specjax.constraints._lift import lift
     from specjax.constraints._vocabulary import read_vocabulary
 
-    vocabulary = read_vocabulary(name)
+    vocabulary = read_vocabulary(name, revision)
     automaton = lift(determinize(pattern), vocabulary)
     return forcing(automaton) if force else automaton
 

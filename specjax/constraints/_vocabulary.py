@@ -40,8 +40,8 @@ class Vocabulary:
         return next((self._tokens[prefix] for prefix in prefixes if prefix in self._tokens), -1)
 
 
-def read_vocabulary(name: str | os.PathLike[str]) -> Vocabulary:
-    checkpoint = Checkpoint(name)
+def read_vocabulary(name: str | os.PathLike[str], revision: str | None = None) -> Vocabulary:
+    checkpoint = Checkpoint(name, revision)
     file = checkpoint.gguf.path if checkpoint.gguf else checkpoint.required_file("tokenizer.json")
     return _read(file, file.stat().st_mtime_ns)
 

@@ -30,6 +30,7 @@ def from_pretrained(
     depth: int | None = None,
     nodes: int | None = None,
     taps: Sequence[int] | None = None,
+    revision: str | None = None,
 ) -> AnyHead:
     """Loads an EAGLE-3, MTP or DFlash head, in the target's dtype and for its implementation.
 
@@ -41,11 +42,13 @@ def from_pretrained(
         depth: the most drafts on one path. Both have a default for each kind of head.
         nodes: the tree's size, the root included. By default `1 + width * depth`.
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
+        revision: on the hub, a branch, a tag or a commit.
     """
     # Check the arguments first, so that a bad one costs no download.
     parse_tree_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
     taps = None if taps is None else parse_taps(taps)
-    shared, checkpoint = SharedEmbeddings.of(target), with_gguf_weights(HeadCheckpoint(name))
+    shared = SharedEmbeddings.of(target)
+    checkpoint = with_gguf_weights(HeadCheckpoint(name, revision))
     saved = checkpoint.config()
     reader = Reader(
         checkpoint, shared.dtype, shared.implementation, TargetCapabilities(target).mesh

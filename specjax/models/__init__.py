@@ -3,7 +3,7 @@
 from specjax.models._adapters.attention_interceptor import with_cache
 from specjax.models._adapters.entry_points import from_function, from_linen, from_nnx
 from specjax.models._adapters.tunix import from_tunix
-from specjax.models._load import from_pretrained
+from specjax.models._load import from_pretrained, recommended_sampling
 from specjax.models._model import Model
 from specjax.models._update import with_weights
 
@@ -14,6 +14,7 @@ __all__ = [
     "from_nnx",
     "from_pretrained",
     "from_tunix",
+    "recommended_sampling",
     "with_cache",
     "with_weights",
 ]

@@ -8,11 +8,14 @@ from jax.sharding import Mesh
 
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.sampling import read_sampling
 from specjax._checkpoint.families import FAMILIES, read_config
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.gguf.model import with_gguf_weights
 from specjax._checkpoint.quantize import check_recipe
 from specjax._checkpoint.reader import Reader
+from specjax._sampling.options import Sampling
+from specjax._util.checks import INT32, static_int
 from specjax.models._decoder import Decoder
 from specjax.models._model import Model
 from specjax.models._sharded import Sharded
@@ -28,6 +31,8 @@ def from_pretrained(
     implementation: Implementation = None,
     mesh: Mesh | None = None,
     quantize: str | None = None,
+    revision: str | None = None,
+    max_context: int | None = None,
 ) -> Model:
     """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
 
@@ -44,16 +49,38 @@ def from_pretrained(
             parallelism over heads and the MLP's width. Either may be absent.
         quantize: "q8_0" or "q4_0", to round the matrices to llama.cpp's blocks as they load. The
             output matrix has 8 bits under both. The result is another model, with other logits.
+        revision: on the hub, a branch, a tag or a commit.
+        max_context: how many positions it has, in place of the config's number. RoPE stays as the
+            config has it, so the model may answer badly beyond the length it was trained for.
     """
     check_recipe(quantize)
-    reader = Reader(with_gguf_weights(Checkpoint(name)), dtype, implementation, mesh, quantize)
-    model: Any = _read_decoder(reader)
+    if max_context is not None:
+        max_context = static_int("max_context", max_context, 1, INT32.max)
+    checkpoint = with_gguf_weights(Checkpoint(name, revision))
+    reader = Reader(checkpoint, dtype, implementation, mesh, quantize)
+    model: Any = _read_decoder(reader, max_context)
     model.sources = reader.sources(model)
     return model if mesh is None else Sharded.of(model, mesh)
 
 
-def _read_decoder(reader: Reader) -> Decoder:
-    checkpoint, config = reader.checkpoint, read_config(reader.checkpoint)
+def recommended_sampling(name: str | os.PathLike[str], *, revision: str | None = None) -> Sampling:
+    """The sampling that a checkpoint's generation_config.json asks for, as transformers reads it.
+
+    It is greedy unless the file sets `do_sample`. No weights are read from a safetensors model.
+
+    Args:
+        name: as for `from_pretrained`.
+        revision: likewise.
+    """
+    checkpoint = Checkpoint(name, revision)
+    sampling = Sampling(**read_sampling(checkpoint))
+    if checkpoint.undetermined:
+        raise ConnectionError(f"generation_config.json of {name} is neither cached nor in reach")
+    return sampling
+
+
+def _read_decoder(reader: Reader, max_context: int | None) -> Decoder:
+    checkpoint, config = reader.checkpoint, read_config(reader.checkpoint, max_context)
     family, stored = FAMILIES[checkpoint.config()["model_type"]], checkpoint.tensor_names
     body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
     embedding, head = f"{body}embed_tokens", f"{_LAYOUTS[body]}lm_head"

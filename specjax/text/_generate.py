@@ -1,17 +1,24 @@
 """Starts requests from strings or chat messages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from specjax import _targets
 from specjax._engine.generate import init, refuse_bitmask, run
+from specjax._engine.requests import parse_eos
 from specjax._protocols import Drafter, Target
 from specjax._state.state import State
-from specjax.text._answer import parse_batch_stops
-from specjax.text._chat_template import Message, is_chat
+from specjax.text._answer import Answer, parse_batch_stops
 from specjax.text._generation import Generation
+from specjax.text._messages import Message, is_chat, is_message
 from specjax.text._tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    is_chat: bool
 
 
 def generate(
@@ -21,16 +28,23 @@ def generate(
     prompts: Prompt | Sequence[Prompt],
     *,
     stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+    skip_special_tokens: bool = True,
     **options: Any,
 ) -> Generation:
     """Decodes every request to its end. It takes `stream`'s arguments.
 
     With no stop strings it is one compiled loop, like `specjax.generate`.
     """
-    state, stops = _start(target, drafter, tokenizer, prompts, stop, options)
-    if not any(stops):
+    batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
+    state, answers, ends_on_device = _start(
+        target, drafter, tokenizer, batch, stop, skip_special_tokens, options
+    )
+    if ends_on_device:
         state = run(target, drafter, state)
-    generation = Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
+    generation = Generation(target, drafter, state, answers, _is_batch(prompts))
     for _ in generation:
         pass
     return generation
@@ -43,6 +57,10 @@ def stream(
     prompts: Prompt | Sequence[Prompt],
     *,
     stop: str | Sequence[str] | Sequence[Sequence[str]] = (),
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+    skip_special_tokens: bool = True,
     **options: Any,
 ) -> Generation:
     """Prefills the prompts, and returns an iterator over the text as it is decoded.
@@ -55,40 +73,81 @@ def stream(
             messages, which goes through the chat template; or a list of either, for a batch.
         stop: strings that end any request in whose output they appear. They are not shown.
             Or a list of such strings for each request.
-        options: for `specjax.init`, which needs `max_new_tokens`.
+        tools: for every chat, as in `Tokenizer.encode_chat`.
+        chat_template_kwargs: likewise.
+        continue_final_message: likewise.
+        skip_special_tokens: whether special tokens are left out of the text. The EOS always is.
+        options: for `specjax.init`, which needs `max_new_tokens`. Unless they have
+            `eos_token_ids`, a chat ends at the tokenizer's as well as at the target's.
     """
-    state, stops = _start(target, drafter, tokenizer, prompts, stop, options)
-    return Generation(target, drafter, tokenizer, state, stops, _is_batch(prompts))
+    batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
+    state, answers, _ = _start(
+        target, drafter, tokenizer, batch, stop, skip_special_tokens, options
+    )
+    return Generation(target, drafter, state, answers, _is_batch(prompts))
+
+
+def find_eos(target: Target, tokenizer: Tokenizer, chat: bool, given: Any = None) -> list[int]:
+    """The ids that end a request: those given, or else the target's and a chat's end of turn."""
+    _targets.require_target("target", target)
+    vocab_size = _targets.vocab_size(target)
+    ids = parse_eos(given, target, vocab_size).tolist()
+    ids += tokenizer.eos_token_ids if chat and given is None else ()
+    return [token for token in dict.fromkeys(ids) if 0 <= token < vocab_size]
 
 
 def _start(
     target: Target,
     drafter: Drafter | None,
     tokenizer: Tokenizer,
-    prompts: Any,
+    batch: list[Encoded],
     stop: Any,
+    skip_special_tokens: bool,
     options: dict[str, Any],
-) -> tuple[State, list[tuple[str, ...]]]:
-    if not isinstance(tokenizer, Tokenizer):
-        raise TypeError(f"tokenizer must be a specjax.text.Tokenizer, got {type(tokenizer)}")
+) -> tuple[State, list[Answer], bool]:
+    """The prefilled state, its answers, and whether every request ends without the host's help."""
     refuse_bitmask(options)
-    batch = prompts if _is_batch(prompts) else [prompts]
-    if not batch:
-        raise ValueError("prompts must not be an empty list")
-    stops = parse_batch_stops(stop, len(batch), tokenizer)
-    return init(target, drafter, [_encode(tokenizer, prompt) for prompt in batch], **options), stops
+    stops, given = parse_batch_stops(stop, len(batch)), options.get("eos_token_ids")
+    eos = {chat: find_eos(target, tokenizer, chat, given) for chat in {p.is_chat for p in batch}}
+    answers = [
+        Answer(tokenizer, own, prompt.tokens, eos[prompt.is_chat], skip_special_tokens)
+        for prompt, own in zip(batch, stops, strict=True)
+    ]
+    # A batch shares its EOS ids. Beside bare text, a chat's further ones are matched on the host.
+    options["eos_token_ids"] = shared = min(eos.values(), key=len)
+    state = init(target, drafter, [p.tokens for p in batch], **options)
+    return state, answers, not any(stops) and all(ids == shared for ids in eos.values())
 
 
 def _is_batch(prompts: Any) -> bool:
-    return isinstance(prompts, list | tuple) and not any(isinstance(p, Mapping) for p in prompts)
+    return isinstance(prompts, list | tuple) and not any(map(is_message, prompts))
 
 
-def _encode(tokenizer: Tokenizer, prompt: Any) -> list[int]:
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    if is_chat(prompt):
-        return tokenizer.encode_chat(prompt)
-    raise TypeError(
-        'a prompt must be a string or a list of {"role": ..., "content": ...} messages,'
-        f" got {prompt!r:.80}"
-    )
+def _encode(
+    tokenizer: Tokenizer, prompts: Any, tools: Any, kwargs: Any, continue_final_message: bool
+) -> list[Encoded]:
+    if not isinstance(tokenizer, Tokenizer):
+        raise TypeError(f"tokenizer must be a specjax.text.Tokenizer, got {type(tokenizer)}")
+    batch = prompts if _is_batch(prompts) else [prompts]
+    if not batch:
+        raise ValueError("prompts must not be an empty list")
+    options = {
+        "tools": tools,
+        "chat_template_kwargs": kwargs,
+        "continue_final_message": continue_final_message,
+    }
+    given = [name for name, value in options.items() if value]
+    if given and all(isinstance(prompt, str) for prompt in batch):
+        raise ValueError(f"{given[0]} needs a list of messages; a string is continued as it is")
+
+    def encode(prompt: Any) -> Encoded:
+        if isinstance(prompt, str):
+            return Encoded(tokenizer.encode(prompt), is_chat=False)
+        if is_chat(prompt):
+            return Encoded(tokenizer.encode_chat(prompt, **options), is_chat=True)
+        raise TypeError(
+            'a prompt must be a string or a list of {"role": ..., "content": ...} messages,'
+            f" got {prompt!r:.80}"
+        )
+
+    return [encode(prompt) for prompt in batch]

@@ -14,7 +14,6 @@ from specjax._state.outputs import Result
 from specjax._state.state import State, finish
 from specjax._status import Status
 from specjax.text._answer import Answer
-from specjax.text._tokenizer import Tokenizer
 
 
 class Generation:
@@ -28,15 +27,14 @@ class Generation:
         self,
         target: Target,
         drafter: Drafter | None,
-        tokenizer: Tokenizer,
         state: State,
-        stops: Sequence[Sequence[str]],
+        answers: Sequence[Answer],
         batched: bool,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(to_host(state.requests.prompt_lengths))
         self._accepted = np.zeros(state.progress.accepted_by_depth.shape, np.int32)
-        self._answers = [Answer(tokenizer, own) for own in stops]
+        self._answers = answers
         self._pieces: list[list[str]] = []
         self._given = 0
         text = to_host(state.text)
@@ -72,8 +70,9 @@ class Generation:
         # A round may have run on past a stop string, even to an EOS or to the end of the budget.
         lengths = self._first + np.array([len(answer.tokens) for answer in answers], np.int32)
         status = np.array(to_host(state.status))
-        eos_wins = (status == Status.EOS) & (lengths == to_host(state.lengths))
-        status[np.array([answer.stopped for answer in answers]) & ~eos_wins] = Status.STOP
+        for row, answer in enumerate(answers):
+            if answer.stopped:
+                status[row] = Status.EOS if answer.at_eos else Status.STOP
         lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
         state = dataclasses.replace(state, lengths=lengths, status=status)
         return state.with_progress(accepted_by_depth=accepted).result()

@@ -1,24 +1,28 @@
 """An incremental detokenizer."""
 
+from collections.abc import Sequence
+
 from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
 
 class TextStream:
-    """Gives pieces of text that hold whole characters and join to `tokenizer.decode(tokens)`.
+    """Gives pieces of text that hold whole characters, and join to what follows the prompt's text.
 
     It takes one token at a time, so the pieces do not depend on how rounds grouped the tokens.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
         # Decoders treat the start of a text specially (they drop its space), so the tokens of the
         # last piece are decoded again in front of the held ones.
-        self._shown: list[int] = []
+        self._shown = self._end_of(prompt)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
         """The text that is final once this token is added. It may be empty."""
-        spelling = self._tokenizer._spelling(token)
+        spelling = self._tokenizer._spelling(token, self._skip)
         if spelling is None:
             return ""
         self._held.append(token)
@@ -32,15 +36,25 @@ class TextStream:
 
     def flush(self) -> str:
         """What is still held when the request ends; an unfinished character reads as U+FFFD."""
-        return self._release(self.pending_text())
+        return self._release(self.pending_text()) if self._held else ""
 
     def pending_text(self) -> str:
         """What `flush` would give now. Later tokens may change it."""
         if not self._held:
             return ""
-        decode = self._tokenizer.decode
-        return decode(self._shown + self._held)[len(decode(self._shown)) :]
+        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
 
     def _release(self, text: str) -> str:
         self._shown, self._held = self._held, []
         return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=self._skip)
+
+    def _end_of(self, prompt: Sequence[int]) -> list[int]:
+        """Its last token with text, but no fallback byte: a bad one after it would spoil it."""
+        for token in map(int, reversed(prompt)):
+            spelling = self._tokenizer._spelling(token, self._skip)
+            if spelling and not FALLBACK_BYTE.fullmatch(spelling):
+                return [token]
+        return [*map(int, prompt)]

@@ -183,7 +183,7 @@ def test_a_terminal_gets_a_progress_bar(batch, monkeypatch):
 def test_flags_that_do_not_go_together(command, batch, files, monkeypatch):
     forbid_loading(monkeypatch)
     for outcome, message in [
-        (command("generate"), "one of the arguments PROMPT --prompts is required"),
+        (command("generate"), "one of the arguments PROMPT --prompts --messages is required"),
         (command("generate", "--prompts", files[0]), "--prompts needs --output"),
         (command("generate", "hi", "--rows", 2), "--rows goes with --prompts"),
         (batch("hi"), "not allowed with"),

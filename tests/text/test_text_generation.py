@@ -84,7 +84,7 @@ def test_eos_wins_over_a_stop_string_on_the_same_token(stream):
         ([{"role": "user", "text": "hi"}], {}, TypeError, "a prompt must be a string or"),
         ("hi", {"stop": ["a", ""]}, ValueError, "must not be empty"),
         ("hi", {"stop": "\ufffd"}, ValueError, "valid UTF-8"),
-        ("hi", {"stop": "<s>"}, ValueError, "<s> is a special token"),
+        ("hi", {"tools": [{"name": "f"}]}, ValueError, "tools needs a list of messages"),
         ("hi", {"stop": [["a"], ["b"]]}, ValueError, "each of 1 prompts, got 2"),
         ("hi", {"stop": [[5]]}, TypeError, "stop must be a string or"),
         ("hi", {"bitmask": np.ones((1, 9), np.int32)}, ValueError, "covers one round"),

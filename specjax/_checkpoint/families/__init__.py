@@ -1,6 +1,7 @@
 """The registry of model families, which parses a config and refuses what is not implemented."""
 
 import dataclasses
+import warnings
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, unimplemented
@@ -33,17 +34,23 @@ GGUF_ARCHITECTURES = {
 }
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
+def read_config(checkpoint: Checkpoint, max_context: int | None = None) -> Config:
     """Reads config.json, as transformers 4 or 5 saves it, and generation_config.json."""
     saved = checkpoint.config()
     generation = checkpoint.json("generation_config.json") or {}
+    if "generation_config.json" in checkpoint.undetermined:
+        warnings.warn(
+            f"{checkpoint.name} has no generation_config.json in the cache, and the hub cannot be"
+            " asked for it: using the EOS ids of config.json, which may be too few",
+            stacklevel=4,
+        )
     try:
-        return parse(saved, generation)
+        return parse(saved, generation, max_context)
     except ValueError as error:
         raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
 
 
-def parse(saved: Values, generation: Values) -> Config:
+def parse(saved: Values, generation: Values, max_context: int | None = None) -> Config:
     name = saved.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
@@ -58,9 +65,12 @@ def parse(saved: Values, generation: Values) -> Config:
     if str(architectures).lower() != str([expected]).lower():
         raise unimplemented("architectures", architectures, expected)
     values = family.defaults | (saved if text_only else _text_config(saved, family))
-    config = family.parse(values)
+    config = family.parse(values | {"model_type": family.model_type})
     ids = _parse_eos(values, generation, config.vocab_size)
-    return dataclasses.replace(config, eos_token_ids=ids)
+    context = max_context or config.max_context
+    # A window that is longer than the context hides nothing.
+    windows = tuple(window and min(window, context) for window in config.windows)
+    return dataclasses.replace(config, eos_token_ids=ids, max_context=context, windows=windows)
 
 
 def _text_config(saved: Values, family: Family) -> Values:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from specjax._checkpoint.config import Config
+from specjax._checkpoint.config.context import context_length
 from specjax._checkpoint.config.fields import (
     Values,
     flag,
@@ -17,6 +18,7 @@ from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import GgufTensors, split_fused
 from specjax._checkpoint.reader import Reader
 from specjax._nn.layer import Attention, Layer, Mlp
+from specjax._util.checks import INT32
 
 _ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
 
@@ -79,7 +81,7 @@ class Family:
             kv_heads=kv_heads,
             head_dim=head_dim,
             norm_eps=number(values, "rms_norm_eps"),
-            max_context=size(values, "max_position_embeddings"),
+            max_context=max(size(values, "max_position_embeddings"), context_length(values) or 0),
             tied=flag(values, "tie_word_embeddings"),
             inv_freq=self.inv_freq(values, head_dim),
             windows=self.windows(values),
@@ -97,8 +99,7 @@ class Family:
             sliding = [t == "sliding_attention" for t in layer_types(values, self.layer_types)]
         if not any(sliding):
             return ()
-        # A longer window hides nothing, and might not fit int32.
-        window = min(size(values, "sliding_window"), size(values, "max_position_embeddings"))
+        window = min(size(values, "sliding_window"), INT32.max)
         return tuple(window if slides else None for slides in sliding)
 
     def slides(self, values: Values, layer: int) -> bool:

@@ -12,6 +12,12 @@ from specjax._checkpoint.hub import Repository
 # How llama.cpp's gguf-split names the parts. Only the first has the metadata.
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _NOT_MODELS = "mmproj", "mtp-"  # a vision tower or a draft head, published beside a model
+_YARN = {
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+}
+_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 class GgufFile:
@@ -47,9 +53,14 @@ class GgufFile:
             match filename:
                 case "config.json":
                     context = self._values.get(f"{self.architecture}.context_length")
-                    return {"model_type": self.architecture, "max_position_embeddings": context}
+                    return {
+                        "model_type": self.architecture,
+                        "max_position_embeddings": context,
+                        "rope_scaling": rope_scaling(self.metadata(f"{self.architecture}.")),
+                    }
                 case "generation_config.json":
-                    return {"eos_token_id": tokenizer.eos_token_ids(self.metadata("tokenizer."))}
+                    eos = {"eos_token_id": tokenizer.eos_token_ids(self.metadata("tokenizer."))}
+                    return eos | _sampling(self.metadata("general.sampling."))
                 case "tokenizer.json":
                     return tokenizer.tokenizer_json(self.metadata("tokenizer.ggml."))
                 case "tokenizer_config.json":
@@ -57,6 +68,23 @@ class GgufFile:
         except ValueError as error:
             raise ValueError(f"cannot load {self.path}: {error}") from None
         return None
+
+
+def rope_scaling(metadata: Metadata) -> dict[str, Any] | None:
+    """As in llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
+    kind = metadata.get("rope.scaling.type", str, "linear")
+    factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0))
+    if kind == "none" or (kind == "linear" and not factor):
+        return None
+    stated = {name: metadata.get(f"rope.scaling.{k}", int | float, 0) for name, k in _YARN.items()}
+    return {"rope_type": kind, "factor": factor} | {k: v for k, v in stated.items() if v}
+
+
+def _sampling(metadata: Metadata) -> dict[str, Any]:
+    """The converter copies these from generation_config.json, but not `do_sample`."""
+    keys = _SAMPLING | {key: key for key in ("top_k", "top_p", "min_p")}
+    values = {name: metadata.get(key, int | float, None) for name, key in keys.items()}
+    return values | {"do_sample": any(values[key] for key in ("temperature", "top_k", "top_p"))}
 
 
 def download(repository: Repository, name: str, tag: str) -> Path:

@@ -10,6 +10,7 @@ import numpy as np
 from specjax._checkpoint.config.fields import Values
 from specjax._checkpoint.families import FAMILIES, GGUF_ARCHITECTURES
 from specjax._checkpoint.files import Checkpoint
+from specjax._checkpoint.gguf.file import rope_scaling
 from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import BLOCK_TYPES, FLOAT_TYPES, GgufTensor
 from specjax._nn.formats.blocks import QuantizedRows
@@ -25,11 +26,6 @@ _SIZES = {
     "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
-}
-_YARN = {
-    "original_max_position_embeddings": "original_context_length",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
 }
 # Keys that do not change a text model's logits.
 _HARMLESS = (
@@ -134,23 +130,13 @@ def _config(metadata: Metadata, tensors: dict[str, GgufTensor]) -> Values:
         "rms_norm_eps": metadata.get("attention.layer_norm_rms_epsilon", float),
         "is_causal": metadata.get("attention.causal", bool, True),
         "rope_theta": metadata.get("rope.freq_base", float, 10000.0),
-        "rope_scaling": _rope_scaling(metadata),
+        "rope_scaling": rope_scaling(metadata),
         "partial_rotary_factor": metadata.size("rope.dimension_count", dim, dim) / dim,
         "sliding_window": None,
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": any(name.endswith("attn_output.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     }
-
-
-def _rope_scaling(metadata: Metadata) -> Values | None:
-    """As in llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
-    kind = metadata.get("rope.scaling.type", str, "linear")
-    factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0))
-    if kind == "none" or (kind == "linear" and not factor):
-        return None
-    stated = {name: metadata.get(f"rope.scaling.{k}", int | float, 0) for name, k in _YARN.items()}
-    return {"rope_type": kind, "factor": factor} | {k: v for k, v in stated.items() if v}
 
 
 def _dtype(tensors: dict[str, GgufTensor]) -> str:
