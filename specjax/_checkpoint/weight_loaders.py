@@ -112,16 +112,16 @@ class Matrix:
             elif kind == "bias":
                 parts.append(rows.take(tensor, shard))
             else:
-                part = _take(rows, self._rounded(f"{name}.weight", tensor, block_type), shard, 0)
+                part = _take(rows, self._rounded(tensor, block_type), shard, 0)
                 parts.append(_take(self.inputs, part, shard, 1))
             first += rows.local
         return parts
 
-    def _rounded(self, name: str, tensor: Any, block_type: str) -> Any:
+    def _rounded(self, tensor: Any, block_type: str) -> Any:
         if block_type in FLOAT_TYPES:
             return tensor
         if not isinstance(tensor, QuantizedRows):
-            tensor = quantize_rows(name, tensor, block_type)
+            tensor = quantize_rows(tensor, block_type)
         # The format is one of floats where a mesh would cut the blocks in two.
         return tensor if isinstance(FORMATS[self.format], Quantized) else np.asarray(tensor)
 

@@ -140,11 +140,13 @@ def _config(metadata: Metadata, tensors: dict[str, GgufTensor]) -> Values:
 
 
 def _dtype(tensors: dict[str, GgufTensor]) -> str:
-    """float32 for a file of F32 or F16, unless that is only bfloat16 written in another type."""
+    """float32 for a file of F32, and for one of F16 that was not converted from bfloat16."""
     matrices = [t for name, t in tensors.items() if len(t.shape) == 2 and "conv" not in name]
     if any(tensor.type not in ("F32", "F16") for tensor in matrices):
         return "bfloat16"
-    # Weights that were trained in a wider type use its last bits in nearly every number.
+    if all(tensor.type == "F32" for tensor in matrices):
+        return "float32"
+    # Weights that were trained in float16 use its last bits in nearly every number.
     samples = (tensor.rows[:_SAMPLED_ROWS].astype(np.float32) for tensor in matrices)
     return "float32" if any((s.view(np.uint32) & 0xFFFF).any() for s in samples) else "bfloat16"
 

@@ -80,7 +80,10 @@ def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
     tokens = metadata.array("ggml.tokens", str)
     ids = {name: metadata.get(f"ggml.{k}_token_id", int, -1) for name, k in _NAMED_TOKENS.items()}
     config = {f"{name}_token": tokens[i] for name, i in ids.items() if 0 <= i < len(tokens)}
-    return config | {"chat_template": metadata.get("chat_template", str, None)}
+    keys = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
+    sources = {name: metadata.get(key, str, None) for name, key in keys.items()}
+    templates = [{"name": name, "template": source} for name, source in sources.items() if source]
+    return config | {"chat_template": templates or None}
 
 
 def eos_token_ids(metadata: Metadata) -> list[int]:
@@ -114,7 +117,7 @@ def _byte_level(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str, An
         raise ValueError(f"the pre-tokenizer {name!r:.60} is not implemented (specjax has {known})")
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     step["use_regex"] = bpe.gpt2_split
-    merges = metadata.array("merges", str)
+    merges = metadata.array("merges", str, [])
     return {
         "normalizer": {"type": "NFC"} if bpe.nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*filter(None, (bpe.split, step))]},
