@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api
 from safetensors.numpy import save
+from support import tiny_gguf
 
 from specjax._checkpoint.files import Checkpoint
 
@@ -178,3 +179,50 @@ def test_offline_mode(hub, monkeypatch):
     with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE is set"):
         Checkpoint(NAME).json("config.json")
     assert hub.requests == []
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path_factory):
+    """Each file's context length tells it from the others."""
+    folder = tmp_path_factory.mktemp("repository")
+    (folder / "big").mkdir()
+    names = "m-Q4_K_M", "m.f16", "m-bf16", "mmproj-m-f16", "big/m-Q8_0", "m-Q5_0", "m-imatrix-Q5_0"
+    for i, name in enumerate(names):
+        model = tiny_gguf.llama(2, 2, lambda *_: np.ones((2, 2), np.float32), context=i)
+        tiny_gguf.write(folder / f"{name}.gguf", *model, split_max_tensors=6 * ("big" in name))
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
+    hub.commits[FIRST] = files
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "context", "parts"),
+    [("Q4_K_M", 0, 1), ("F16", 1, 1), ("q8_0", 4, 2), ("m-imatrix-Q5_0.gguf", 6, 1)],
+)
+def test_a_gguf_file_is_downloaded_alone_and_once(gguf_hub, tag, context, parts):
+    checkpoint = Checkpoint(f"{NAME}:{tag}")
+    assert checkpoint.config()["max_position_embeddings"] == context
+    assert len(checkpoint.gguf.tensors) == 12
+    assert len({path.rpartition("/")[2] for path in gguf_hub.requests if "gguf" in path}) == parts
+    gguf_hub.requests.clear()
+    assert Checkpoint(f"{NAME}:{tag}").gguf.path == checkpoint.gguf.path
+    assert gguf_hub.requests == []
+
+
+def test_a_second_gguf_file_of_a_repository(gguf_hub):
+    for tag, context in ("Q4_K_M", 0), ("BF16", 2):
+        assert Checkpoint(f"{NAME}:{tag}").config()["max_position_embeddings"] == context
+    gguf_hub.stop()
+    with pytest.raises(ConnectionError, match="cannot be reached"):
+        Checkpoint(f"{NAME}:Q8_0")
+
+
+def test_a_tag_must_name_one_gguf_file(gguf_hub):
+    with pytest.raises(
+        FileNotFoundError, match=r":Q2_K: the repository has big/.*, m-Q4_K_M"
+    ):
+        Checkpoint(f"{NAME}:Q2_K")
+    with pytest.raises(ValueError, match=r"could be m-Q5_0\.gguf or m-imatrix-Q5_0\.gguf"):
+        Checkpoint(f"{NAME}:Q5_0")
+    with pytest.raises(FileNotFoundError, match="a name like org/repo:Q4_K_M"):
+        Checkpoint(NAME).config()

@@ -5,20 +5,16 @@ import json
 import shutil
 from pathlib import Path
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 from support import tiny_gguf
 from support.quantized import HALVES, random_rows
 from support.weights import assert_same_weights
 
 from specjax import drafters, models
 from specjax._checkpoint.gguf.tensor import GgufTensor
-from specjax._checkpoint.weight_loaders import parts
-from specjax._nn.linear import Linear
 from specjax._targets import chain
 
 HERE = Path(__file__).parent

@@ -46,7 +46,9 @@ def test_the_output_matrix_keeps_8_bits(folder, recipe, tied, implementation, tm
     if tied:
         del tensors["lm_head.weight"]
     output = "model.embed_tokens.weight" if tied else "lm_head.weight"
-    expected = {k: rounded(v, "Q8_0" if k == output else recipe.upper()) for k, v in tensors.items()}
+    expected = {
+        k: rounded(v, "Q8_0" if k == output else recipe.upper()) for k, v in tensors.items()
+    }
     given, expected = (
         saved(tmp_path / name, folder, each, tie_word_embeddings=tied)
         for name, each in {"given": tensors, "expected": expected}.items()

@@ -15,6 +15,8 @@ import pytest
 from jax.sharding import AxisType
 from safetensors.numpy import load_file
 from sharding.cases import CAPACITY, FOLDER, GOLDEN, PROMPTS, alone, options
+from support import tiny_gguf
+from support.quantized import random_rows
 from support.toys import outputs
 
 import specjax
@@ -184,3 +186,15 @@ def test_two_meshes_are_refused():
     target, model = (models.from_pretrained(FOLDER, mesh=mesh) for mesh in (EXPLICIT, AUTO))
     with pytest.raises(ValueError, match="must be on one mesh"):
         specjax.init(target, drafters.DraftModel(model), PROMPTS, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K"])  # a head is half a block of Q4_K
+def test_quantized_matrices_are_split_between_blocks(kind, tmp_path):
+    rng, tokens = np.random.default_rng(0), np.arange(4, 16, dtype=np.int32)[None]
+    contents = tiny_gguf.llama(256, 40, lambda name, rows: random_rows(rng, kind, rows, 256)[0])
+    file = tiny_gguf.write(tmp_path / "a.gguf", *contents)
+    load = functools.partial(models.from_pretrained, file, dtype="float32", implementation="xla")
+    whole, split = load(), load(mesh=jax.make_mesh((2,), ("model",)))
+    np.testing.assert_allclose(score(split, tokens), score(whole, tokens), atol=2e-3)
+    layer = split.tree.layers[0]
+    assert layer.mixer.qkv.matrix.dtype == layer.mlp.down.matrix.dtype == np.uint8

@@ -30,13 +30,6 @@ def write(path, metadata, tensors, **options):
     return path
 
 
-def read(path):
-    """The metadata and tensors of a file of F32, for `write`."""
-    reader = gguf.GGUFReader(path)
-    metadata = {k: v.contents() for k, v in reader.fields.items() if not k.startswith("GGUF.")}
-    return metadata, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
-
-
 def llama(width, vocabulary, matrix, context=128):
     """One layer with two heads. `matrix(name, rows)` makes each matrix, of `width` inputs."""
     sizes = {"block_count": 1, "embedding_length": width, "feed_forward_length": width}

@@ -235,13 +235,19 @@ def _delta_from_gguf(tensors: GgufTensors, delta: DeltaConfig) -> GgufTensors:
             case "conv1d.weight":
                 tensor = tensor.reorder(channels).map(lambda weights: weights[:, None])
             case "A_log":
-                tensor = tensor.reorder(heads).map(lambda rate: np.log(-rate))
+                tensor = tensor.reorder(heads).map(_log_of_rate)
             case "dt.bias":
                 name, tensor = name.replace("dt.bias", "dt_bias"), tensor.reorder(heads)
             case "out_proj.weight" if delta.heads != delta.key_heads:
                 tensor = tensor.reorder_inputs(heads, delta.value_dim)
         result[name] = tensor
     return result
+
+
+def _log_of_rate(stored: np.ndarray) -> np.ndarray:
+    if not (stored < 0).all():
+        raise ValueError("each ssm_a must hold negative numbers")
+    return np.log(-stored)
 
 
 def _mtp_name(name: str, layer: str) -> str:

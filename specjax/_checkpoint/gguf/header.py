@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import struct
 from pathlib import Path
@@ -94,7 +95,13 @@ class _Reader(gguf.GGUFReader):
             dims = field.parts[3].tolist()
             if not dims or not 0 < math.prod(dims) < 2**48:
                 raise ValueError(f"its header claims a tensor of shape {dims[::-1]}")
+            if (offset := int(field.parts[5][0])) > len(self.data):  # a sum with it could overflow
+                raise ValueError(f"it has {len(self.data)} bytes, and needs at least {offset}")
         super()._build_tensors(start_offs, fields)
+        # Tensors that shared their bytes could make a small file into a model of any size.
+        for one, after in itertools.pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
+            if one.data_offset + one.n_bytes > after.data_offset:
+                raise ValueError(f"the tensors {one.name!r} and {after.name!r} overlap")
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
