@@ -34,6 +34,15 @@ class ChatTemplate:
         """The checkpoint's template, or None if it has none, as base models do not."""
         config = read_tokenizer_config(checkpoint)
         if not (source := _find(checkpoint, config, "default")):
+            if unknown := checkpoint.undetermined & {
+                "chat_template.jinja",
+                "tokenizer_config.json",
+            }:
+                warnings.warn(
+                    f"{checkpoint.name} may have a chat template in {min(unknown)}, which is not in"
+                    " the cache, and the hub cannot be asked for it",
+                    stacklevel=4,
+                )
             return None
         return cls(source, named_tokens(config), lambda: _find(checkpoint, config, "tool_use"))
 

@@ -8,6 +8,8 @@ import tokenizers
 from specjax._checkpoint.files import Checkpoint
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+# The order in which transformers gives ids to new tokens.
+_STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 def read_tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def read_tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """The spellings of `bos_token`, `eos_token` and the like, by those names."""
     extra = config.get("extra_special_tokens")
-    entries = {**config, **extra} if isinstance(extra, dict) else config
+    entries = {**dict.fromkeys(_STANDARD), **config, **(extra if isinstance(extra, dict) else {})}
     tokens = {name: _content(value) for name, value in entries.items() if name.endswith("_token")}
     return {name: token for name, token in tokens.items() if token is not None}
 

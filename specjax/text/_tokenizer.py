@@ -40,7 +40,8 @@ class Tokenizer:
             load = functools.partial(tokenizers.Tokenizer.from_str, json.dumps(layout))
         self._checkpoint, config = checkpoint, read_tokenizer_config(checkpoint)
         try:
-            self._backend, added = _prepare(load(), config)
+            # A GGUF file gives each token's type, and some name a comma as a BOS they never use.
+            self._backend, added = _prepare(load(), {} if checkpoint.gguf else config)
         except Exception as error:  # tokenizers raises the base class.
             raise ValueError(f"{file} is not a valid tokenizer: {error}") from error
         self._added = {entry.content: token for token, entry in added.items()}

@@ -12,7 +12,9 @@ import pytest
 from huggingface_hub import constants, hf_api
 from safetensors.numpy import save
 from support import tiny_gguf
+from support.tiny_text import EOS, write_byte_level_tokenizer, write_model
 
+from specjax import constraints, models, text
 from specjax._checkpoint.files import Checkpoint
 
 NAME = "someone/model"
@@ -30,7 +32,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if not (listing or download):
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         revision = (listing or download)[1]
-        commit = hub.main if revision in (None, "main") else revision
+        commit = hub.main if revision in (None, "main") else hub.tags.get(revision, revision)
+        if commit not in hub.commits:
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if listing:
             siblings = [{"rfilename": filename} for filename in files]
@@ -62,6 +66,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits = {FIRST: {"config.json": b'{"a": 1}', "model.safetensors": WEIGHTS}}
         self.main = FIRST
+        self.tags = {}
         self.gated = False
         self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -218,11 +223,67 @@ def test_a_second_gguf_file_of_a_repository(gguf_hub):
 
 
 def test_a_tag_must_name_one_gguf_file(gguf_hub):
-    with pytest.raises(
-        FileNotFoundError, match=r":Q2_K: the repository has big/.*, m-Q4_K_M"
-    ):
+    with pytest.raises(FileNotFoundError, match=r":Q2_K: the repository has big/.*, m-Q4_K_M"):
         Checkpoint(f"{NAME}:Q2_K")
     with pytest.raises(ValueError, match=r"could be m-Q5_0\.gguf or m-imatrix-Q5_0\.gguf"):
         Checkpoint(f"{NAME}:Q5_0")
     with pytest.raises(FileNotFoundError, match="a name like org/repo:Q4_K_M"):
         Checkpoint(NAME).config()
+
+
+def publish_model(hub, folder, **config):
+    """Puts a whole model under the tag "v2". The main branch stays at something else."""
+    folder.mkdir()
+    write_byte_level_tokenizer(folder)
+    write_model(folder)
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    hub.commits[SECOND] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.tags["v2"] = SECOND
+
+
+@pytest.mark.parametrize("revision", ["v2", SECOND])
+def test_a_revision_is_loaded_and_then_needs_no_hub(hub, tmp_path, revision):
+    publish_model(hub, tmp_path / "own", eos_token_id=5, repetition_penalty=2)
+    for _ in range(2):
+        hub.requests.clear()
+        assert models.from_pretrained(NAME, revision=revision).eos_token_ids == (5,)
+        assert models.recommended_sampling(NAME, revision=revision).repetition_penalty == 2
+        assert text.Tokenizer(NAME, revision=revision).eos_token_ids == (EOS,)
+    assert hub.requests == []
+    load(Checkpoint(NAME))
+
+
+@pytest.mark.thorough
+def test_a_constraint_takes_a_revision(hub, tmp_path):
+    publish_model(hub, tmp_path / "own")
+    with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
+        constraints.regex("a", NAME)
+    assert constraints.regex("a", NAME, revision="v2").accepting.any()
+
+
+def test_a_bad_revision_is_named(hub, tmp_path):
+    with pytest.raises(FileNotFoundError, match="has no revision 'v9'"):
+        Checkpoint(NAME, "v9").config()
+    with pytest.raises(ValueError, match="a revision is for a model on the hub"):
+        Checkpoint(tmp_path, "v9")
+
+
+def test_a_cache_that_was_filled_by_commit_hash_loads_offline(hub):
+    load(Checkpoint(NAME, FIRST))
+    hub.stop()
+    load(Checkpoint(NAME))
+    with pytest.raises(ConnectionError, match="at revision 'v2' is neither"):
+        Checkpoint(NAME, "v2").config()
+
+
+def test_offline_a_file_that_may_exist_is_not_skipped_in_silence(hub, tmp_path, monkeypatch):
+    publish_model(hub, tmp_path / "own", eos_token_id=5)
+    for filename in ("config.json", "model.safetensors", "tokenizer.json"):
+        Checkpoint(NAME, "v2").file(filename)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match=r"no generation_config\.json in the cache"):
+        assert models.from_pretrained(NAME, revision="v2").eos_token_ids == (EOS,)
+    with pytest.raises(ConnectionError, match=r"generation_config\.json"):
+        models.recommended_sampling(NAME, revision="v2")
+    with pytest.warns(UserWarning, match="may have a chat template"):
+        assert text.Tokenizer(NAME, revision="v2").chat_template is None

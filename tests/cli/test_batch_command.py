@@ -1,3 +1,4 @@
+import errno
 import functools
 import json
 import os
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import specjax
 from specjax import models
-from specjax._cli import _answers
+from specjax._cli import _answers, _runner
 
 pytestmark = pytest.mark.thorough
 
@@ -192,3 +194,71 @@ def test_flags_that_do_not_go_together(command, batch, files, monkeypatch):
         (batch("--output", files[0].parent / "no/such"), "cannot write"),
     ]:
         assert outcome.status != 0 and re.fullmatch(f"specjax: error: .*{message}.*\n", outcome.err)
+
+
+def test_an_absurd_budget_costs_only_its_own_line(batch, files):
+    write(files[0], [LINES[0], {"prompt": "hi", "max_new_tokens": 999999999}, LINES[1]])
+    outcome = batch()
+    assert outcome.status == 1 and "line 2: a budget of 999999999 tokens" in outcome.err
+    assert [r["index"] for r in read(files[1])] == [0, 2]
+
+
+def test_a_line_that_does_not_fit_in_memory_costs_only_itself(batch, files, monkeypatch):
+    generate_many = specjax.generate_many
+
+    def with_little_memory(*arguments, capacity, **options):
+        if capacity > 128:
+            raise MemoryError
+        return generate_many(*arguments, capacity=capacity, **options)
+
+    monkeypatch.setattr(specjax, "generate_many", with_little_memory)
+    monkeypatch.setattr(_runner.Runner, "_capacity", lambda _, job: 10**6 if job.id else 128)
+    write(files[0], LINES[:2])
+    outcome = batch()
+    assert outcome.status == 1 and "line 1: out of memory" in outcome.err
+    assert [r["index"] for r in read(files[1])] == [1]
+
+
+def test_each_line_may_have_its_own_schema(batch, files):
+    def line(schema):
+        return {"prompt": "hi", "response_format": {"type": "json_object", "schema": schema}}
+
+    write(files[0], [line({"const": 12}), line({"type": "frog"}), {"prompt": "hi", "colour": 1}])
+    outcome = batch()
+    assert re.search('line 2: "response_format": .*frog', outcome.err)
+    assert 'ignoring "colour"' in outcome.err
+    constrained, free = read(files[1])
+    assert (constrained["text"], constrained["status"], len(free["tokens"])) == ("12", "EOS", 24)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["id,prompt", *(f"{i},hi" for i in range(5000))], "looks like CSV"),
+        (["Why is the sky blue?"] * 50, "is not JSON Lines"),
+        (["{", ' "prompt": "hi"', "}"] * 50, "no whole JSON object on any line"),
+        ([{"question": "hi"}] * 50, 'line 1 and 49 more: expected a string in "prompt"'),
+    ],
+    ids=["CSV", "text", "indented", "other fields"],
+)
+def test_a_file_of_another_kind_gets_one_message(batch, files, lines, message):
+    write(files[0], lines)
+    assert re.fullmatch(f"specjax: error: .*{message}.*\n", batch().err)
+
+
+def test_a_full_disk_names_the_file_and_the_run_resumes(batch, files, monkeypatch):
+    batch()
+    whole, write_some = files[1].read_bytes(), os.write
+    files[1].unlink()
+    room = whole.index(b"\n") + 20
+
+    def write_to_a_small_disk(descriptor, data):
+        if not (left := room - files[1].stat().st_size):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_some(descriptor, data[:left])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", write_to_a_small_disk)
+        outcome = batch()
+    assert re.fullmatch(r"specjax: error: .*answers.jsonl: No space.*to resume\n", outcome.err)
+    assert batch().status == 0 and files[1].read_bytes() == whole

@@ -80,7 +80,7 @@ def test_the_printed_seed_repeats_the_answer(command):
     assert command("generate", "hi", *SAMPLED, *BUDGET, "--seed", seed ^ 1).out != first.out
 
 
-@pytest.mark.parametrize("narrow", [("--top-k", 1), ("--top-p", 1e-6)])
+@pytest.mark.parametrize("narrow", [("--top-k", 1), ("--top-p", 1e-6), ("--min-p", 1)])
 def test_sampling_from_one_token_is_greedy(command, model, narrow):
     outcome = command("generate", "hi", *SAMPLED, *narrow, *BUDGET)
     assert outcome.out == plain_text(model, b"[user]hi[bot]")
@@ -147,6 +147,10 @@ def test_a_full_context_ends_the_answer(command):
         (["hi", "--top-k", "5"], "--top-k needs a --temperature"),
         (["hi", "--top-p", "0.5", "--temperature", "0"], "--top-p needs a --temperature"),
         (["hi", "--seed", "0"], "--seed needs a --temperature"),
+        (["hi", "--min-p", "0.1"], "--min-p needs a --temperature"),
+        (["hi", "--revision", "v2"], "a revision is for a model on the hub"),
+        (["hi", "--raw", "--system", "s"], "system needs a chat template"),
+        (["hi", "--chat-template-kwargs", "x=1"], "expected a JSON object"),
         (["hi", "--stop", ""], "must not be empty"),
         (["hi", "--regex", "("], "--regex: "),
         (["hi", "--regex", "a", "--json-schema", "b"], "not allowed with argument --regex"),
@@ -177,3 +181,26 @@ def test_a_truncated_file_is_named(command, model, tmp_path, name):
     outcome = command("generate", "hi", "--model", damaged.parent)
     assert outcome.status == 1
     assert re.fullmatch(f"specjax: error: .*{name}.*\n", outcome.err)
+
+
+def test_a_conversation_is_continued_under_a_system_message(command, model, tmp_path):
+    (path := tmp_path / "chat.json").write_text('[{"role": "assistant", "content": "So"}]')
+    flags = "--system", "s", "--continue-final-message"
+    outcome = command("generate", "--messages", path, *flags, *BUDGET)
+    assert outcome.out == plain_text(model, b"[system]s[assistant]So")
+
+
+def test_a_model_that_is_refused_gets_only_the_refusal(command, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "config.json").write_text('{"model_type": "frog"}')
+    (folder / "tokenizer_config.json").write_text("{}")
+    outcome = command("generate", "hi", "--model", folder, *SAMPLED)
+    assert re.fullmatch("specjax: error: .*frog.*\n", outcome.err)
+
+
+def test_the_dtype_reaches_the_model(command, monkeypatch):
+    def refuse(name, dtype, **options):
+        raise ValueError(dtype)
+
+    monkeypatch.setattr(models, "from_pretrained", refuse)
+    assert command("generate", "hi", "--dtype", "bfloat16").err == "specjax: error: bfloat16\n"

@@ -62,7 +62,13 @@ def test_ctrl_c_ends_it_quietly(start):
 
 def test_compiled_programs_are_kept(start, tmp_path):
     start("-c", WITH_CACHE).communicate()
-    assert any((tmp_path / "specjax" / "programs").iterdir())
+    files = list((tmp_path / "specjax" / "programs").iterdir())
+    assert files
+    # One that a kill cut short is replaced, with no warning.
+    for file in files:
+        file.write_bytes(file.read_bytes()[:20])
+    assert start("-c", WITH_CACHE).communicate()[1] == ""
+    assert all(file.stat().st_size > 20 for file in files)
 
 
 def test_the_users_own_cache_is_respected(start, tmp_path):

@@ -40,6 +40,11 @@ def write_byte_fallback_tokenizer(folder, **config):
     _write_tokenizer(folder, pieces, config, byte_fallback=True, decoder=decoder)
 
 
+def write_word_tokenizer(folder, pieces, decoder, **config):
+    """`pieces` get the ids from `FIRST_BYTE`. Text is encoded a character at a time."""
+    _write_tokenizer(folder, pieces, config, decoder=decoder)
+
+
 def _write_tokenizer(folder, pieces, config, byte_fallback=False, **stages):
     flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False, special=True)
     vocabulary = {piece: token for token, piece in enumerate(["<s>", "</s>", *pieces])}

@@ -2,10 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.tiny_text import (
+    BOS,
+    EOS,
     VOCABULARY,
     byte_ids,
     write_byte_fallback_tokenizer,
     write_byte_level_tokenizer,
+    write_word_tokenizer,
 )
 
 from specjax._checkpoint.files import Checkpoint
@@ -21,8 +24,8 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(Checkpoint(folder))
 
 
-def pieces(tokenizer, tokens):
-    stream = TextStream(tokenizer)
+def pieces(tokenizer, tokens, *options):
+    stream = TextStream(tokenizer, *options)
     return [*map(stream.push, tokens), stream.flush()]
 
 
@@ -48,6 +51,64 @@ any_token = st.integers(0, VOCABULARY - 1) | st.sampled_from([0, 1, *range(258, 
 def test_pieces_join_to_the_whole_text(tokenizer, groups):
     tokens = [token for group in groups for token in group]
     assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
+    kept = tokenizer.decode(tokens, skip_special_tokens=False)
+    assert "".join(pieces(tokenizer, tokens, (), False)) == kept
+
+
+DECODERS = {
+    "Metaspace": (["▁te", "a", "▁is"], dict(replacement="▁", prepend_scheme="always", split=True)),
+    "WordPiece": (["te", "##a", "is"], dict(prefix="##", cleanup=True)),
+    "BPEDecoder": (["te", "a</w>", "is</w>"], dict(suffix="</w>")),
+}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize(("cut", "expected"), [(0, "tea is"), (1, "a is"), (2, " is")])
+def test_the_text_is_what_follows_the_prompt(tmp_path, kind, cut, expected):
+    words, options = DECODERS[kind]
+    write_word_tokenizer(tmp_path, words, {"type": kind} | options)
+    tokens = [2, 3, 4]
+    assert "".join(pieces(Tokenizer(tmp_path), tokens[cut:], [BOS, *tokens[:cut], EOS])) == expected
+
+
+@pytest.mark.parametrize("prompt", [[259], [259, *byte_ids("€".encode())], byte_ids(b"\n")])
+def test_a_sentencepiece_answer_keeps_its_first_space(tmp_path, prompt):
+    write_byte_fallback_tokenizer(tmp_path)
+    assert pieces(Tokenizer(tmp_path), [259], prompt) == [" a", ""]
+
+
+def test_a_bad_byte_does_not_reach_back_into_the_prompt(tokenizer):
+    prompt = [259, *byte_ids("€".encode())]
+    assert "".join(pieces(tokenizer, byte_ids(b"\xff"), prompt)) == "\ufffd"
+
+
+A, B = byte_ids(b"ab")
+
+
+@pytest.mark.parametrize(
+    ("stop", "tokens", "skip", "text", "taken"),
+    [
+        ("<s>", [A, BOS, B], True, "a", 2),
+        ("a<s>b", [B, A, BOS, B, A], True, "b", 4),
+        ("<s>b", [A, BOS, A, BOS], True, "aa", 4),
+        ("<s>", byte_ids(b"a<s>b"), True, "a", 4),
+        ("ab", [B, A, BOS, B, A], True, "b", 4),
+        ("ab", [B, A, BOS, B], False, "ba<s>b", 4),
+        ("s>", [A, BOS, B], False, "a<", 2),
+    ],
+)
+def test_a_stop_string_may_have_special_tokens(tokenizer, stop, tokens, skip, text, taken):
+    answer = Answer(tokenizer, [stop], skip_special_tokens=skip)
+    assert "".join(map(answer.push, tokens)) + answer.flush() == text
+    assert len(answer.tokens) == taken
+
+
+@pytest.mark.parametrize("eos", [EOS, B])
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_eos_adds_no_text_and_releases_what_was_held(tokenizer, eos, skip):
+    answer = Answer(tokenizer, ["aX"], (), [eos], skip)
+    assert "".join(map(answer.push, [A, eos, A])) + answer.flush() == "a"
+    assert (answer.tokens, answer.at_eos) == ([A, eos], True)
 
 
 def test_the_first_stop_string_to_be_completed_wins(tokenizer):

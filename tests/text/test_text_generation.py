@@ -1,8 +1,15 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.tiny_text import VOCABULARY, byte_ids, write_byte_level_tokenizer, write_model
+from support.tiny_text import (
+    VOCABULARY,
+    byte_ids,
+    write_byte_fallback_tokenizer,
+    write_byte_level_tokenizer,
+    write_model,
+)
 
-from specjax import Sampling, Status, drafters, models, text
+from specjax import Sampling, Status, drafters, models, testing, text
 
 BUDGET = 20
 CHAT = [{"role": "user", "content": "hi"}]
@@ -95,3 +102,50 @@ def test_bad_input_raises_before_iterating(loaded, prompts, options, error, mess
     target, tokenizer = loaded
     with pytest.raises(error, match=message):
         text.stream(target, None, tokenizer, prompts, max_new_tokens=BUDGET, **options)
+
+
+WORD, LETTER, END = 259, 260, 262  # "▁a", "b", and a token that only the template ends a turn with
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """Whatever the prompt, the model writes " ab<end>" again and again. It has no EOS."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}{{ more }}"
+    write_byte_fallback_tokenizer(
+        folder, chat_template=template, additional_special_tokens=["<end>"]
+    )
+    table = np.zeros((VOCABULARY, VOCABULARY), np.float32)
+    table[:, WORD] = 1
+    table[[WORD, LETTER], [LETTER, END]] = 2
+    target, tokenizer = testing.BigramTarget(jnp.asarray(table)), text.Tokenizer(folder)
+    return lambda prompts, **more: text.generate(
+        target, None, tokenizer, prompts, max_new_tokens=5, **more
+    )
+
+
+def test_a_chat_ends_with_its_turn_whatever_shares_its_batch(scripted):
+    chats, mixed = scripted([CHAT, CHAT]), scripted([CHAT, "é"])
+    assert (chats.text, mixed.text) == ([" ab", " ab"], [" ab", " ab ab"])
+    assert chats.result().status.tolist() == [Status.EOS, Status.EOS]
+    assert mixed.result().status.tolist() == [Status.EOS, Status.LENGTH]
+    assert mixed.result().lengths.tolist() == [3, 5]
+
+
+def test_given_eos_ids_replace_the_end_of_turn(scripted):
+    assert scripted([CHAT, CHAT], eos_token_ids=[]).text == [" ab ab"] * 2
+    assert scripted([CHAT, CHAT], eos_token_ids=[LETTER]).text == [" a"] * 2
+
+
+def test_special_tokens_can_stop_an_answer_or_stay_in_it(scripted):
+    stopped = scripted(["é", "é"], stop=[["<end>"], [" a"]])
+    assert (stopped.text, stopped.result().status.tolist()) == ([" ab", ""], [Status.STOP] * 2)
+    assert scripted([CHAT, "é"], skip_special_tokens=False).text == [" ab", " ab<end> ab"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"continue_final_message": True}, {"chat_template_kwargs": {"more": "b"}}]
+)
+def test_template_options_reach_the_prompt(scripted, options):
+    """After "b" the model ends its turn at once."""
+    assert scripted([[{"role": "assistant", "content": "b"}]] * 2, **options).text == ["", ""]

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -67,3 +69,35 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": "1.0", "mod')
     with pytest.raises(ValueError, match=r"tokenizer\.json is not a valid tokenizer"):
         Tokenizer(Checkpoint(tmp_path))
+
+
+def test_special_tokens_can_be_kept(make):
+    assert make().decode([BOS, *byte_ids(b"ok"), EOS, -1], skip_special_tokens=False) == "<s>ok</s>"
+
+
+@pytest.mark.parametrize("in_json", [False, True])
+@pytest.mark.parametrize("in_config", [False, True])
+def test_a_bos_is_added_once_whichever_file_asks_for_it(tmp_path, in_json, in_config):
+    write_byte_level_tokenizer(tmp_path, add_bos_token=in_config)
+    if not in_json:
+        file = tmp_path / "tokenizer.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"post_processor": None}))
+    encode = Tokenizer(tmp_path).encode
+    assert encode("a") == [BOS] * (in_json or in_config) + byte_ids(b"a")
+    assert encode("<s>a") == [BOS, *byte_ids(b"a")]
+
+
+def test_tokens_that_only_the_config_has_are_added(make):
+    listed = {"259": {"content": "<t>"}, "258": {"content": "<e>", "special": True}}
+    tokenizer = make(added_tokens_decoder=listed, pad_token="<p>", unk_token="<u>")
+    # What transformers 5.27 gives.
+    assert tokenizer.encode("<e><t><u><p>") == [BOS, 258, 259, 260, 261]
+    assert tokenizer.decode([258, 259, 260, 261]) == "<t>"
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"), [("<e>\n", (EOS, 258)), (" </s>", (EOS,)), ("\nUser:<e>", (EOS,))]
+)
+def test_a_turn_ends_at_the_token_that_the_template_closes_it_with(make, after, expected):
+    template = "{% for m in messages %}{{ m.content }}" + after + "{% endfor %}"
+    assert make(chat_template=template, additional_special_tokens=["<e>"]).eos_token_ids == expected
