@@ -18,10 +18,10 @@ namespace {
 #if defined(SPECJAX_WITH_AMX)
 // Linux lets a process use the tile registers once it has asked. Older headers lack these names.
 bool amx_granted() {
-  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr unsigned kNeeded = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, tiles and int8
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16AndTiles) == kBf16AndTiles &&
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kNeeded) == kNeeded &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -55,7 +55,7 @@ std::vector<InstructionSet> find_supported() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512bf16")) {
 #if defined(SPECJAX_WITH_AMX)
-      if (amx_granted()) sets.push_back({"amx", kAmx, kVnniQuantized});
+      if (amx_granted()) sets.push_back({"amx", kAmx, kAmxQuantized});
 #endif
       sets.push_back({"avx512", kAvx512, kVnniQuantized});
     }

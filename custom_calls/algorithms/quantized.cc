@@ -99,16 +99,30 @@ struct QuantizedMatrix::Band {
     part.type->multiply(a, part.strips + strip * part.strip_bytes, rounded + offsets[i] * a.row_count, sums);
   }
 
-  void run_strip(int64_t strip, const char* rounded) const {
+  // Returns the part that has the matrix's `strip`, and makes that an index into the part.
+  int locate(int64_t& strip) const {
     int i = 0;
     while (strip * kStrip >= matrix.parts_[i].columns) strip -= divide_up(matrix.parts_[i++].columns, kStrip);
+    return i;
+  }
+
+  // Nothing has asked for a thread's first weights, which can arrive while it rounds the rows.
+  void fetch_start(int64_t strip) const {
+    const Part& part = matrix.parts_[locate(strip)];
+    for (int byte = 0; byte < kLead; byte += 64) fetch(uintptr_t(part.strips + strip * part.strip_bytes) + byte);
+  }
+
+  void run_strip(int64_t strip, const char* rounded) const {
+    const int i = locate(strip);
     const Part& part = matrix.parts_[i];
     const int64_t column = part.first_column + strip * kStrip;
     // The outputs' cache lines were last on another core, so fetching them starts early.
     for (int64_t row = 0; row < a.row_count; ++row) {
-      const int64_t at = a.rows[row] * a.outputs + column;
-      __builtin_prefetch(a.out + at, 1);
-      if (a.residual) __builtin_prefetch(a.residual + at);
+      for (int64_t i = column; i < std::min(column + kStrip, a.outputs); i += 16) {
+        const int64_t at = a.rows[row] * a.outputs + i;
+        __builtin_prefetch(a.out + at, 1);
+        if (a.residual) __builtin_prefetch(a.residual + at);
+      }
     }
     alignas(64) float sums[kBandRows * kStrip], values[kBandRows * kStrip];
     multiply(i, strip, rounded, sums);
@@ -118,6 +132,7 @@ struct QuantizedMatrix::Band {
 
   static void run_item(const void* context, int64_t item, bool first) {
     const Band& band = *static_cast<const Band*>(context);
+    if (first) band.fetch_start(item * band.strips_per_item);
     char* rounded = band.shared;
     if (!rounded) {
       rounded = static_cast<char*>(thread_scratch(band.row_bytes * band.a.row_count));

@@ -8,7 +8,13 @@
 
 namespace specjax {
 
-constexpr int kStrip = 16;  // the columns that are stored together
+constexpr int kStrip = 32;  // the columns that are stored together
+constexpr int kLead = 8192;  // how many bytes ahead the weights are fetched
+
+// The address is an integer because it runs past the end of its buffer, which only a prefetch may.
+__attribute__((always_inline)) static inline void fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
 // One instruction set's kernels for one type of block.
 struct BlockKernels {

@@ -33,17 +33,17 @@ def as_int8(x):
 
 @KINDS
 def test_formats_are_lossless_and_of_the_files_size(kind):
-    rows, expected = random_rows(np.random.default_rng(0), kind, 144, 512)
+    rows, expected = random_rows(np.random.default_rng(0), kind, 160, 512)
     np.testing.assert_array_equal(np.asarray(rows), expected)
     for implementation in ("xla", "ffi"):
         weights = linear_of([rows, rows[:5]], implementation)
-        assert 149 <= weights.matrix.nbytes / rows.blocks.shape[1] <= 161
-        unpacked = FORMATS[weights.format].unpack(np.asarray(weights.matrix), 149, 512, False)
-        np.testing.assert_array_equal(unpacked[:144].blocks, rows.blocks)
-        np.testing.assert_array_equal(np.asarray(unpacked[144:]), expected[:5])
+        assert 165 <= weights.matrix.nbytes / rows.blocks.shape[1] <= 192
+        unpacked = FORMATS[weights.format].unpack(np.asarray(weights.matrix), 165, 512, False)
+        np.testing.assert_array_equal(unpacked[:160].blocks, rows.blocks)
+        np.testing.assert_array_equal(np.asarray(unpacked[160:]), expected[:5])
     lookup = jax.jit(embed)
     for _ in each_set():
-        found = lookup(weights, np.arange(149))
+        found = lookup(weights, np.arange(165))
         np.testing.assert_array_equal(found, np.concatenate([expected, expected[:5]]))
 
 
@@ -138,10 +138,10 @@ def test_xla_keeps_the_weights_quantized_in_a_loop():
 
 
 @pytest.mark.parametrize(
-    "parts", ["Q4_0:48", "Q4_0:16", "Q8_0:32", "Q4_K:32", "Q3_K:32", "Q4_0:31"]
+    "parts", ["Q4_0:96", "Q4_0:16", "Q8_0:64", "Q4_K:64", "Q3_K:64", "Q4_0:63"]
 )
 def test_the_kernel_refuses_a_buffer_that_its_name_does_not_describe(parts):
-    weights = linear_of([random_rows(np.random.default_rng(5), "Q4_0", 32, 64)[0]], "ffi")
+    weights = linear_of([random_rows(np.random.default_rng(5), "Q4_0", 64, 64)[0]], "ffi")
     weights = dataclasses.replace(weights, format=f"strips float32 64 {parts}")
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"weights\.matches"):
         x = np.ones((1, 64), np.float32)

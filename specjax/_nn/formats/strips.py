@@ -1,19 +1,20 @@
-"""Strips: the blocks of 16 columns, interleaved so that a SIMD lane reads one column.
+"""Strips: the blocks of 32 columns, interleaved so that a SIMD lane reads one column.
 
-A strip is `[blocks, 16 * block's bytes]`. A block keeps ggml's order of fields, but each float16
-and each other 32-bit word comes 16 times in a row, once for each column.
+A strip is `[blocks, 32 * block's bytes]`. A block keeps ggml's order of fields, but each float16
+and each other 32-bit word comes 32 times in a row, once for each column.
 """
 
-import functools
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._backends import native
 from specjax._nn.formats.blocks import BLOCK_TYPES
 
-STRIP = 16
+STRIP = 32
 # The bytes of a block that are 16-bit floats.
 _HALVES = {"Q8_0": (0, 2), "Q4_0": (0, 2), "Q5_0": (0, 2), "Q6_K": (208, 210), "BF16": (0, 2)}
 _HALVES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 4)) | {"F32": (0, 0)}
@@ -24,19 +25,16 @@ _MOVED_TO = np.arange(32) % 4 * 8 + np.arange(32) // 4
 
 
 def interleave(block_type: str, rows: np.ndarray, out: np.ndarray) -> None:
-    """Writes uint8 `rows` [at most 16 S, bytes] to the strips `out` [S, 16 * bytes]."""
-    size = BLOCK_TYPES[block_type].size
+    """Writes uint8 `rows` [at most 32 S, bytes] to the strips `out` [S, 32 * bytes]."""
     if lacking := len(out) * STRIP - len(rows):
         rows = np.pad(rows, [(0, lacking), (0, 0)])
-    blocks = np.ascontiguousarray(rows).reshape(len(out), STRIP, -1, size)
-    strips = out.reshape(len(out), -1, STRIP * size)
-    for start, stop, unit in _runs(block_type):
-        to = strips[..., STRIP * start : STRIP * stop].view(f"u{unit}")
-        to = to.reshape(*strips.shape[:2], -1, STRIP)
-        to[...] = blocks[..., start:stop].view(f"u{unit}").transpose(0, 2, 3, 1)
-        if start == _FIFTH_BITS.get(block_type):
-            low, high = _moved_halves()
-            to[:, :, 0] = low.take(to[:, :, 0] & 0xFFFF) | high.take(to[:, :, 0] >> 16)
+    rows = np.ascontiguousarray(rows)
+    if rows.nbytes != out.nbytes or not out.flags.c_contiguous:
+        raise ValueError(f"rows of shape {rows.shape} do not fill strips of shape {out.shape}")
+    kernel = native.library().specjax_interleave
+    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 6, None
+    block = BLOCK_TYPES[block_type].size, *_HALVES[block_type], _FIFTH_BITS.get(block_type, -1)
+    kernel(rows.ctypes.data, out.ctypes.data, len(out), rows.shape[1], *block)
 
 
 def read_rows(block_type: str, strips: Any, index: Any) -> Any:
@@ -61,10 +59,3 @@ def _runs(block_type: str) -> Iterator[tuple[int, int, int]]:
     start, stop = _HALVES[block_type]
     runs = (0, start, 4), (start, stop, 2), (stop, BLOCK_TYPES[block_type].size, 4)
     return (run for run in runs if run[0] < run[1])
-
-
-@functools.cache
-def _moved_halves() -> np.ndarray:
-    """[2, 65536]: each value of a word's low half, and of its high half, with its bits moved."""
-    bits = np.arange(1 << 16)[None, :, None] >> np.arange(16) & 1
-    return (bits << _MOVED_TO.reshape(2, 1, 16)).sum(-1).astype(np.uint32)

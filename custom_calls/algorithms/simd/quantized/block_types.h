@@ -1,6 +1,6 @@
 // How the codes and scales of each ggml type are read from a strip, one column to a lane.
 // specjax/_nn/formats/strips.py has the layout: what ggml keeps at byte b of a block begins at
-// byte 16 b, and comes once for each of the 16 columns.
+// byte 32 b, and comes once for each of the 32 columns.
 //
 // A weight is scale * (code - kZero) + minimum. A type's object reads one ggml block, which is
 // kBlocks blocks of 32 inputs. A step is four inputs, so a lane's four bytes are their codes.

@@ -4,6 +4,8 @@
 #include "algorithms/quantized.h"
 #include "algorithms/simd/vector.h"
 
+#define SPECJAX_ROLLED _Pragma("GCC unroll 1")
+
 namespace specjax {
 namespace {
 

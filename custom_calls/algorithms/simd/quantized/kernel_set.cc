@@ -1,6 +1,9 @@
 // Compiled once for each instruction set, like ../kernel_set.cc. The two are apart because a CPU
 // may have integer dot products and no bfloat16 ones.
 #include "algorithms/simd/quantized/tiles.h"
+#if defined(SPECJAX_AMX)
+#include "algorithms/simd/quantized/amx.h"
+#endif
 
 namespace specjax {
 namespace {
@@ -28,10 +31,14 @@ void read_column(const char* strip, int64_t inputs, int column, float* out) {
   }
 }
 
-template <typename Type>
+template <typename Type, bool Amx>
 constexpr BlockKernels quantized(const char* name) {
+  auto multiply = multiply_strip<Type>;
+#if defined(SPECJAX_AMX)
+  if (Amx) multiply = multiply_with_amx<Type>;
+#endif
   return {name, Type::kBlocks * kBlock, Type::kBytes, rounded_bytes<typename Type::Kind>,
-          quantize_row<typename Type::Kind>, multiply_strip<Type>, read_column<Type>};
+          quantize_row<typename Type::Kind>, multiply, read_column<Type>};
 }
 
 // An unquantized part, such as a small gate beside quantized projections: [input][kStrip].
@@ -41,15 +48,15 @@ void multiply_floats(const Linear& a, const char* strip, const void*, float* sum
   for (int64_t row = 0; row < a.row_count; ++row, sums += kStrip) {
     const float* x = a.x + a.rows[row] * a.inputs;
     const float scale = a.norm ? inverse_rms(x, a.inputs, a.epsilon) : 1;
-    Vec held[kTileVectors] = {};
+    Vec held[kStrip / kLanes] = {};
     for (int64_t i = 0; i < a.inputs; ++i) {
       const Vec input = splat(a.norm ? x[i] * scale * a.norm[i] : x[i]);
       SPECJAX_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < kStrip / kLanes; ++v) {
         held[v] = multiply_add(load(weights + i * kStrip + v * kLanes), input, held[v]);
       }
     }
-    for (int v = 0; v < kTileVectors; ++v) store(sums + v * kLanes, held[v]);
+    for (int v = 0; v < kStrip / kLanes; ++v) store(sums + v * kLanes, held[v]);
   }
 }
 
@@ -64,15 +71,16 @@ constexpr BlockKernels floats(const char* name) {
   return {name, 1, sizeof(Element), nullptr, nullptr, multiply_floats<Element>, read_float_column<Element>};
 }
 
+template <bool Amx>
 constexpr BlockKernels kTypes[] = {
-    quantized<HalfScales<4, false>>("Q4_0"),
-    quantized<SixBitScales<4>>("Q4_K"),
-    quantized<HalfScales<8, false>>("Q8_0"),
-    quantized<ByteScales>("Q6_K"),
-    quantized<HalfScales<5, false>>("Q5_0"),
-    quantized<SixBitScales<5>>("Q5_K"),
-    quantized<HalfScales<4, true>>("Q4_1"),
-    quantized<HalfScales<5, true>>("Q5_1"),
+    quantized<HalfScales<4, false>, Amx>("Q4_0"),
+    quantized<SixBitScales<4>, Amx>("Q4_K"),
+    quantized<HalfScales<8, false>, Amx>("Q8_0"),
+    quantized<ByteScales, Amx>("Q6_K"),
+    quantized<HalfScales<5, false>, Amx>("Q5_0"),
+    quantized<SixBitScales<5>, Amx>("Q5_K"),
+    quantized<HalfScales<4, true>, Amx>("Q4_1"),
+    quantized<HalfScales<5, true>, Amx>("Q5_1"),
     floats<float>("F32"),
     floats<Bf16>("BF16"),
     {}};
@@ -94,6 +102,9 @@ void finish(const Linear& a, int64_t column, int64_t count, const float* sums, c
 
 }  // namespace
 
-const QuantizedKernels SPECJAX_QUANTIZED_SET = {kTypes, finish};
+const QuantizedKernels SPECJAX_QUANTIZED_SET = {kTypes<false>, finish};
+#if defined(SPECJAX_AMX)  // It shares most of VNNI's code, which is then compiled only once.
+const QuantizedKernels kAmxQuantized = {kTypes<true>, finish};
+#endif
 
 }  // namespace specjax
