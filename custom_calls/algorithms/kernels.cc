@@ -59,7 +59,7 @@ std::vector<InstructionSet> find_supported() {
 #endif
       sets.push_back({"avx512", kAvx512, kVnniQuantized});
     }
-    sets.push_back({"vnni", kAvx2, kVnniQuantized});
+    sets.push_back({"vnni", kVnni, kVnniQuantized});
   }
   if (avx2) sets.push_back({"avx2", kAvx2, kAvx2Quantized});
 #elif defined(SPECJAX_WITH_NEON)

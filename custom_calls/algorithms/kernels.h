@@ -51,7 +51,7 @@ struct Kernels {
   bool (*small_tree)(const sglang::Selection&, bool* mask, const sglang::TreeIndices&);
 };
 
-extern const Kernels kAmx, kAvx512, kAvx2, kPortable;
+extern const Kernels kAmx, kAvx512, kVnni, kAvx2, kPortable;
 
 // From the best set that this CPU runs, unless `specjax_use_instruction_set` named another.
 const Kernels& kernels();

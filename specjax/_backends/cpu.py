@@ -8,7 +8,7 @@ import jax
 
 from specjax._backends import native
 
-WITH_AVX512 = "amx", "avx512"
+WITH_BF16 = "amx", "avx512"
 
 
 def instruction_set() -> str:

@@ -17,7 +17,7 @@ from specjax._nn.delta_net import DeltaNet, DeltaState
 from specjax._nn.delta_rule import CHUNK
 
 BATCH, NODES = 6, 24
-KERNELS = "amx", "avx512", "avx2", "portable"
+KERNELS = "amx", "avx512", "vnni", "avx2", "portable"
 ODD, LEAST = (2, 6, 19, 83, 4), (1, 1, 1, 3, 1)  # key heads, heads, key_dim, value_dim, width
 close = functools.partial(chex.assert_trees_all_close, atol=1e-4, rtol=1e-4)
 

@@ -25,7 +25,7 @@ from specjax.drafters._candidates import merge_candidates
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
 
-@pytest.fixture(params=["xla", "amx", "avx512", "avx2", "portable"])
+@pytest.fixture(params=["xla", "amx", "avx512", "vnni", "avx2", "portable"])
 def kernels(request):
     with contextlib.ExitStack() as stack:
         if request.param != "xla":

@@ -6,6 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from support.instruction_sets import runnable_sets
 
 from specjax import sglang
 from specjax._backends import cpu
@@ -29,7 +30,7 @@ def grown(rng, topk, depth, nodes):
     return parent_list, selected
 
 
-@pytest.mark.parametrize("kernels", ["avx512", "portable"])
+@pytest.mark.parametrize("kernels", ["vnni", "portable"])
 @pytest.mark.parametrize(
     ("topk", "depth", "nodes"),
     [
@@ -38,8 +39,8 @@ def grown(rng, topk, depth, nodes):
     ],
 )
 def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
-    if kernels == "avx512" and cpu.instruction_set() not in cpu.WITH_AVX512:
-        pytest.skip("this CPU lacks avx512")
+    if not runnable_sets([kernels]):
+        pytest.skip(f"this CPU lacks {kernels}")
     rng = np.random.default_rng(nodes)
     requests = [grown(rng, topk, depth, nodes) for _ in range(BATCH)]
     parent_list, selected = (np.array(part, np.int32) for part in zip(*requests, strict=True))

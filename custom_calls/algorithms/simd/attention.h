@@ -5,6 +5,8 @@
 // and wherever their pages lie, so its sums are the same to the last bit.
 #pragma once
 
+#include <type_traits>
+
 #include "algorithms/kernels.h"
 #include "algorithms/simd/tile.h"
 
@@ -12,7 +14,7 @@ namespace specjax {
 namespace {
 
 constexpr int kQueries = 16;  // in one item of work; they share a request and a key head
-constexpr int kScoreSlots = kLanes == 16 ? 12 : 4;
+constexpr int kScoreSlots = kLanes == 16 ? 12 : 6;
 constexpr int kValueQueries = kLanes == 16 ? 6 : 4;
 constexpr int kValueVectors = kLanes == 16 ? 4 : 2;
 
@@ -89,6 +91,7 @@ struct QueryGroup {
   int64_t shared, start, end;  // all see from `shared` to below `start`, and none from `end` on
   float* out[kQueries];
   Word* queries;     // [step][kQueries]
+  float* keys;       // [kScoreSlots][dim], with kWidened
   int64_t* offsets;  // [slot], from `locate`
   uint32_t* seen;    // [slot]: a bit for each query that sees it; not set where all do
   float* weights;    // [slot][kQueries]
@@ -101,10 +104,15 @@ SPECJAX_INLINE void prefetch(const void* from, int64_t bytes) {
   }
 }
 
+// What the scores are multiplied in.
+template <typename Element>
+using Operand = std::conditional_t<kWidened<Element>, float, Element>;
+
 template <typename Element>
 void score(const Attention& a, const Element* keys, const Element* values, QueryGroup& g) {
   constexpr int kVectors = least(kQueries / kLanes, 2);
-  const int64_t dim = a.dim, end = g.end, steps = dim / kPerWord<Element>, bytes = 4 * steps;
+  const int64_t dim = a.dim, end = g.end, steps = dim / kPerWord<Operand<Element>>;
+  const int64_t bytes = dim * sizeof(Element);
   const int64_t lead = ceil_div(4096, bytes);
   for (int64_t slot = 0; slot < end; slot += kScoreSlots) {
     with_constant<kScoreSlots>(least(kScoreSlots, end - slot), [&](auto slots) {
@@ -113,7 +121,7 @@ void score(const Attention& a, const Element* keys, const Element* values, Query
       Prefetch ahead{reinterpret_cast<uintptr_t>(values + *at), 0};
       if (at[slots.value - 1] - at[0] == (slots.value - 1) * dim) {
         // These are neighbours in memory, so the tile can fetch their values as it goes.
-        ahead.stride = 2 * slots.value;
+        ahead.stride = (kWidened<Element> ? 1 : 2) * slots.value;
         prefetch(later_key(0), slots.value * bytes);
       } else {
         for (int i = 0; i < slots.value; ++i) {
@@ -122,10 +130,16 @@ void score(const Attention& a, const Element* keys, const Element* values, Query
         }
       }
       int64_t words[slots.value];
-      for (int i = 0; i < slots.value; ++i) words[i] = uint64_t(at[i]) / kPerWord<Element>;
+      for (int i = 0; i < slots.value; ++i) {
+        words[i] = kWidened<Element> ? i * dim : uint64_t(at[i]) / kPerWord<Element>;
+        for (int64_t k = 0; kWidened<Element> && k < dim; k += kLanes) {
+          store(g.keys + i * dim + k, load(keys + at[i] + k, dim - k), dim - k);
+        }
+      }
+      const void* rows = kWidened<Element> ? static_cast<const void*>(g.keys) : keys;
       for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
-        multiply_tile<Element, slots.value, kVectors, kQueries>(
-            reinterpret_cast<const Word*>(keys), words, g.queries + lane, steps,
+        multiply_tile<Operand<Element>, slots.value, kVectors, kQueries>(
+            static_cast<const Word*>(rows), words, g.queries + lane, steps,
             g.weights + slot * kQueries + lane, false, ahead);
       }
     });
@@ -242,7 +256,7 @@ void attend(const void* context, int64_t item, bool) {
   const auto& [a, groups] = *static_cast<const Items*>(context);
   const int64_t request = item / groups / a.kv_heads, head = item / groups % a.kv_heads;
   const int64_t sharing = a.heads / a.kv_heads, first_query = item % groups * kQueries;
-  const int64_t first = first_row(a, request), steps = a.dim / kPerWord<Element>;
+  const int64_t first = first_row(a, request), steps = a.dim / kPerWord<Operand<Element>>;
   QueryGroup g;
   g.count = least(kQueries, (first_row(a, request + 1) - first) * sharing - first_query);
   if (g.count <= 0) return;
@@ -257,9 +271,11 @@ void attend(const void* context, int64_t item, bool) {
   g.start = a.start[request] - origin;
 
   const int64_t slots = g.start + a.nodes, weights = slots * kQueries, queries = steps * kQueries;
-  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + 3 * slots + steps)));
+  const int64_t keys = kScoreSlots * a.dim;
+  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + keys + 3 * slots + steps)));
   g.queries = reinterpret_cast<Word*>(g.weights + weights);
-  g.offsets = reinterpret_cast<int64_t*>(g.queries + queries);
+  g.keys = reinterpret_cast<float*>(g.queries + queries);
+  g.offsets = reinterpret_cast<int64_t*>(g.keys + keys);
   g.seen = reinterpret_cast<uint32_t*>(g.offsets + slots);
   Word* query = g.seen + slots;
   memset(g.queries, 0, 4 * queries);
@@ -267,7 +283,10 @@ void attend(const void* context, int64_t item, bool) {
     const int64_t query_head = head * sharing + (first_query + q) % sharing;
     g.out[q] = a.out + (tokens[q] * a.heads + query_head) * a.dim;
     rotate(a, tokens[q], query_head, a.query_norm, reinterpret_cast<Element*>(query));
-    for (int64_t step = 0; step < steps; ++step) g.queries[step * kQueries + q] = query[step];
+    for (int64_t step = 0; step < steps; ++step) {
+      g.queries[step * kQueries + q] =
+          kWidened<Element> ? Word{reinterpret_cast<const Bf16*>(query)[step]} << 16 : query[step];
+    }
   }
   mark_seen(a, tokens, origin, g);
   locate(a, request, origin, g.end, g.offsets);

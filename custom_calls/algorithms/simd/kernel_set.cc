@@ -11,14 +11,10 @@
 
 namespace specjax {
 
-#if defined(SPECJAX_AMX)
-const Kernels kAmx = {kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
-#elif defined(SPECJAX_AVX512)
-const Kernels kAvx512 = {kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
-#elif defined(SPECJAX_AVX2)
-const Kernels kAvx2 = {kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
+#if defined(SPECJAX_AVX512)
+const Kernels SPECJAX_KERNEL_SET = {kFormats, attention, add_normed, delta_net, argmax, top_k, small_tree};
 #else
-const Kernels kPortable = {kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
+const Kernels SPECJAX_KERNEL_SET = {kFormats, attention, add_normed, delta_net, argmax, top_k, nullptr};
 #endif
 
 }  // namespace specjax

@@ -20,9 +20,6 @@ SPECJAX_INLINE int64_t steps_of(const Linear& a) {
   return ceil_div(a.inputs, kPerWord<Element>);
 }
 
-// Only AVX-512 multiplies bfloat16. Elsewhere the rows are widened once, not for every panel.
-template <typename Element>
-constexpr bool kWidened = kLanes != 16 && kPerWord<Element> == 2;
 // What one row takes in a block of the packed rows.
 template <typename Element>
 constexpr int64_t kRowWords = kBlockSteps * (kWidened<Element> ? 2 : 1);

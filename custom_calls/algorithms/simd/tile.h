@@ -15,18 +15,21 @@ constexpr int64_t kBlockSteps = 128;
 template <typename Element>
 constexpr int kPerWord = sizeof(Word) / sizeof(Element);
 
+// Where no instruction multiplies bfloat16, operands are widened to float32 once, before the tiles.
+template <typename Element>
+#if defined(SPECJAX_BF16)
+constexpr bool kWidened = false;
+#else
+constexpr bool kWidened = kPerWord<Element> == 2;
+#endif
+
 template <typename Element>
 SPECJAX_INLINE Vec add_product(Vec sum, Bits a, Bits b) {
-  if constexpr (kPerWord<Element> == 1) {
-    return multiply_add(Vec(a), Vec(b), sum);
-  } else {
-#if defined(SPECJAX_AVX512)
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#else
-    sum = multiply_add(Vec(a << 16), Vec(b << 16), sum);
-    return multiply_add(Vec(a & 0xffff0000), Vec(b & 0xffff0000), sum);
+  static_assert(!kWidened<Element>);
+#if defined(SPECJAX_BF16)
+  if constexpr (kPerWord<Element> == 2) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 #endif
-  }
+  return multiply_add(Vec(a), Vec(b), sum);
 }
 
 // Memory to ask for while a tile computes: two lines a step, `stride` bytes apart. An integer,

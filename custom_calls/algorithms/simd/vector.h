@@ -120,7 +120,7 @@ SPECJAX_INLINE Bits rounded(Vec v) {
 }
 
 SPECJAX_INLINE void store(Bf16* to, Vec v, int64_t count = kLanes) {
-#if defined(__AVX512BF16__)
+#if defined(SPECJAX_BF16)
   write(to, Halves(_mm512_cvtneps_pbh(v)), count);
 #else
   write(to, __builtin_convertvector(rounded(v) >> 16, Halves), count);

@@ -64,4 +64,4 @@ def choose_format(
         return "plain"
     compressible = dtype == jnp.bfloat16 and inputs % compressed.GROUP_INPUTS == 0
     # Without AVX-512 a pass is bound by arithmetic, which decompression would add to.
-    return "compressed" if compressible and cpu.instruction_set() in cpu.WITH_AVX512 else "panels"
+    return "compressed" if compressible and cpu.instruction_set() in cpu.WITH_BF16 else "panels"

@@ -7,7 +7,7 @@
 namespace specjax {
 namespace {
 
-#if defined(SPECJAX_AVX512)
+#if defined(SPECJAX_BF16)
 
 constexpr int kCompressedTileRows = 12;  // decompressing takes the registers of two more rows
 
@@ -72,7 +72,7 @@ __attribute__((noinline)) void multiply_groups(const Word* x, const Group* group
 
 #else
 
-// Weights are compressed only for AVX-512, so this runs only if another set is forced afterwards.
+// Weights are compressed only for AVX512-BF16, so this runs only if another set is forced afterwards.
 inline void decompress(const Group& group, Word* to) {
   Bf16* weights = reinterpret_cast<Bf16*>(to);
   for (int i = 0; i < kGroupWeights; ++i) {
@@ -101,7 +101,7 @@ inline void multiply_compressed(const void* context, int64_t panel, bool first) 
   Word* packed = rows_scratch<Bf16>(a);
   const char* stored = begin_panel<Bf16>(a, panel, kCompressedStepBytes, first, packed);
   alignas(64) float sums[kBandRows * kPanel];
-#if defined(SPECJAX_AVX512)
+#if defined(SPECJAX_BF16)
   if (a.row_count <= 3 * kCompressedTileRows) {
     sweep<Bf16, kCompressedTileRows>(a, packed, stored, kCompressedStepBytes, 64, sums,
                                      [](auto rows, const Word* x, const char* block, auto... rest) {
