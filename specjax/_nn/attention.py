@@ -10,7 +10,7 @@ import numpy as np
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
 from specjax._backends.native import or_empty
-from specjax._nn import block_table
+from specjax._nn import attention_kernel, block_table
 from specjax._nn.linear import rms_norm
 from specjax._util.masks import node_mask, slot_mask
 
@@ -53,7 +53,9 @@ def attention(
     (batch, nodes, all_heads, dim), kv_heads = qkv.shape, first_array(cache).shape[3]
     heads, scale = all_heads - 2 * kv_heads, dim**-0.5 if scale is None else scale
 
-    def xla(cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any) -> Any:
+    def in_steps(
+        attend: Any, cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any
+    ) -> Any:
         queries, keys, values = jnp.split(qkv, [heads, heads + kv_heads], 2)
         queries = apply_rope(rms_norm(queries, norms[0], epsilon), metadata)
         keys = apply_rope(rms_norm(keys, norms[1], epsilon), metadata)
@@ -75,7 +77,8 @@ def attention(
         )
 
     operands = cache, table, layer, qkv, metadata, (query_norm, key_norm)
-    return dispatch(implementation, *operands, xla=xla, ffi=ffi)
+    xla, pallas = (functools.partial(in_steps, each) for each in (_attend_xla, _attend_pallas))
+    return dispatch(implementation, *operands, xla=xla, ffi=ffi, pallas=pallas)
 
 
 def first_array(cache: Storage) -> jax.Array:
@@ -122,7 +125,7 @@ def write_cache(
     return store(cache, keys, values)
 
 
-def attend(
+def _attend_xla(
     cache: Storage,
     table: jax.Array | None,
     page_size: int,
@@ -144,6 +147,23 @@ def attend(
     out = _product("bhms,bhsd->bhmd", weights.astype(keys.dtype).reshape(scores.shape), values)
     out = out.reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
     return jnp.where(_fits(metadata, slots)[..., None, None], out, jnp.nan)
+
+
+def _attend_pallas(
+    cache: jax.Array,
+    table: jax.Array | None,
+    page_size: int,
+    layer: jax.Array,
+    queries: jax.Array,
+    metadata: AttentionMetadata,
+    scale: float,
+) -> jax.Array:
+    if not attention_kernel.can_read(cache, table, page_size):
+        return _attend_xla(cache, table, page_size, layer, queries, metadata, scale)
+    fits = _fits(metadata, block_table.slot_count(cache, table, page_size))
+    block = metadata.start, _behind(metadata), metadata.visible, metadata.valid & fits
+    out = attention_kernel.attend(cache, table, page_size, layer, queries, *block, scale)
+    return jnp.where(fits[..., None, None], out, jnp.nan)
 
 
 def _read_layer(
@@ -175,11 +195,16 @@ def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(a, b, cpu=lambda *x: dot(*map(jnp.float32, x)), default=dot)
 
 
+def _behind(metadata: AttentionMetadata) -> jax.Array:
+    """int32 [B, T]: how many committed slots each node sees."""
+    start = jnp.broadcast_to(metadata.start[:, None], metadata.valid.shape)
+    return start if metadata.first is None else start - metadata.first.clip(0, start)
+
+
 def _fits(metadata: AttentionMetadata, slots: int) -> jax.Array:
     """bool [B, 1]: whether the block can be written without overwriting a slot that it sees."""
-    start = seen = metadata.start[:, None]
-    if metadata.first is not None:
-        seen = (start - metadata.first.clip(0, start)).max(1, keepdims=True)
+    start = metadata.start[:, None]
+    seen = start if metadata.first is None else _behind(metadata).max(1, keepdims=True)
     return (start >= 0) & (seen <= slots - metadata.visible.shape[-1])
 
 
@@ -189,7 +214,7 @@ def _mask(metadata: AttentionMetadata, slots: int) -> jax.Array:
         return slot_mask(metadata.start, metadata.visible, slots)
     # The ring is counted from the block's start, so that no sum can overflow.
     start, column = metadata.start[:, None], jnp.arange(slots, dtype=jnp.int32)[None]
-    behind = start - metadata.first.clip(0, start)
+    behind = _behind(metadata)
     farthest = behind.max(1, keepdims=True)
     node = ((column - (start - farthest)) % slots - farthest)[:, None]
     return node_mask(metadata.visible, node) & (node >= -behind[..., None])

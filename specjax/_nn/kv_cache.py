@@ -12,6 +12,7 @@ from specjax import ops
 from specjax._backends.dispatch import Implementation
 from specjax._nn import block_table
 from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array
+from specjax._nn.attention_kernel import TILE
 from specjax._nn.block_table import SLOT_AXIS
 from specjax._protocols import Block
 from specjax._util.records import record, static
@@ -81,6 +82,8 @@ class KvCache:
             dtype = np.float32  # to update a bfloat16 buffer, XLA may widen all of it
         if window is not None:
             slots = min(slots, window - 1 + RING_BLOCK)
+        if implementation == "pallas" and paging is None:
+            slots += -slots % TILE
         rows, table, page_size = batch, None, 0
         if paging is not None:
             pages, page_size = paging.pages, paging.page_size

@@ -70,6 +70,10 @@ class Module:
 
         return list(of_computation(self.entry))
 
+    def launched(self):
+        """Every launch, in whatever loop or branch."""
+        return [each for each in self._reachable(self.entry) if _is_launch(each)]
+
     def copies(self, array):
         """Launches that fill a new buffer of `array`'s size, in any layout or type."""
 
@@ -84,11 +88,7 @@ class Module:
                 bool(large) and large <= {"scatter", "dynamic-update-slice"}
             )
 
-        return [
-            each.name
-            for each in self._reachable(self.entry)
-            if _is_launch(each) and is_as_large(each.shape) and not is_in_place(each)
-        ]
+        return [i.name for i in self.launched() if is_as_large(i.shape) and not is_in_place(i)]
 
     def launches(self, *, everyones=False, turns=1):
         """The labels of the round's launches, on the path that has the most.

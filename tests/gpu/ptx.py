@@ -8,11 +8,13 @@ instructions that these kernels compile to, and only branches that all threads t
 import operator
 import re
 
+import jax.numpy as jnp
 import numpy as np
 
 THREADS = 128
 _THREAD = np.arange(THREADS)
 _SPACE = 40  # an address is a buffer's number, shifted by this, plus an offset
+_HALVES = {"bf16": jnp.bfloat16, "f16": np.float16}
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
@@ -27,7 +29,7 @@ _ARITHMETIC = {
     "mad": lambda a, b, c: a * b + c, "min": np.minimum, "max": np.maximum, "rem": np.fmod,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift, "mov": np.copy, "cvta": np.copy,
-    "rcp": np.reciprocal,
+    "rcp": np.reciprocal, "ex2": np.exp2,
 }  # fmt: skip
 
 
@@ -56,6 +58,12 @@ def _parameters(dump):
     return [int(places[loads[value]]) for value in stored if value in loads]
 
 
+def _shared_bytes(dump):
+    """The launch's tenth number, after three each for the grid, the cluster and the block."""
+    call = re.search(r"call .*@mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*)", dump)[1]
+    return int(re.findall(r"i32 (\d+)", call)[9])
+
+
 def _parse(dump):
     """Instructions as (guard, the words of the opcode, operands), and where the labels are."""
     body = re.sub(r"//.*", "", dump[dump.index(".entry") : dump.index("$L__func_end")])
@@ -74,8 +82,9 @@ def run(dump, programs, buffers):
     """Launches a kernel on its operands and results: flat uint8 arrays, of which two may be one."""
     instructions, labels = _parse(dump)
     parameters = [buffers[i] for i in _parameters(dump)]
+    shared = _shared_bytes(dump)
     for number in reversed(range(programs)):  # the interpreter takes them in the other order
-        program, counter = _Program(number, parameters), 0
+        program, counter = _Program(number, shared, parameters), 0
         while instructions[counter][1] != ["ret"]:
             guard, opcode, operands = instructions[counter]
             counter += 1
@@ -93,8 +102,8 @@ def run(dump, programs, buffers):
 
 
 class _Program:
-    def __init__(self, number, parameters):
-        self.buffers = [np.full(1024, 0xA5, np.uint8), *parameters]  # shared memory comes first
+    def __init__(self, number, shared, parameters):
+        self.buffers = [np.full(shared, 0xA5, np.uint8), *parameters]  # shared memory comes first
         self.registers = {"%tid.x": _THREAD, "%ctaid.x": np.full(THREADS, number)}
         self.accesses = []  # since the last barrier
 
@@ -132,6 +141,10 @@ class _Program:
             self.transfer(False, kind, operands[1], operands[0], *operands[2:])
         elif name == "st":
             self.transfer(True, kind, *operands)
+        elif name in ("ldmatrix", "stmatrix") and "x4" in options:
+            self.transfer_matrices(name == "stmatrix", "trans" in options, operands)
+        elif name == "mma" and "m16n8k16" in options:
+            self.multiply(options[-2], *map(_listed, operands))
         elif name == "mov" and "{" in operands[0]:
             whole, parts = self.get(operands[1], kind), _listed(operands[0])
             for i, part in enumerate(parts):
@@ -163,6 +176,9 @@ class _Program:
             return (a * b + c).astype(np.float32)
         if name == "div" and kind == "f32":
             return self.get(operands[0], kind) / self.get(operands[1], kind)
+        if name == "cvt" and options[0] == "rn" and options[1].endswith("x2"):
+            high, low = (self.get(each, kind).astype(_HALVES[options[1][:-2]]) for each in operands)
+            return np.stack([low, high], 1).view(np.uint32)[:, 0]
         if name == "cvt" and options == ["f32", "bf16"]:
             return self.get(operands[0], "u16").astype(np.uint32) << 16
         if name == "cvt" and len(options) == 2 and "f32" not in options:
@@ -196,6 +212,36 @@ class _Program:
         else:
             for register, column in zip(registers, buffer[cells].view(dtype).T, strict=True):
                 self.set(register, column.copy())
+
+    def matrix(self, register):
+        """uint16 [4, 8, 8]: a register holds a matrix for each warp, two entries to a thread."""
+        return self.get(register, "b32").view(np.uint16).reshape(-1, 8, 8)
+
+    def transfer_matrices(self, is_store, transposed, operands):
+        """Each thread gives the address of one row, and each 8 threads those of one matrix."""
+        place, registers = operands if is_store else operands[::-1]
+        words, axes = [f"%row{i}" for i in range(4)], (0, 1, 3, 2) if transposed else (0, 1, 2, 3)
+        if is_store:
+            matrices = np.stack([self.matrix(each) for each in _listed(registers)], 1)
+            rows = matrices.transpose(axes).copy().view(np.uint32).reshape(THREADS, 4)
+            self.registers.update(zip(words, rows.T, strict=True))
+        self.transfer(is_store, "b32", place, ",".join(words))
+        if not is_store:
+            rows = np.stack([self.get(word, "b32") for word in words], 1)
+            matrices = rows.view(np.uint16).reshape(-1, 4, 8, 8).transpose(axes)
+            for i, register in enumerate(_listed(registers)):
+                self.set(register, matrices[:, i].copy().view(np.uint32).ravel())
+
+    def multiply(self, kind, results, left, right, addends):
+        """Each warp multiplies 16 x 16 entries by 16 x 8, which it holds transposed."""
+        a, b = (
+            [self.matrix(each).view(_HALVES[kind]).astype(np.float32) for each in registers]
+            for registers in (left, right)
+        )
+        for half in range(2):
+            product = (a[half] @ b[0].mT + a[half + 2] @ b[1].mT).reshape(THREADS, 2)
+            for i, column in enumerate(product.T, 2 * half):
+                self.set(results[i], self.get(addends[i], "f32") + column)
 
     def check_order(self, buffer, start, size, is_store):
         """Between barriers, no thread may touch what another writes."""
