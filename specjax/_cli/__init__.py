@@ -17,7 +17,7 @@ from specjax._cli import _arguments, _terminal
 _EXTRAS = {
     **dict.fromkeys(["huggingface_hub", "jinja2", "rich", "safetensors", "tokenizers"], "hub"),
     "gguf": "hub",
-    **dict.fromkeys(["jsonschema", "outlines_core"], "constraints"),
+    **dict.fromkeys(["llguidance", "referencing"], "constraints"),
 }
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 

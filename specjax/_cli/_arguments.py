@@ -100,6 +100,12 @@ def parser() -> argparse.ArgumentParser:
     constraint.add_argument(
         "--json-schema", metavar="FILE", type=Path, help="make the answer JSON that fits this"
     )
+    constraint.add_argument(
+        "--grammar",
+        metavar="FILE",
+        type=Path,
+        help="make the answer follow this GBNF or Lark grammar",
+    )
     _add_chat(generate)
     generate.add_argument(
         "--keep-special-tokens", action="store_true", help="show special tokens other than the EOS"

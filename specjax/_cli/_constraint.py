@@ -1,4 +1,4 @@
-"""Compiles what `--regex`, `--json-schema` or a line's `response_format` asks for."""
+"""Compiles what `--regex`, `--json-schema`, `--grammar` or a line's `response_format` asks for."""
 
 import argparse
 from pathlib import Path
@@ -11,24 +11,35 @@ def settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """What the flags ask for, as an answer's settings record it."""
     if arguments.json_schema is not None:
         return {"json_schema": read_schema(arguments.json_schema)}
+    if arguments.grammar is not None:
+        return {"grammar": _prompts.read_text(arguments.grammar)}
     return {} if arguments.regex is None else {"regex": arguments.regex}
 
 
 def load(arguments: argparse.Namespace) -> Any:
-    """The flags' automaton, or None if the output is free."""
-    if arguments.regex is None and arguments.json_schema is None:
+    """The flags' constraint, or None if the output is free."""
+    if not (asked := settings(arguments)):
         return None
-    schema = None if arguments.json_schema is None else read_schema(arguments.json_schema)
+    ((kind, source),) = asked.items()
 
     from specjax import constraints
 
     _terminal.progress("Compiling the constraint...")
     try:
-        if schema is None:
-            return constraints.regex(arguments.regex, arguments.model, revision=arguments.revision)
-        return compile_schema(schema, arguments)
+        return getattr(constraints, kind)(source, arguments.model, revision=arguments.revision)
     except ValueError as error:
-        raise ValueError(f"{arguments.json_schema or '--regex'}: {error}") from error
+        where = arguments.json_schema or arguments.grammar or "--regex"
+        raise ValueError(f"{where}: {error}") from error
+
+
+def flag(arguments: argparse.Namespace) -> str:
+    return (
+        "--grammar"
+        if arguments.grammar
+        else "--json-schema"
+        if arguments.json_schema
+        else "--regex"
+    )
 
 
 def compile_schema(schema: dict[str, Any] | str, arguments: argparse.Namespace) -> Any:

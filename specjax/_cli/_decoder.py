@@ -12,6 +12,7 @@ import numpy as np
 import specjax
 from specjax._cli._run import Difference, Run
 from specjax._engine import generate, score
+from specjax._engine.host_grammars import Matchers
 from specjax.text import Generation
 from specjax.text._answer import Answer
 
@@ -34,11 +35,11 @@ class Decoder:
     def measure(self, prompt: list[int], seed: int = 0) -> Run:
         """Times the prefill, and then the whole compiled decode loop."""
         with compilations() as compiled:
-            state, prefill_seconds = self._prefill(prompt, seed)
+            state, _, prefill_seconds = self._prefill(prompt, seed)
         if compiled:
             # Time it again without compiling. The drafter's memory is from before the first try.
             del state
-            state, prefill_seconds = self._prefill(prompt, seed)
+            state, _, prefill_seconds = self._prefill(prompt, seed)
         run = generate.run.lower(self.target, self.drafter, state).compile()
         start = time.perf_counter()
         state = jax.block_until_ready(run(self.target, self.drafter, state))
@@ -53,8 +54,8 @@ class Decoder:
         show: Callable[[str], object],
     ) -> Run:
         """Shows the text as it comes. Here the prefill's time includes compilation."""
-        state, prefill_seconds = self._prefill(prompt, seed)
-        generation = Generation(self.target, self.drafter, state, [new_answer()], batched=False)
+        state, matchers, prefill_seconds = self._prefill(prompt, seed)
+        generation = Generation(self.target, self.drafter, state, [new_answer()], False, matchers)
         decode_seconds, start = 0.0, time.perf_counter()
         for piece in generation:
             decode_seconds += time.perf_counter() - start
@@ -75,10 +76,12 @@ class Decoder:
             raise RuntimeError("speculative and plain decoding stopped at different lengths")
         return None
 
-    def _prefill(self, prompt: list[int], seed: int) -> tuple[specjax.State, float]:
+    def _prefill(
+        self, prompt: list[int], seed: int
+    ) -> tuple[specjax.State, Matchers | None, float]:
         key = None if self.sampling is None else jax.random.key(seed)
         start = time.perf_counter()
-        state = specjax.init(
+        state, matchers = generate.init_with_matchers(
             self.target,
             self.drafter,
             [prompt],
@@ -93,7 +96,7 @@ class Decoder:
             cost=self.cost,
             adaptive=self.adaptive,
         )
-        return jax.block_until_ready(state), time.perf_counter() - start
+        return jax.block_until_ready(state), matchers, time.perf_counter() - start
 
     def _finish(
         self,

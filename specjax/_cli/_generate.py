@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         _terminal.write("\n")
     _terminal.note(_format_speed("plain" if drafter is None else "speculative", answer))
     if constraint is not None and answer.status != "EOS":
-        what = "--regex" if arguments.json_schema is None else "--json-schema"
+        what = _constraint.flag(arguments)
         _terminal.note(f"specjax: warning: the output is unfinished, and may not satisfy {what}")
 
     if arguments.compare:

@@ -103,7 +103,8 @@ class Runner:
         if job.schema is not None:
             return self._compile(json.dumps(job.schema))
         # A `response_format` of "text" takes the flag's constraint out of the settings.
-        return self._constraint if job.settings.keys() & {"regex", "json_schema"} else None
+        asked = job.settings.keys() & {"regex", "json_schema", "grammar"}
+        return self._constraint if asked else None
 
     def _try_to_compile(self, schema: str) -> Any:
         """Returns its error, so that a schema that many lines share fails only once."""

@@ -108,11 +108,11 @@ def _with_bias(noise: Noise | None, rows: int, vocab_size: int) -> Noise:
 def _own_tables(constraint: Constraint, rows: int) -> Constraint:
     if constraint.table.ndim == 3:
         return constraint
-    table, runs = (
+    table, limits, runs = (
         numpy_for(shared).broadcast_to(shared, (rows, *shared.shape))
-        for shared in (constraint.table, constraint.runs)
+        for shared in (constraint.table, constraint.limits, constraint.runs)
     )
-    return dataclasses.replace(constraint, table=table, runs=runs, forces=False)
+    return dataclasses.replace(constraint, table=table, limits=limits, runs=runs, forces=False)
 
 
 def _check_tables(rows: int, *constraints: Constraint | None) -> None:

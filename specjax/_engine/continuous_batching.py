@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
+from specjax._engine import host_grammars
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
 from specjax._engine.generate import rounds_per_test, run_rounds
 from specjax._engine.requests import Request
 from specjax._engine.row_pool import IDS, RowPool
 from specjax._engine.rows import init_rows, place
+from specjax._grammar.matcher import Matcher
 from specjax._protocols import Drafter, Target
 from specjax._round.prefill import prefill_admitted
 from specjax._round.stopping import tokens_left
@@ -109,6 +111,7 @@ class _Sequence:
     number: int  # its id in the pool
     until: Any
     parsed: NewRequest | None  # until it has a row
+    matcher: Matcher | None
     cancelled: bool = False
     shown: int = 0  # tokens that `until` has seen
     stopped: bool = False
@@ -174,12 +177,22 @@ class Completions:
             return
         rounds = self._poll_every
         if self._admit():
-            self._state = prefill_admitted(self._target, self._drafter, self._state)
+            bitmask = host_grammars.first_bitmask(self._matchers(), self._state.vocab_size)
+            bitmask = None if bitmask is None else bitmask[:, None]
+            self._state = prefill_admitted(self._target, self._drafter, self._state, bitmask)
             if self._collect():
                 rounds = 1  # At least one, or requests that end in prefill could stall the rest.
-        if self._running:
+        if any(matchers := self._matchers()):
+            self._state, _ = host_grammars.step_with_matchers(
+                self._target, self._drafter, self._state, matchers
+            )
+        elif self._running:
             group = min(rounds_per_test(), self._poll_every)
             self._state = _advance(self._target, self._drafter, self._state, rounds, group)
+
+    def _matchers(self) -> host_grammars.Matchers:
+        sequences = map(self._running.get, range(len(self._state.status)))
+        return [None if sequence is None else sequence.matcher for sequence in sequences]
 
     def _admit(self) -> bool:
         """Admits requests into free rows, and says whether it admitted any."""
@@ -224,21 +237,29 @@ class Completions:
         number, self._arrived = self._arrived, self._arrived + 1
         id = number if not isinstance(request, Request) or request.id is None else request.id
         try:
-            parsed = self._parse(request)
+            parsed, matcher = self._parse(request)
         except (TypeError, ValueError) as error:
             self._ready.append(Completion(id, [], Status.INVALID_INPUT, str(error)))
         else:
-            self._waiting = _Sequence(id, number % IDS, request.until, parsed)
+            self._waiting = _Sequence(id, number % IDS, request.until, parsed, matcher)
             self._unfinished.add(self._waiting)
         return True
 
-    def _parse(self, request: Request) -> NewRequest:
+    def _parse(self, request: Request) -> tuple[NewRequest, Matcher | None]:
+        grammar = None
         if isinstance(request, Request):
             if not (request.until is None or callable(request.until)):
                 raise TypeError(f"until must be a function of a token, got {request.until!r:.80}")
             if request.rule is None:
                 request = dataclasses.replace(request, rule=self._rule)
-        return parse_new_request(self._target, self._state, request)
+            if grammar := host_grammars.grammar_of(request.constraint):
+                request = dataclasses.replace(request, constraint=None)
+        parsed = parse_new_request(self._target, self._state, request)
+        own, vocab_size = parsed.requests, self._state.vocab_size
+        prompt = parsed.text[0, : own.prompt_lengths[0]]
+        return parsed, host_grammars.new_matcher(
+            grammar, prompt, own.eos_token_ids, vocab_size, own.rule
+        )
 
     def _collect(self) -> bool:
         """Completes the requests that have ended or must end, and says whether there were any."""

@@ -9,7 +9,15 @@ import jax
 
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
-from specjax._engine.requests import Request, choose_capacity, parse_requests
+from specjax._engine import host_grammars
+from specjax._engine.host_grammars import Matchers
+from specjax._engine.requests import (
+    Request,
+    choose_capacity,
+    parse_eos,
+    parse_prompts,
+    parse_requests,
+)
 from specjax._engine.start import start
 from specjax._protocols import Drafter, Target
 from specjax._round.prefill import prefill
@@ -122,13 +130,46 @@ def init(
     return state
 
 
+def init_with_matchers(
+    target: Target, drafter: Drafter | None, prompts: Any, **options: Any
+) -> tuple[State, Matchers | None]:
+    """`init`, for a loop that can match grammars on the host. None if no request has one."""
+    given = options.get("constraint")
+    each = list(given) if isinstance(given, list | tuple) else [given]
+    if not any(map(host_grammars.grammar_of, each)) or is_traced((target, prompts, options)):
+        return init(target, drafter, prompts, **options), None
+    _targets.require_target("target", target)
+    vocab_size = _targets.vocab_size(target)
+    prompts, lengths = parse_prompts("prompts", prompts, options.get("prompt_lengths"), vocab_size)
+    each = each if isinstance(given, list | tuple) else each * len(prompts)
+    if len(each) != len(prompts):
+        raise ValueError(
+            f"constraint must have one entry for each of {len(prompts)} prompts, got {len(each)}"
+        )
+    eos = parse_eos(options.get("eos_token_ids"), target, vocab_size)
+    matchers = [
+        host_grammars.new_matcher(constraint, prompt[:length], eos, vocab_size, options.get("rule"))
+        for constraint, prompt, length in zip(each, prompts, lengths, strict=True)
+    ]
+    rest = [None if matcher else own for own, matcher in zip(each, matchers, strict=True)]
+    options |= {
+        "prompt_lengths": lengths,
+        "constraint": rest if any(own is not None for own in rest) else None,
+        "bitmask": host_grammars.first_bitmask(matchers, vocab_size),
+    }
+    return init(target, drafter, prompts, **options), matchers
+
+
 def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: Any) -> Result:
     """Decodes every request to its end, in one compiled loop. It takes `init`'s arguments.
 
     The tokens are those that plain decoding gives, whatever the drafter proposes.
     """
     refuse_bitmask(options)
-    return run(target, drafter, init(target, drafter, prompts, **options)).result()
+    state, matchers = init_with_matchers(target, drafter, prompts, **options)
+    if matchers:
+        return host_grammars.run_with_matchers(target, drafter, state, matchers).result()
+    return run(target, drafter, state).result()
 
 
 # So that `help` and editors show the arguments.

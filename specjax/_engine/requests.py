@@ -11,6 +11,7 @@ from specjax._capabilities import TargetCapabilities
 from specjax._engine.stop_sequences import parse_stop_sequences
 from specjax._grammar.automaton import Automaton
 from specjax._grammar.constraint import bind
+from specjax._grammar.matcher import Grammar
 from specjax._protocols import Target
 from specjax._round.rules import Rule
 from specjax._sampling.noise import parse_noise
@@ -62,7 +63,7 @@ class Request:
     stop_sequences: Any = None
     sampling: Sampling | None = None
     key: Any = None
-    constraint: Automaton | None = None
+    constraint: Automaton | Grammar | None = None
     rule: Rule | None = None
     until: Callable[[int], object] | None = None
 
@@ -76,18 +77,19 @@ def parse_requests(
     is 1. Its rule is left for the caller to validate, which needs the tree's depth.
     """
     name = "prompts" if batched else "prompt"
-    prompts, lengths = _parse_prompts(name, request.prompt, request.prompt_length, vocab_size)
+    prompts, lengths = parse_prompts(name, request.prompt, request.prompt_length, vocab_size)
     batch, stops, constraint = len(prompts), request.stop_sequences, request.constraint
     budgets = _parse_budgets(request.max_new_tokens, batch)
     eos = parse_eos(request.eos_token_ids, target, vocab_size)
     stops = None if stops is None else parse_stop_sequences(stops, batch, vocab_size)
     noise = parse_noise(request.sampling, request.key, batch, vocab_size)
     if constraint is not None:
-        constraint = bind(constraint if batched else [constraint], batch, vocab_size, eos)  # type: ignore[assignment]
+        each: Any = constraint if batched else [constraint]
+        constraint = bind(each, batch, vocab_size, eos, (prompts, lengths))  # type: ignore[assignment]
     return prompts, Requests(lengths, budgets, eos, stops, noise, constraint, request.rule)  # type: ignore[arg-type]
 
 
-def _parse_prompts(name: str, prompts: Any, lengths: Any, vocab_size: int) -> tuple[Any, Any]:
+def parse_prompts(name: str, prompts: Any, lengths: Any, vocab_size: int) -> tuple[Any, Any]:
     """int32 [B, P] and [B]. The `name` says whether there is a batch axis: "prompt" has none."""
     batched, arguments = name == "prompts", Arguments()
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):

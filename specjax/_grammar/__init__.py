@@ -1,1 +1,4 @@
-"""Constrained decoding inside the round. `specjax.constraints` compiles the automata."""
+"""Constrained decoding: automata inside the round, and grammars on the host.
+
+`specjax.constraints` compiles both.
+"""

@@ -2,23 +2,25 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specjax._grammar.automaton import FORBIDDEN, Automaton
+from specjax._grammar.automaton import FORBIDDEN, UNCOUNTED, Automaton
+from specjax._grammar.matcher import Grammar, check_vocabulary
+from specjax._grammar.thinking import Phase
 from specjax._protocols import Block
-from specjax._util.checks import is_traced
+from specjax._util.checks import is_traced, numpy_for
 from specjax._util.devices import on_gpu
 from specjax._util.indexing import take, within
 from specjax._util.padding import bucket
 from specjax._util.records import on_mesh, record, static
 
 ENDED = -2  # the state after an EOS that is allowed
-LONGEST_RUN = 8  # dictated tokens that are looked ahead from one state
+LONGEST_RUN = 8  # jump-forward tokens that are looked ahead from one state
 _MAX_BATCH_CELLS = 1 << 27
 
 # A bound table begins with a state for unconstrained requests, and with two classes: the tokens
@@ -26,6 +28,20 @@ _MAX_BATCH_CELLS = 1 << 27
 _FREE = 0
 _UNKNOWN, _EOS, _FIRST_CLASS = 0, 1, 2
 _FEWEST_STATES, _FEWEST_CLASSES = 2048, 512  # enough for most schemas to share one program
+_STATE_BITS = 18  # of an entry; _MAX_BATCH_CELLS / _FEWEST_CLASSES states fit. Its cost is above.
+
+
+class Cursor(NamedTuple):
+    """Where texts stand in their automata. Both are int32, of one shape."""
+
+    state: jax.Array  # negative once dead
+    room: jax.Array  # what tokens may still cost in the current string, or UNCOUNTED
+
+    def take(self, index: jax.Array) -> "Cursor":
+        return Cursor(take(self.state, index), take(self.room, index))
+
+    def where(self, which: jax.Array, others: "Cursor") -> "Cursor":
+        return Cursor(*(jnp.where(which, *pair) for pair in zip(self, others, strict=True)))
 
 
 @record
@@ -33,59 +49,78 @@ class Constraint:
     """The automata of a batch, in one table, and where each request stands.
 
     Attributes:
-        states: int32 [B], after every emitted token, the pending one too. Negative once dead.
+        states: int32 [B], after every emitted token, the pending one too.
+        room: int32 [B]. With `states`, each request's `Cursor`.
         classes: int32 [B, V].
-        table: int32 [S, C]: the next state, FORBIDDEN or ENDED.
-        runs: int32 [S, LONGEST_RUN]: the tokens that each state dictates, then -1.
-        forces: whether every dictated token is the only one allowed, so that a graft is certain.
+        table: int32 [S, C]: FORBIDDEN, ENDED, or the next state with the token's cost.
+        limits: int32 [S], as in `Counter`.
+        runs: int32 [S, LONGEST_RUN]: each state's jump-forward tokens, then -1.
+        forces: whether each of those is the only one allowed, so that it is always accepted.
 
-    Where requests are admitted one by one, `table` and `runs` have a first axis B too.
+    Where requests are admitted one by one, `table`, `limits` and `runs` have a first axis B too.
     """
 
     states: jax.Array
+    room: jax.Array
     classes: jax.Array
     table: jax.Array = on_mesh(shared_at_rank=2)
+    limits: jax.Array = on_mesh(shared_at_rank=1)
     runs: jax.Array = on_mesh(shared_at_rank=2)
     forces: bool = static()
 
-    def node_states(self, block: Block) -> jax.Array:
-        """int32 [B, T]: the state after each node's token. Padding is dead."""
+    @property
+    def roots(self) -> Cursor:
+        """[B, 1]."""
+        return Cursor(self.states[:, None], self.room[:, None])
+
+    def node_cursors(self, block: Block) -> Cursor:
+        """[B, T]: after each node's token. Padding is dead."""
         depths, kinds = block.depths, take(self.classes, block.tokens)
 
-        def descend(depth: jax.Array, states: jax.Array) -> jax.Array:
-            after = self._after(take(states, block.parents), kinds)
-            return jnp.where(depths == depth, after, states)
+        def descend(depth: jax.Array, cursors: Cursor) -> Cursor:
+            return self._after(cursors.take(block.parents), kinds).where(depths == depth, cursors)
 
-        roots = jnp.where(block.valid & (depths == 0), self.states[:, None], FORBIDDEN)
+        dead = jnp.full_like(depths, FORBIDDEN)
+        roots = self.roots.where(block.valid & (depths == 0), Cursor(dead, dead))
         # A GPU would wait for the host to learn the tree's depth, so it allows for the deepest.
         levels = np.int32(depths.shape[1]) if on_gpu() else depths.max() + 1
         return jax.lax.fori_loop(np.int32(1), levels, descend, roots)
 
-    def allowed(self, states: jax.Array) -> jax.Array:
-        """bool [B, R, V]: the tokens that may follow `states` [B, R]; none after a dead one."""
-        kinds = (self.table[self._at(states)] != FORBIDDEN) & (states >= 0)[..., None]
+    def allowed(self, cursors: Cursor) -> jax.Array:
+        """bool [B, R, V]: the tokens that may follow `cursors` [B, R]; none after a dead one."""
+        entries = self.table[self._at(cursors.state)]
+        kinds = _fits(entries, cursors.room[..., None]) & (cursors.state >= 0)[..., None]
         return jax.vmap(lambda kinds, classes: kinds.at[:, classes].get(mode="clip"))(
             kinds, self.classes
         )
 
-    def advance(self, states: jax.Array, tokens: jax.Array, moved: jax.Array) -> "Constraint":
-        """After each request that `moved` has emitted a last token from a node's state; all [B]."""
-        after = self._after(states, take(self.classes, tokens[:, None])[:, 0])
-        return dataclasses.replace(self, states=jnp.where(moved, after, self.states))
+    def advance(self, cursors: Cursor, tokens: jax.Array, moved: jax.Array) -> "Constraint":
+        """After each request that `moved` has emitted a last token from a node; all [B, 1]."""
+        states, room = self._after(cursors, take(self.classes, tokens)).where(moved, self.roots)
+        return dataclasses.replace(self, states=states[:, 0], room=room[:, 0])
 
     def run(self, states: jax.Array) -> jax.Array:
-        """int32 [B, R, LONGEST_RUN]: the tokens that `states` [B, R] dictate, then -1."""
+        """int32 [B, R, LONGEST_RUN]: the jump-forward tokens of `states` [B, R], then -1."""
         return jnp.where((states >= 0)[..., None], self.runs[self._at(states)], -1)
 
-    def _after(self, states: jax.Array, kinds: jax.Array) -> jax.Array:
-        alive = within(states, self.table.shape[-2]) & (kinds >= 0)
-        return jnp.where(alive, self.table[*self._at(states), kinds.clip(0)], FORBIDDEN)
+    def _after(self, cursors: Cursor, kinds: jax.Array) -> Cursor:
+        entries = self.table[*self._at(cursors.state), kinds.clip(0)]
+        alive = within(cursors.state, self.table.shape[-2]) & (kinds >= 0)
+        states = jnp.where(entries < 0, entries, entries & (1 << _STATE_BITS) - 1)
+        states = jnp.where(alive & _fits(entries, cursors.room), states, FORBIDDEN)
+        limits = self.limits[self._at(states)]
+        room = jnp.minimum(cursors.room, limits) - (entries >> _STATE_BITS)
+        return Cursor(states, jnp.where(limits == UNCOUNTED, UNCOUNTED, room))
 
     def _at(self, states: jax.Array) -> tuple[jax.Array, ...]:
-        """The index of `states` [B, ...] in `table` and `runs`."""
+        """The index of `states` [B, ...] in `table`, `limits` and `runs`."""
         if self.table.ndim == 2:
             return (states.clip(0),)
         return jax.lax.broadcasted_iota(jnp.int32, states.shape, 0), states.clip(0)
+
+
+def _fits(entries: jax.Array, room: jax.Array) -> jax.Array:
+    return (entries != FORBIDDEN) & (entries >> _STATE_BITS <= room)
 
 
 def bind(
@@ -93,10 +128,12 @@ def bind(
     batch: int,
     vocab_size: int,
     eos_token_ids: ArrayLike,
+    prompts: tuple[Any, Any] | None = None,
 ) -> Constraint:
     """Lays out one automaton, or one or None for each request, in host arrays of bucketed shape.
 
-    `eos_token_ids` is int32 [E], padded with -1.
+    `eos_token_ids` is int32 [E], padded with -1. `prompts` are the tokens [B, P] and their lengths,
+    which tell whether a request starts with thinking.
     """
     automata = _for_each_request(constraint, batch)
     distinct = [automaton for automaton in dict.fromkeys(automata) if automaton is not None]
@@ -118,24 +155,43 @@ def bind(
     table = np.full((height, width), FORBIDDEN, np.int32)
     table[_FREE] = _FREE
     runs = np.full((height, LONGEST_RUN), -1, np.int32)
-    states = np.full(batch, _FREE, np.int32)
+    limits = np.full(height, UNCOUNTED, np.int32)
+    states, room = np.full(batch, _FREE, np.int32), np.full(batch, UNCOUNTED, np.int32)
     classes = np.full((batch, vocab_size), _UNKNOWN, np.int32)
 
     start = _FREE + 1
     for automaton in distinct:
         own, requests = automaton.table, [a is automaton for a in automata]
         rows = slice(start, start + len(own))
-        table[rows, _FIRST_CLASS:][:, : own.shape[1]] = np.where(own >= 0, own + start, FORBIDDEN)
+        entries = own + start
+        if automaton.counter is not None:
+            entries |= automaton.counter.costs.astype(np.int32) << _STATE_BITS
+            limits[rows] = automaton.counter.limits
+        table[rows, _FIRST_CLASS:][:, : own.shape[1]] = np.where(own >= 0, entries, FORBIDDEN)
         table[rows, _EOS] = np.where(automaton.accepting, ENDED, FORBIDDEN)
         runs[rows] = _runs(automaton, eos)
-        states[requests] = start
+        first = start + _first_states(automaton, prompts)
+        states = numpy_for((first, states)).where(np.array(requests), first, states)
         classes[requests] = _classes(automaton, vocab_size, eos)
         start += len(own)
     forces = bool(distinct) and all(automaton.forces for automaton in distinct)
-    return Constraint(states, classes, table, runs, forces)  # type: ignore[arg-type]
+    return Constraint(states, room, classes, table, limits, runs, forces)  # type: ignore[arg-type]
+
+
+def _first_states(automaton: Automaton, prompts: tuple[Any, Any] | None) -> Any:
+    if automaton.thinking is None or prompts is None:
+        return np.int32(0)
+    phases = automaton.thinking.phases_after(*prompts)
+    return (phases > 0) * (len(automaton.table) - len(Phase) + phases)
 
 
 def _for_each_request(constraint: Any, batch: int) -> list[Automaton | None]:
+    for item in constraint if isinstance(constraint, list | tuple) else [constraint]:
+        if isinstance(item, Grammar):
+            raise ValueError(
+                f"this constraint is matched on the host ({item.why}), so it needs generate, "
+                "generate_many, text.generate or text.stream, outside jit"
+            )
     if isinstance(constraint, Automaton):
         return [constraint] * batch
     wanted = "an automaton from specjax.constraints"
@@ -159,10 +215,7 @@ def _classes(automaton: Automaton, vocab_size: int, eos: np.ndarray) -> np.ndarr
         (used,) = np.nonzero(automaton.table.max(0) >= 0)
         (beyond,) = np.nonzero(np.isin(automaton.classes[vocab_size:], used))
         if len(beyond):
-            raise ValueError(
-                f"constraint allows token {vocab_size + beyond[0]}, but the target has only "
-                f"{vocab_size} tokens; was it compiled for another model?"
-            )
+            check_vocabulary(vocab_size + beyond[0], vocab_size)
     classes = np.full(vocab_size, _UNKNOWN, np.int32)
     classes[: len(automaton.classes)] = _FIRST_CLASS + automaton.classes[:vocab_size]
     classes[eos] = _EOS
@@ -171,10 +224,10 @@ def _classes(automaton: Automaton, vocab_size: int, eos: np.ndarray) -> np.ndarr
 
 def _runs(automaton: Automaton, eos: np.ndarray) -> np.ndarray:
     # An EOS id is never text, whatever the automaton took it for.
-    dictates = np.where(np.isin(automaton.dictates, eos), -1, automaton.dictates)
-    states, runs = np.arange(len(dictates)), []
+    first = np.where(np.isin(automaton.jump_tokens, eos), -1, automaton.jump_tokens)
+    states, runs = np.arange(len(first)), []
     for _ in range(LONGEST_RUN):
-        tokens = np.where(states >= 0, dictates[states], -1)
+        tokens = np.where(states >= 0, first[states], -1)
         states = np.where(tokens >= 0, automaton.table[states, automaton.classes[tokens]], -1)
         runs.append(tokens)
     return np.stack(runs, 1)

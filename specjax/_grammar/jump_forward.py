@@ -1,4 +1,4 @@
-"""Adds to a proposal the tokens that a constraint dictates, and drops drafts that it forbids."""
+"""Jump-forward decoding: adds the text that a constraint fixes, and drops forbidden drafts."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from specjax._grammar.constraint import LONGEST_RUN, Constraint
 from specjax._protocols import Block, Proposal
 from specjax._util.indexing import take
 
-SPARE_NODES = LONGEST_RUN  # invalid nodes to widen a proposal by, so that a graft costs no draft
+SPARE_NODES = LONGEST_RUN  # invalid nodes to pad a proposal with, so that no draft is displaced
 
 # The text is certain, but the target may spell it with other tokens.
 _CHANCE = 0.9
@@ -17,21 +17,21 @@ _CHANCE = 0.9
 def jump_forward(constraint: Constraint, block: Block, chances: jax.Array | None) -> Proposal:
     """A tree of as many nodes as `block`, whose drafts have `chances`.
 
-    Dictated tokens are about as likely as the node that they hang from, their anchor, so they come
-    right after it. Drafts keep their order, and the last ones give way if there is no room.
+    Jump-forward tokens are about as likely as the draft that they follow, their anchor, so they
+    come right after it. Drafts keep their order, and the last ones are dropped if there is no room.
     """
     batch, nodes = block.tokens.shape
     node = jnp.arange(nodes, dtype=jnp.int32)
-    states = constraint.node_states(block)
+    states = constraint.node_cursors(block).state
     runs = constraint.run(states)
     reused = block.valid & (block.tokens == take(runs[..., 0], block.parents))
     anchors = jnp.where(block.visible & ~reused[:, None], node[None, None], 0).max(-1)
     continued = (reused[:, None] & (block.parents[:, None] == node[None, :, None])).any(-1)
 
     # The candidates [B, N, 1 + LONGEST_RUN] are each node, followed by a chain of its run.
-    def candidates(own: jax.Array, grafts: jax.Array) -> jax.Array:
-        grafts = jnp.broadcast_to(grafts, runs.shape)
-        return jnp.concatenate([own[..., None], grafts], -1).reshape(batch, -1)
+    def candidates(own: jax.Array, jumps: jax.Array) -> jax.Array:
+        jumps = jnp.broadcast_to(jumps, runs.shape)
+        return jnp.concatenate([own[..., None], jumps], -1).reshape(batch, -1)
 
     width, link = 1 + LONGEST_RUN, jnp.arange(LONGEST_RUN, dtype=jnp.int32)[None, None]
     kept = block.valid & ((states != FORBIDDEN) | (node[None] == 0))

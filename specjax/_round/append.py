@@ -52,8 +52,7 @@ def update_constraint_and_logprobs(logits: NodeLogits, state: State, kept: ops.A
     """Brings both up to the tokens that were `kept`."""
     if (constraint := state.requests.constraint) is not None:
         node, token = (take(field, kept.count[:, None] - 1) for field in (kept.path, kept.tokens))
-        before = take(logits.automaton_states, node)
-        constraint = constraint.advance(before[:, 0], token[:, 0], kept.count > 0)
+        constraint = constraint.advance(logits.cursors.take(node), token, kept.count[:, None] > 0)
         state = state.with_requests(constraint=constraint)
     if (logprobs := state.progress.logprobs) is not None:
         state = state.with_progress(logprobs=_write_logprobs(logits, logprobs, kept))

@@ -37,7 +37,7 @@ class NodeLogits:
         self.noise, self.constraint = state.requests.noise, state.requests.constraint
         self.rule = state.requests.rule
         if self.constraint is not None:
-            self.automaton_states = self.constraint.node_states(block)
+            self.cursors = self.constraint.node_cursors(block)
 
     @property
     def is_plain(self) -> bool:
@@ -63,7 +63,7 @@ class NodeLogits:
             )
         masks = []
         if self.constraint is not None:
-            masks.append(self.constraint.allowed(take(self.automaton_states, nodes)))
+            masks.append(self.constraint.allowed(self.cursors.take(nodes)))
         if self.bitmask is not None:
             masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
         if not masks:

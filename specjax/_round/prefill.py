@@ -35,11 +35,13 @@ def prefill(
     return _as_pages_allow(target, feed, state)
 
 
-def prefill_admitted(target: Target, drafter: Drafter | None, state: State) -> State:
+def prefill_admitted(
+    target: Target, drafter: Drafter | None, state: State, bitmask: Any = None
+) -> State:
     """`prefill` for a few new requests among running ones, after `match_shapes`."""
     if len(state.status) > 1 and _prefills_by_row(target, drafter):
-        return _prefill_by_row(target, drafter, state)
-    return prefill(target, drafter, state, None)
+        return _prefill_by_row(target, drafter, state, bitmask)
+    return prefill(target, drafter, state, bitmask)
 
 
 def widest_chunk(
@@ -61,7 +63,9 @@ def _prefills_by_row(target: Target, drafter: Drafter | None) -> bool:
 
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
-def _prefill_by_row(target: Target, drafter: Drafter | None, state: State) -> State:
+def _prefill_by_row(
+    target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
+) -> State:
     """Takes each waiting request out of the state, runs it as a batch of one, and puts it back."""
     batch, capacity = state.text.shape
     width = widest_chunk(target, drafter, batch, capacity, state.requests.rule._by_probability)
@@ -79,7 +83,8 @@ def _prefill_by_row(target: Target, drafter: Drafter | None, state: State) -> St
         def put(leaf: jax.Array, own: jax.Array) -> Any:
             return jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if has_rows(leaf) else own
 
-        alone = _feed_prompts(target, drafter, None, width, *jax.tree.map(take, carry))
+        own_bitmask, *own = jax.tree.map(take, (bitmask, *carry))
+        alone = _feed_prompts(target, drafter, own_bitmask, width, *own)
         return jax.tree.map(put, state, alone), ready.at[row].set(False)
 
     def feed(state: State, ready: jax.Array) -> State:

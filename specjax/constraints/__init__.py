@@ -1,7 +1,8 @@
-"""Output that must match a regular expression, a JSON schema or an XGrammar grammar."""
+"""Output that must match a regular expression, a JSON schema or a grammar."""
 
 from specjax._grammar.automaton import Automaton
-from specjax.constraints._compile import json_schema, regex
+from specjax._grammar.matcher import Grammar
+from specjax.constraints._compile import grammar, json_schema, regex
 from specjax.constraints._xgrammar import xgrammar_bitmask
 
-__all__ = ["Automaton", "json_schema", "regex", "xgrammar_bitmask"]
+__all__ = ["Automaton", "Grammar", "grammar", "json_schema", "regex", "xgrammar_bitmask"]

@@ -1,66 +1,125 @@
-"""From a pattern or a schema to an automaton over a model's tokens."""
+"""From a pattern, a schema or a grammar to a constraint over a model's tokens."""
 
+import dataclasses
 import importlib.util
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from specjax._grammar.automaton import Automaton, forcing
+from specjax._grammar.automaton import Automaton, NoAutomaton, after_thinking, forcing
+from specjax._grammar.matcher import Grammar
 from specjax.constraints import _pattern
-from specjax.constraints._byte_automaton import determinize
+from specjax.constraints._budget import Budget
+from specjax.constraints._byte_automaton import AmbiguousLength, determinize
+from specjax.constraints._expression import Expression
 
-_EXTRA = ("outlines_core", "jsonschema", "tokenizers")
+if TYPE_CHECKING:
+    from specjax.constraints._vocabulary import Vocabulary
+
+_EXTRA = ("llguidance", "referencing", "tokenizers")
+_MAX_GRAMMAR = 1 << 18  # characters
 
 
 def regex(
     pattern: str, name: str | os.PathLike[str], *, force: bool = False, revision: str | None = None
-) -> Automaton:
-    r"""An automaton for outputs that match `pattern` as a whole.
+) -> Automaton | Grammar:
+    r"""A constraint for outputs that match `pattern` as a whole.
+
+    It is an automaton, unless that would be too large.
 
     Args:
         pattern: in the syntax of Python's `re`, without lookaround, backreferences or `\b`.
             `\d`, `\w` and `\s` write only ASCII.
-        name: the model's hub id or folder. Only its tokenizer is read.
+        name: the model's hub id, folder or GGUF file. Only its tokenizer is read.
         force: allow just one tokenization of any text that the pattern fixes, so that
             jump-forward tokens are never rejected. This can change the output.
         revision: on the hub, a branch, a tag or a commit.
     """
     _require_extra()
-    return _compile(_pattern.whole_text(pattern), name, revision, force)
+    from specjax.constraints import _llguidance
+    from specjax.constraints._vocabulary import read_vocabulary
+
+    expression, vocabulary = _pattern.whole_text(pattern, Budget()), read_vocabulary(name, revision)
+    try:
+        return _automaton(lambda budget, counted: expression, vocabulary, force)
+    except NoAutomaton as why:
+        text = _llguidance.regex_grammar(expression)
+        return _llguidance.from_text(text, vocabulary, force, str(why))
 
 
 def json_schema(
-    schema: Mapping[str, Any] | str,
-    name: str | os.PathLike[str],
-    *,
-    force: bool = False,
-    revision: str | None = None,
-) -> Automaton:
-    """An automaton for JSON that is valid under `schema`, spaced as `json.dumps` spaces it.
+    schema: Any, name: str | os.PathLike[str], *, force: bool = False, revision: str | None = None
+) -> Automaton | Grammar:
+    """A constraint for JSON that is valid under `schema`, spaced as `json.dumps` spaces it.
 
-    A keyword that it cannot enforce is refused. An output is complete only if its status is `EOS`.
+    It is an automaton, unless the schema is recursive or too large for one. A keyword that cannot
+    be enforced is refused. An output is complete only if its status is `EOS`.
 
     Args:
-        schema: a JSON Schema (draft 2020-12), as a dict or as JSON text.
-        name: the model's hub id or folder. Only its tokenizer is read.
-        force: as for `regex`.
-        revision: likewise.
+        schema: a JSON Schema of draft 4 or later, as a dict or as JSON text; or a pydantic model.
+        name: as for `regex`, and so are `force` and `revision`.
     """
     _require_extra()
-    from specjax.constraints._schema import schema_pattern
-
-    return _compile(schema_pattern(schema), name, revision, force)
-
-
-def _compile(
-    pattern: str, name: str | os.PathLike[str], revision: str | None, force: bool
-) -> Automaton:
-    from specjax.constraints._lift import lift
+    from specjax.constraints import _llguidance
+    from specjax.constraints._json import is_any_json, json_expression
+    from specjax.constraints._schema import schema_shapes
     from specjax.constraints._vocabulary import read_vocabulary
 
-    vocabulary = read_vocabulary(name, revision)
-    automaton = lift(determinize(pattern), vocabulary)
-    return forcing(automaton) if force else automaton
+    shapes, vocabulary = schema_shapes(schema), read_vocabulary(name, revision)
+
+    def on_host(why: object) -> Grammar:
+        return _llguidance.from_text(_llguidance.json_grammar(shapes), vocabulary, force, str(why))
+
+    try:
+        automaton = _automaton(
+            lambda budget, counted: json_expression(shapes, budget, counted=counted),
+            vocabulary,
+            force,
+        )
+    except NoAutomaton as why:
+        return on_host(why)
+    if is_any_json(shapes):
+        return dataclasses.replace(automaton, unbounded=on_host("JSON may nest to any depth"))
+    return automaton
+
+
+def grammar(
+    text: str, name: str | os.PathLike[str], *, force: bool = False, revision: str | None = None
+) -> Grammar:
+    """A constraint for outputs that a context-free grammar derives. It is matched on the host.
+
+    Args:
+        text: in llama.cpp's GBNF, from `root ::=`; or in llguidance's Lark syntax, from `start:`.
+        name: as for `regex`, and so are `force` and `revision`.
+    """
+    _require_extra()
+    from specjax.constraints import _llguidance
+    from specjax.constraints._vocabulary import read_vocabulary
+
+    if not isinstance(text, str):
+        raise TypeError(f"the grammar must be a str, got {type(text).__name__}")
+    if len(text) > _MAX_GRAMMAR:
+        raise ValueError(f"the grammar is past the limit of {_MAX_GRAMMAR:,} characters")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _llguidance.from_text(text, read_vocabulary(name, revision), force, "it is a grammar")
+
+
+def _automaton(
+    translate: Callable[[Budget, bool], Expression], vocabulary: "Vocabulary", force: bool
+) -> Automaton:
+    from specjax.constraints._lift import lift
+
+    budget = Budget()
+    try:
+        try:
+            source = determinize(translate(budget, True), budget)
+        except AmbiguousLength:
+            source = determinize(translate(budget, False), budget)
+    except RecursionError:
+        raise NoAutomaton("it nests too deeply") from None
+    automaton = lift(source, vocabulary, Budget())
+    automaton = forcing(automaton) if force else automaton
+    return after_thinking(automaton, vocabulary.thinking) if vocabulary.thinking else automaton
 
 
 def _require_extra() -> None:

@@ -5,8 +5,17 @@ import string
 
 import numpy as np
 
-from specjax._grammar.automaton import FORBIDDEN, Automaton, check_size
+from specjax._grammar.automaton import (
+    FORBIDDEN,
+    MAX_COST,
+    UNCOUNTED,
+    Automaton,
+    Counter,
+    check_size,
+)
+from specjax.constraints._budget import Budget
 from specjax.constraints._byte_automaton import ByteAutomaton
+from specjax.constraints._nfa import distances
 from specjax.constraints._vocabulary import Vocabulary
 
 _LOOKAHEAD = 32  # bytes of text that decide which token it begins with
@@ -14,41 +23,81 @@ _LOOKAHEAD = 32  # bytes of text that decide which token it begins with
 _USUAL = (string.ascii_lowercase + "123456789" + string.ascii_uppercase + ",").encode()
 _GUESSES = np.array([*_USUAL, *(byte for byte in range(256) if byte not in _USUAL)])
 
+# A text's effect on one state is packed into an int32: the next state, whether the text has left a
+# counted string, and its cost.
+_STATE, _LEFT, _COST_SHIFT = (1 << 15) - 1, 1 << 15, 16
+_CELLS_A_STEP = 400  # that NumPy gets through while Python takes one step
 
-def lift(source: ByteAutomaton, vocabulary: Vocabulary) -> Automaton:
+
+def lift(source: ByteAutomaton, vocabulary: Vocabulary, budget: Budget) -> Automaton:
     """Allows a token wherever its bytes are allowed and an accepting state stays within reach."""
-    classes, table = _token_classes(source.table, vocabulary.pieces)
-    alive = _can_finish(table, source.accepting)
+    classes, effects = _token_classes(source, vocabulary.pieces, budget)
+    table = effects & _STATE
+    # The state past the last is the dead one. A vocabulary may lack some bytes.
+    successors = [np.unique(row).tolist() for row in table]
+    alive = np.zeros(len(table) + 1, bool)
+    alive[list(distances([*successors, []], source.accepting.tolist()))] = True
     if not alive[0]:
         raise ValueError("the constraint matches no text that this model's tokens can write")
-    table = np.where((table >= 0) & alive[table], table, FORBIDDEN).astype(np.int32)
+    table = np.where(alive[table], table, FORBIDDEN).astype(np.int32)
     jump_tokens = _jump_forward_tokens(source, vocabulary)
     allowed = (jump_tokens >= 0) & (table[np.arange(len(table)), classes[jump_tokens]] >= 0)
-    return Automaton(classes, table, source.accepting, np.where(allowed, jump_tokens, -1))
+    counter = Counter((effects >> _COST_SHIFT).astype(np.int16), source.limits)
+    return Automaton(
+        classes,
+        table,
+        source.accepting,
+        np.where(allowed, jump_tokens, -1),
+        counter=counter if (source.limits != UNCOUNTED).any() else None,
+    )
 
 
-def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's class [V], and the next state [S, C].
+def _token_classes(
+    source: ByteAutomaton, pieces: list[bytes], budget: Budget
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's class [V], and each class's effect on each state [S, C].
 
-    A text's effect is the state that it leads to from every state. Few effects are distinct, so
-    each is extended by each kind of byte just once, where trying tokens in turn would take S x V.
+    Few effects are distinct, so each is extended by each kind of byte just once, where trying
+    tokens in turn would take S x V.
     """
-    states = len(table)
+    dead = len(source.table)
+    limits = np.append(source.limits, UNCOUNTED)
+    counted, limits = limits != UNCOUNTED, np.minimum(limits, MAX_COST)
+    counts = bool(counted.any())
+    after = np.vstack([np.where(source.table < 0, dead, source.table), np.full(256, dead)])
+    leaves = counted[:, None] & ~counted[after]
+    moves = after | leaves * _LEFT | np.pad(source.costs, [(0, 1), (0, 0)]) << _COST_SHIFT
     columns: dict[bytes, int] = {}
-    kind_of = bytes(columns.setdefault(column.tobytes(), len(columns)) for column in table.T)
-    # The extra entry is the one that -1 indexes, which keeps a dead state dead.
-    moves = [np.append(np.frombuffer(column, np.int16), np.int16(-1)) for column in columns]
+    kind_of = bytes(
+        columns.setdefault(column.tobytes(), len(columns)) for column in moves.astype(np.int32).T
+    )
+    kinds = [np.frombuffer(column, np.int32) for column in columns]
 
+    # An effect lists only the states that the text is allowed in, then what it does to each.
     nowhere, empty = 0, 1
-    effects = [np.full(states, -1, np.int16).tobytes(), np.arange(states, dtype=np.int16).tobytes()]
+    effects = [b"", np.tile(np.arange(dead, dtype=np.int32), 2).tobytes()]
     numbers = {effect: number for number, effect in enumerate(effects)}
+    stored = 0
 
     @functools.cache
     def extend(number: int, kind: int) -> int:
-        effect = moves[kind].take(np.frombuffer(effects[number], np.int16)).tobytes()
+        nonlocal stored
+        starts, before = np.frombuffer(effects[number], np.int32).reshape(2, -1)
+        budget.spend(8 + 8 * counts + len(starts) // _CELLS_A_STEP * (1 + 2 * counts))
+        moved = kinds[kind].take(before & _STATE if counts else before)
+        state = moved & _STATE
+        allowed = state != dead
+        if counts:
+            moved = moved + (before & ~_STATE)
+            # There is one counter, so no token may reach from one counted string into another.
+            allowed &= ~counted[state] | (
+                (before & _LEFT == 0) & (moved >> _COST_SHIFT <= limits[state])
+            )
+        effect = starts[allowed].tobytes() + moved[allowed].tobytes()
         if numbers.setdefault(effect, len(effects)) == len(effects):
             effects.append(effect)
-            check_size(states, len(effects))
+            stored += len(effect) // 8
+            check_size(dead, stored // dead)
         return numbers[effect]
 
     found = [
@@ -56,23 +105,12 @@ def _token_classes(table: np.ndarray, pieces: list[bytes]) -> tuple[np.ndarray, 
         for piece in pieces
     ]
     used, classes = np.unique(found, return_inverse=True)
-    after = np.stack([np.frombuffer(effects[number], np.int16) for number in used], 1)
-    return classes.astype(np.int32), after
-
-
-def _can_finish(table: np.ndarray, accepting: np.ndarray) -> np.ndarray:
-    """bool [S]: the states that can reach an accepting one. A vocabulary may lack some bytes."""
-    sources: list[list[int]] = [[] for _ in table]
-    for state, row in enumerate(table):
-        for after in set(row[row >= 0].tolist()):
-            sources[after].append(state)
-    alive, pending = accepting.copy(), np.flatnonzero(accepting).tolist()
-    while pending:
-        for state in sources[pending.pop()]:
-            if not alive[state]:
-                alive[state] = True
-                pending.append(state)
-    return alive
+    check_size(dead, len(used))
+    table = np.full((len(used), dead), dead, np.int32)
+    for row, number in zip(table, used, strict=True):
+        starts, moved = np.frombuffer(effects[number], np.int32).reshape(2, -1)
+        row[starts] = moved
+    return classes.astype(np.int32), np.ascontiguousarray(table.T)
 
 
 def _jump_forward_tokens(source: ByteAutomaton, vocabulary: Vocabulary) -> np.ndarray:

@@ -1,273 +1,245 @@
-"""A regular expression for JSON that is valid under a schema.
+"""From a JSON schema to the shapes that are written for it.
 
-outlines-core has a translation of its own, but what it matches need not validate, or even parse:
-it skips the keywords that it lacks, concatenates `allOf`, and escapes neither names nor patterns.
+They hold only valid JSON, though not every way of writing it: an object has just the properties
+that the schema names, in their order.
 """
 
-import json
+import functools
+import itertools
 import math
-import re
-import urllib.parse
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError  # type: ignore[import-untyped]
-
+from specjax._grammar.automaton import NoAutomaton
+from specjax.constraints import _pattern
+from specjax.constraints._budget import Budget
 from specjax.constraints._formats import FORMATS
-from specjax.constraints._pattern import JSON_CHARACTER, json_string, literal, repeat
+from specjax.constraints._keywords import Branch, Keywords, bounds, counts, given, step, types
+from specjax.constraints._nfa import shortest_match
+from specjax.constraints._one_of import Disjointness
+from specjax.constraints._shapes import (
+    Anything,
+    Array,
+    Number,
+    Object,
+    Shape,
+    Shapes,
+    Slot,
+    String,
+    Values,
+    slots_of,
+)
+from specjax.constraints._subschema import TYPES, read_schema
 
-MAX_PATTERN = 1 << 20  # characters; references can double a pattern at every level
-MAX_INTEGERS = 1024  # in a bounded range, which is written out
-_OPEN_DEPTH = 2  # how deeply a value of no stated type may nest
-
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
-_SCALARS = {
-    "null": "null",
-    "boolean": "(?:true|false)",
-    "integer": _INTEGER,
-    "number": rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{{1,2}})?",
-    "string": f'"{JSON_CHARACTER}*"',
-}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_KEYWORDS = {
-    "object": {"properties", "required", "additionalProperties"},
+# A schema with no `type` gets a value of the types that its keywords are about.
+_ABOUT = {
+    "object": {"properties", "patternProperties", "additionalProperties", "propertyNames"}
+    | {"required", "minProperties", "maxProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _BOUNDS,
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
-_SUPPORTED = {"type", "enum", "const"}.union(*_KEYWORDS.values())
-_ANNOTATIONS = {
-    *("$schema", "$comment", "$defs", "definitions", "title", "description", "default"),
-    *("examples", "deprecated", "readOnly", "writeOnly"),
-}
+_MAX_LISTED = 1024  # multiples in a range; so few are quicker to list than to divide
 
 
-def schema_pattern(schema: Mapping[str, Any] | str) -> str:
-    """In Rust's syntax. It matches only valid JSON, though not every way of writing it."""
-    if not isinstance(schema, Mapping | str):
-        raise TypeError(f"schema must be a dict or JSON text, got {type(schema).__name__}")
+def schema_shapes(schema: Any) -> Shapes:
+    budget = Budget()
     try:
-        root = json.loads(schema) if isinstance(schema, str) else dict(schema)
-        root = json.loads(json.dumps(root, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"schema is not valid JSON: {error}") from None
-    _check(root, "#")
-    return _Translator(root).value(root, "#")
+        return _Planner(Keywords(budget)).plan((read_schema(schema, budget),))
+    except NoAutomaton as error:
+        raise ValueError(f"schema is too large: {error}") from None
+    except RecursionError:
+        raise ValueError("schema has too long a chain of references") from None
 
 
-class _Translator:
-    """Each method takes a subschema and `at`, the JSON pointer that an error names."""
+class _Planner:
+    def __init__(self, keywords: Keywords) -> None:
+        self._keywords, self._budget = keywords, keywords.budget
+        self._format = functools.cache(lambda f: _pattern.whole_text(FORMATS[f], self._budget))
+        # A definition is worked out once, however many references lead to it.
+        self._shapes_of = functools.cache(lambda branch: list(self._branch_shapes(branch)))
 
-    def __init__(self, root: Any) -> None:
-        self._root = root
-        self._targets: dict[str, str | None] = {"#": None}  # None while it is being translated
+    def plan(self, root: Slot) -> Shapes:
+        branches: dict[Slot, list[Branch]] = {}
+        pending, seen = [root], set()
+        for slot in pending:
+            if slot not in branches:
+                branches[slot] = self._keywords.branches(slot)
+                for branch in (branch for branch in branches[slot] if branch not in seen):
+                    seen.add(branch)
+                    pending += [s for shape in self._shapes_of(branch) for s in slots_of(shape)]
+        shapes = {
+            slot: [shape for branch in own for shape in self._shapes_of(branch)]
+            for slot, own in branches.items()
+        }
+        shapes = self._without_impossible(shapes)
+        disjointness = Disjointness(self._keywords, shapes)
+        for slot, own in branches.items():
+            kept = set(shapes[slot])
+            for branch in own:
+                for shape in filter(kept.__contains__, self._shapes_of(branch)):
+                    disjointness.require(shape, branch)
+        return shapes
 
-    def value(self, schema: Any, at: str) -> str:
-        if schema is False:
-            _refuse(at, "it is false, so no value is valid")
-        rules = {} if schema is True else _rules(schema, at)
-        pattern = self._translate_combinator(rules, at) or self._translate_keywords(rules, at)
-        if len(pattern) > MAX_PATTERN:
-            _refuse(at, f"its regular expression is past the limit of {MAX_PATTERN:,} characters")
-        return pattern
+    def _without_impossible(self, shapes: Shapes) -> Shapes:
+        """Drops what needs a value that no JSON is valid for, such as one that never ends."""
+        possible: set[Slot] = set()
 
-    def _translate_combinator(self, rules: dict[str, Any], at: str) -> str | None:
-        """The pattern of a schema that is made of others, or None."""
-        keyword = next((key for key in ("$ref", "anyOf", "allOf", "oneOf") if key in rules), None)
-        if keyword is None:
-            return None
-        if others := rules.keys() - {keyword}:
-            _refuse(at, f"{_names(others)} cannot be enforced beside {keyword!r}")
-        parts = rules[keyword]
-        if keyword == "$ref":
-            return self._translate_ref(parts, at)
-        if keyword != "anyOf" and len(parts) > 1:
-            advice = "use 'anyOf'" if keyword == "oneOf" else "merge them"
-            _refuse(at, f"{keyword!r} of several schemas cannot be enforced; {advice}")
-        return _either(self.value(part, f"{at}/{keyword}/{i}") for i, part in enumerate(parts))
+        def can_write(shape: Shape) -> bool:
+            self._budget.spend(2 + len(slots_of(shape)) // 4)
+            match shape:
+                case Array(head, item, least):
+                    return possible.issuperset([*head, item][:least])
+                case Object(members, required, _, least):
+                    count = sum(slot in possible for slot in slots_of(shape))
+                    return count >= least and all(members[name] in possible for name in required)
+            return True
 
-    def _translate_ref(self, reference: str, at: str) -> str:
-        if reference not in self._targets:
-            if not reference.startswith("#/"):
-                _refuse(at, f"'$ref' must point into the schema itself, got {reference!r}")
-            target = self._root
-            try:
-                for step in urllib.parse.unquote(reference).split("/")[1:]:
-                    key = step.replace("~1", "/").replace("~0", "~")
-                    target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                _refuse(at, f"'$ref' points to {reference!r}, which does not exist")
-            _check(target, reference)
-            self._targets[reference] = None
-            self._targets[reference] = self.value(target, reference)
-        return self._targets[reference] or _refuse(
-            at, f"'$ref' to {reference!r} is recursive, which needs a grammar such as XGrammar's"
-        )
+        before = -1
+        while before < len(possible):
+            before = len(possible)
+            for slot in reversed(shapes):
+                if slot not in possible and any(map(can_write, shapes[slot])):
+                    possible.add(slot)
+        if (slot := next(iter(shapes))) not in possible:
+            _innermost(slot, shapes, possible)[0].refuse("no value is valid")
+        shapes = {slot: list(filter(can_write, own)) for slot, own in shapes.items()}
+        for shape in dict.fromkeys(shape for own in shapes.values() for shape in own):
+            if isinstance(shape, Array):
+                head = list(itertools.takewhile(possible.__contains__, shape.head))
+                ends = len(head) < len(shape.head) or shape.item not in possible
+                shape.head, shape.item = head, None if ends else shape.item
+            elif isinstance(shape, Object):
+                shape.members = {n: slot for n, slot in shape.members.items() if slot in possible}
+                shape.entries = [entry for entry in shape.entries if entry[1] in possible]
+        return shapes
 
-    def _translate_keywords(self, rules: dict[str, Any], at: str) -> str:
-        if unsupported := rules.keys() - _SUPPORTED:
-            _refuse(at, f"{_names(unsupported)} cannot be enforced")
-        if "const" in rules or "enum" in rules:
-            return _enum_pattern(rules.get("enum", [rules.get("const")]), rules, at)
-        implied = [kind for kind, keywords in _KEYWORDS.items() if keywords & rules.keys()]
-        kinds = rules.get("type", implied)
-        if not kinds:
-            return _anything(_OPEN_DEPTH)
-        kinds = [kinds] if isinstance(kinds, str) else kinds
-        return _either(self._translate_type(kind, rules, at) for kind in kinds)
+    def _branch_shapes(self, branch: Branch) -> Iterator[Shape]:
+        parts = branch.parts
+        self._budget.spend(20 + 10 * len(parts))
+        if enums := given(parts, "enum"):
+            values = [value for value in enums[0] if self._keywords.branch_admits(branch, value)]
+            yield from [Values(values)] * bool(values)
+            return
+        keywords = {keyword for part in parts for keyword in part.rules}
+        if keywords == {"format"} and not FORMATS.keys() & given(parts, "format"):
+            keywords = set()
+        if not keywords:
+            yield Anything()
+            return
+        kinds = types(parts) if "type" in keywords else {k for k in _ABOUT if _ABOUT[k] & keywords}
+        for kind in TYPES:
+            if kind in kinds and not (kind == "integer" and "number" in kinds):
+                yield from self._typed(kind, branch)
 
-    def _translate_type(self, kind: str, rules: dict[str, Any], at: str) -> str:
+    def _typed(self, kind: str, branch: Branch) -> Iterator[Shape]:
         match kind:
-            case "object":
-                return self._object(rules, at)
-            case "array":
-                return self._array(rules, at)
+            case "null" | "boolean":
+                values: list[Any] = [None] if kind == "null" else [True, False]
+                values = [value for value in values if self._keywords.branch_admits(branch, value)]
+                yield from [Values(values)] * bool(values)
+            case "integer" | "number":
+                yield from self._number(branch, kind == "integer")
             case "string":
-                return _string(rules, at)
-            case "integer" | "number" if _BOUNDS & rules.keys():
-                return _enum_pattern(_integers(kind, rules, at), rules, at)
-        return _SCALARS[kind]
+                yield from self._string(branch.parts)
+            case "array":
+                yield from self._array(branch.parts)
+            case "object":
+                yield from self._object(branch.parts)
 
-    def _object(self, rules: dict[str, Any], at: str) -> str:
-        properties, required = rules.get("properties", {}), set(rules.get("required", ()))
-        if missing := required - properties.keys():
-            _refuse(at, f"'required' names {_names(missing)}, which 'properties' lacks")
-        others = rules.get("additionalProperties", True)
-        if "properties" not in rules and others is not False:
-            return _mapping(self._member(others, f"{at}/additionalProperties"))
+    def _number(self, branch: Branch, integer: bool) -> Iterator[Shape]:
+        multiple = step(branch.parts, integer)
+        integer = integer or (multiple is not None and multiple.denominator == 1)
+        low, high = bounds(branch.parts, integer)
+        if multiple and integer and low > -math.inf and high < math.inf:
+            first, last = -(-int(low) // int(multiple)), int(high) // int(multiple)
+            if last - first < _MAX_LISTED:
+                values = [n * int(multiple) for n in range(first, last + 1)]
+                self._budget.spend(len(values))
+                values = [v for v in values if self._keywords.branch_admits(branch, v)]
+                yield from [Values(values)] * bool(values)
+                return
+        if low <= high:
+            yield Number(integer, low, high, multiple)
 
-        # `some` matches one or more of the members so far; `none` is whether all may be left out.
-        some, none = "", True
-        for name, schema in properties.items():
-            member = f"{_json_literal(name)}: {self.value(schema, f'{at}/properties/{name}')}"
-            if not some:
-                some = member
-            elif name in required:
-                some = f"(?:{some}, )?{member}" if none else f"{some}, {member}"
-            else:
-                some = f"{some}(?:, {member})?"
-                some = _either([some, member]) if none else some
-            none &= name not in required
-        return rf"\{{(?:{some}){'?' * none}\}}"
+    def _string(self, parts: Slot, *patterns: Any) -> Iterator[String]:
+        least, most = counts(parts, "Length")
+        found = [*patterns, *(self._format(f) for f in given(parts, "format") if f in FORMATS)]
+        for part in parts:
+            found += [self._keywords.expression(part, p) for p in given([part], "pattern")]
+        may_clash = len(found) + (most is not None) > 1
+        shortest = max(least, shortest_match(self._keywords.both(*found)) if may_clash else 0)
+        if shortest < (math.inf if most is None else most + 1):
+            yield String(found, least, most)
 
-    def _array(self, rules: dict[str, Any], at: str) -> str:
-        least, most = _limits(rules, "minItems", "maxItems", at)
-        prefix = rules.get("prefixItems", [])[:most]
-        items = rules.get("items", not prefix or least > len(prefix))
-        if items is False and least > len(prefix):
-            _refuse(at, "'minItems' is more than 'prefixItems' and 'items' allow")
-        head = [self.value(item, f"{at}/prefixItems/{i}") for i, item in enumerate(prefix)]
-        if items is False or most == len(prefix):
-            return rf"\[{', '.join(head)}\]"
-        item = self._member(items, f"{at}/items")
-        return _sequence(head, item, least, most)
+    def _array(self, parts: Slot) -> Iterator[Array]:
+        least, most = counts(parts, "Items")
+        if most is not None and least > most:
+            return
+        listed = max(map(len, given(parts, "prefixItems")), default=0)
+        head = [self._keywords.item(parts, index) for index in range(listed)[:most]]
+        item = self._keywords.item(parts, listed)
+        # A tuple that says nothing of further items gets none, unless it is too short without.
+        ends = most == len(head) or (bool(head) and not item and least <= len(head))
+        yield Array(head, None if ends else item, least, most)
 
-    def _member(self, schema: Any, at: str) -> str:
-        """An item or a value of a container, which has used up one level of nesting."""
-        return _anything(_OPEN_DEPTH - 1) if schema in (True, {}) else self.value(schema, at)
-
-
-def _string(rules: dict[str, Any], at: str) -> str:
-    given = _KEYWORDS["string"] & rules.keys()
-    if len(given) > 1 and given & {"pattern", "format"}:
-        _refuse(at, f"{_names(given)} cannot be enforced together; write them as one 'pattern'")
-    if "format" in rules:
-        if rules["format"] not in FORMATS:
-            _refuse(at, f"'format' must be one of {_names(FORMATS)}, got {rules['format']!r}")
-        return json_string(f"^(?:{FORMATS[rules['format']]})$")
-    if "pattern" in rules:
-        try:
-            return json_string(rules["pattern"])
-        except ValueError as error:
-            _refuse(at, str(error))
-    return f'"{repeat(JSON_CHARACTER, *_limits(rules, "minLength", "maxLength", at))}"'
-
-
-def _enum_pattern(values: Iterable[Any], rules: dict[str, Any], at: str) -> str:
-    """Those of `values` that the other rules admit."""
-    # These hold subschemas, whose references the validator would fetch from anywhere.
-    if nested := rules.keys() & {"properties", "additionalProperties", "items", "prefixItems"}:
-        _refuse(at, f"{_names(nested)} cannot be enforced beside a list of values")
-    try:
-        valid = list(filter(Draft202012Validator(rules).is_valid, values))
-    except re.error as error:
-        _refuse(at, f"pattern {error.pattern!r} is not valid: {error}")
-    return _either(map(_json_literal, valid)) if valid else _refuse(at, "no value is valid")
-
-
-def _integers(kind: str, rules: dict[str, Any], at: str) -> range:
-    low = rules.get("minimum", rules.get("exclusiveMinimum", -math.inf))
-    high = rules.get("maximum", rules.get("exclusiveMaximum", math.inf))
-    if kind != "integer" or high - low > MAX_INTEGERS:
-        _refuse(
-            at,
-            f"{_names(_BOUNDS & rules.keys())} can be enforced only on an integer with a lower and "
-            f"an upper bound at most {MAX_INTEGERS} apart",
+    def _object(self, parts: Slot) -> Iterator[Object]:
+        least, most = counts(parts, "Properties")
+        naming = given(parts, "propertyNames")
+        required = dict.fromkeys(name for own in given(parts, "required") for name in own)
+        listed = (
+            dict.fromkeys(name for own in given(parts, "properties") for name in own) | required
         )
-    return range(math.ceil(low), math.floor(high) + 1)
+        described = given(parts, "patternProperties") or any(
+            schema.rules for schema in given(parts, "additionalProperties")
+        )
+        entries: list[tuple[String, Slot]] = []
+        if not listed and (described or least or not given(parts, "properties")):
+            for branch in self._keywords.branches(naming):
+                if branch.rivals:
+                    naming[0].refuse("'oneOf' cannot be enforced within 'propertyNames'")
+                if enums := given(branch.parts, "enum"):
+                    listed |= dict.fromkeys(name for name in enums[0] if isinstance(name, str))
+                elif "string" in types(branch.parts):
+                    entries += self._entries(parts, branch.parts)
+        members = {
+            name: self._keywords.member(parts, name)
+            for name in listed
+            if self._keywords.admits(naming, name)
+        }
+        if entries and not members and least > 1:
+            parts[0].refuse("'minProperties' above 1 cannot be enforced on names that may repeat")
+        if required.keys() <= members.keys() and (
+            most is None or max(least, len(required)) <= most
+        ):
+            yield Object(members, set(required), [] if members else entries, least, most)
+
+    def _entries(self, parts: Slot, naming: Slot) -> Iterator[tuple[String, Slot]]:
+        """For each pattern its names, under every subschema that such a name might get."""
+        patterns = [
+            (part, pattern, schema)
+            for part in parts
+            for pattern, schema in part.rules.get("patternProperties", {}).items()
+        ]
+        if not patterns:
+            yield from ((n, given(parts, "additionalProperties")) for n in self._string(naming))
+        for part, pattern, _ in patterns:
+            own = self._keywords.expression(part, pattern)
+            slot = given([other for other in parts if other is not part], "additionalProperties")
+            for other, rival, schema in patterns:
+                if self._keywords.both(own, self._keywords.expression(other, rival, True)).edges:
+                    slot += (schema,)
+            yield from ((name, slot) for name in self._string(naming, own))
 
 
-def _anything(depth: int) -> str:
-    scalars = [pattern for kind, pattern in _SCALARS.items() if kind != "integer"]
-    if depth == 0:
-        return _either(scalars)
-    inner = _anything(depth - 1)
-    return _either([*scalars, _sequence([], inner, 0, None), _mapping(inner)])
-
-
-def _sequence(head: list[str], item: str, least: int, most: int | None) -> str:
-    """An array of `least` to `most` values: all of `head`, and then items."""
-    optional = not head and least == 0
-    head = head or [item]
-    tail = repeat(f", {item}", max(least - len(head), 0), most and most - len(head))
-    return rf"\[(?:{', '.join(head)}{tail}){'?' * optional}\]"
-
-
-def _mapping(value: str) -> str:
-    member = f"{_SCALARS['string']}: {value}"
-    return rf"\{{(?:{member}(?:, {member})*)?\}}"
-
-
-def _either(patterns: Iterable[str]) -> str:
-    return f"(?:{'|'.join(patterns)})"
-
-
-def _json_literal(value: Any) -> str:
-    # A lone surrogate cannot be UTF-8, but JSON has an escape for it.
-    text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-    return literal(text)
-
-
-def _rules(schema: dict[str, Any], at: str) -> dict[str, Any]:
-    """The keywords that rule some value out."""
-    return {
-        key: value
-        for key, value in schema.items()
-        if not (key in _ANNOTATIONS or key.startswith("x-"))
-        # Below the root, an id would change what references mean.
-        and (key, at) != ("$id", "#")
-        and (key, value) != ("uniqueItems", False)
-    }
-
-
-def _limits(rules: dict[str, Any], low: str, high: str, at: str) -> tuple[int, int | None]:
-    least, most = int(rules.get(low, 0)), int(rules[high]) if high in rules else None
-    if most is not None and least > most:
-        _refuse(at, f"{low!r} is above {high!r}, so no value is valid")
-    return least, most
-
-
-def _check(schema: Any, at: str) -> None:
-    try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
-    except SchemaError as error:
-        at = "/".join([at, *map(str, error.absolute_path)])
-        raise ValueError(f"schema is not valid at {at}: {error.message}") from None
-
-
-def _names(keys: Iterable[str]) -> str:
-    return ", ".join(map(repr, sorted(keys)))
-
-
-def _refuse(at: str, why: str) -> NoReturn:
-    raise ValueError(f"schema at {at}: {why}") from None
+def _innermost(slot: Slot, shapes: Shapes, possible: set[Slot]) -> Slot:
+    """Follows impossible values inward, to name the subschema that is at fault."""
+    seen = set()
+    while slot not in seen:
+        seen.add(slot)
+        for shape in shapes[slot]:
+            inner = slots_of(shape)
+            if isinstance(shape, Object):
+                inner = [own for name, own in shape.members.items() if name in shape.required]
+            slot = next((own for own in inner if own not in possible), slot)
+    return slot

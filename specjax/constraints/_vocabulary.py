@@ -1,12 +1,14 @@
 """The bytes that each of a tokenizer's tokens stands for."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from specjax._checkpoint.files import Checkpoint
+from specjax._grammar.thinking import Thinking
 from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
 
 # Byte-level BPE writes a printable byte as itself, and the others as characters from 256 on.
@@ -14,6 +16,13 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+_THINKING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+)
+_LONGEST_WORD = 64  # bytes
+_TURN_START = 3  # tokens, as in `<|im_start|>assistant` and a line break
 
 
 class Vocabulary:
@@ -39,22 +48,52 @@ class Vocabulary:
         prefixes = (text[:end] for end in range(len(text), 0, -1))
         return next((self._tokens[prefix] for prefix in prefixes if prefix in self._tokens), -1)
 
+    def tokenize(self, text: bytes) -> list[int]:
+        """As the middle of an output, up to any byte that no token writes."""
+        tokens = []
+        while text and (token := self.first_token(text[:_LONGEST_WORD])) >= 0:
+            tokens.append(token)
+            text = text[len(self.pieces[token]) :]
+        return tokens
+
+    @functools.cached_property
+    def thinking(self) -> Thinking | None:
+        """None unless the tags around thinking are tokens of their own."""
+        added = self._tokenizer._added
+        for opening, closing in _THINKING_TAGS:
+            if opening in added and closing in added:
+                breaks = self._tokens.get(b"\n", -1), self._tokens.get(b"\n\n", -1)
+                turn_start = self._turn_start(added[opening])
+                return Thinking(added[opening], added[closing], *breaks, turn_start)
+        return None
+
+    def _turn_start(self, opening: int) -> tuple[int, ...]:
+        """What the chat template ends every prompt with, before any tag that it opens itself."""
+        try:
+            chats = [self._tokenizer.encode_chat([{"role": "user", "content": c}]) for c in "a1"]
+        except ValueError:  # There is no template, or none that renders this.
+            return ()
+        pairs = zip(*map(reversed, chats), strict=False)
+        ending = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+        ending = ending[: ending.index(opening)] if opening in ending else ending
+        return tuple(ending[-_TURN_START:])
+
 
 def read_vocabulary(name: str | os.PathLike[str], revision: str | None = None) -> Vocabulary:
     checkpoint = Checkpoint(name, revision)
     file = checkpoint.gguf.path if checkpoint.gguf else checkpoint.required_file("tokenizer.json")
-    return _read(file, file.stat().st_mtime_ns)
+    return _read(os.fspath(name), revision, file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=4)
-def _read(file: Path, modified: int) -> Vocabulary:
+def _read(name: str, revision: str | None, file: Path, modified: int) -> Vocabulary:
     """`modified` is there for the cache, so that a file that has changed is read again."""
-    checkpoint = Checkpoint(file.parent if file.name == "tokenizer.json" else file)
+    checkpoint = Checkpoint(name, revision)
     tokenizer, layout = Tokenizer(checkpoint), checkpoint.json("tokenizer.json") or {}
     to_bytes = _decoder(layout.get("decoder") or {}, file)
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))
-    size = 1 + max([*ids, *(added["id"] for added in layout.get("added_tokens", ()))])
+    size = 1 + max([*ids, *tokenizer._added.values()])
     return Vocabulary(tokenizer, [to_bytes(tokenizer._spelling(t) or "") for t in range(size)])
 
 

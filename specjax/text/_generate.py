@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specjax import _targets
-from specjax._engine.generate import init, refuse_bitmask, run
+from specjax._engine.generate import init_with_matchers, refuse_bitmask, run
+from specjax._engine.host_grammars import Matchers
 from specjax._engine.requests import parse_eos
 from specjax._protocols import Drafter, Target
 from specjax._state.state import State
@@ -36,15 +37,15 @@ def generate(
 ) -> Generation:
     """Decodes every request to its end. It takes `stream`'s arguments.
 
-    With no stop strings it is one compiled loop, like `specjax.generate`.
+    With no stop strings and no grammar it is one compiled loop, like `specjax.generate`.
     """
     batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
-    state, answers, ends_on_device = _start(
+    state, matchers, answers, ends_on_device = _start(
         target, drafter, tokenizer, batch, stop, skip_special_tokens, options
     )
     if ends_on_device:
         state = run(target, drafter, state)
-    generation = Generation(target, drafter, state, answers, _is_batch(prompts))
+    generation = Generation(target, drafter, state, answers, _is_batch(prompts), matchers)
     for _ in generation:
         pass
     return generation
@@ -81,10 +82,10 @@ def stream(
             `eos_token_ids`, a chat ends at the tokenizer's as well as at the target's.
     """
     batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
-    state, answers, _ = _start(
+    state, matchers, answers, _ = _start(
         target, drafter, tokenizer, batch, stop, skip_special_tokens, options
     )
-    return Generation(target, drafter, state, answers, _is_batch(prompts))
+    return Generation(target, drafter, state, answers, _is_batch(prompts), matchers)
 
 
 def find_eos(target: Target, tokenizer: Tokenizer, chat: bool, given: Any = None) -> list[int]:
@@ -104,8 +105,8 @@ def _start(
     stop: Any,
     skip_special_tokens: bool,
     options: dict[str, Any],
-) -> tuple[State, list[Answer], bool]:
-    """The prefilled state, its answers, and whether every request ends without the host's help."""
+) -> tuple[State, Matchers | None, list[Answer], bool]:
+    """The prefilled state, its matchers and answers, and whether it ends without the host."""
     refuse_bitmask(options)
     stops, given = parse_batch_stops(stop, len(batch)), options.get("eos_token_ids")
     eos = {chat: find_eos(target, tokenizer, chat, given) for chat in {p.is_chat for p in batch}}
@@ -115,8 +116,9 @@ def _start(
     ]
     # A batch shares its EOS ids. Beside bare text, a chat's further ones are matched on the host.
     options["eos_token_ids"] = shared = min(eos.values(), key=len)
-    state = init(target, drafter, [p.tokens for p in batch], **options)
-    return state, answers, not any(stops) and all(ids == shared for ids in eos.values())
+    state, matchers = init_with_matchers(target, drafter, [p.tokens for p in batch], **options)
+    on_host = matchers or any(stops) or any(ids != shared for ids in eos.values())
+    return state, matchers, answers, not on_host
 
 
 def _is_batch(prompts: Any) -> bool:

@@ -1,13 +1,15 @@
 """Runs requests round by round, and turns their tokens into text."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from specjax._engine.generate import jitted_step
+from specjax._engine.host_grammars import Matchers, step_with_matchers
 from specjax._protocols import Drafter, Target
 from specjax._sharding.mesh import to_host
 from specjax._state.outputs import Result
@@ -30,6 +32,7 @@ class Generation:
         state: State,
         answers: Sequence[Answer],
         batched: bool,
+        matchers: Matchers | None = None,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(to_host(state.requests.prompt_lengths))
@@ -39,7 +42,10 @@ class Generation:
         self._given = 0
         text = to_host(state.text)
         self._append_tokens([row[first:] for row, first in zip(text, self._first, strict=True)])
-        if self._running:
+        self._step: Callable[..., Any]
+        if matchers:
+            self._step = functools.partial(step_with_matchers, matchers=matchers)
+        elif self._running:
             # Compile now rather than in the first round, so that text flows evenly once it begins.
             self._step = jitted_step.lower(target, drafter, self._state).compile()
 

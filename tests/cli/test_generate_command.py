@@ -102,6 +102,13 @@ def test_a_schema_is_read_however_it_was_saved(command, tmp_path):
     assert "unfinished" not in outcome.err
 
 
+def test_a_grammar_is_read_however_it_was_saved(command, tmp_path):
+    path = tmp_path / "digits.gbnf"
+    path.write_bytes(b'\xef\xbb\xbfroot ::= "(" digit ")"\r\n\r\ndigit ::= [0-9]\r\n')
+    outcome = command("generate", "hi", "--grammar", path, "--drafter", "none", *BUDGET)
+    assert re.fullmatch(r"\(\d\)\n", outcome.out)
+
+
 def test_a_constrained_answer_that_is_cut_short_says_so(command):
     outcome = command("generate", "hi", "--regex", "[0-9]{25}", "--drafter", "none", *BUDGET)
     assert re.fullmatch(r"\d{24}\n", outcome.out)

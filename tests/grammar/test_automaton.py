@@ -21,9 +21,9 @@ def bound(constraint, batch=1, eos=EOS_IDS):
 def after(constraint, *emitted):
     """Once each request has emitted its list of tokens."""
     for j in range(max(map(len, emitted))):
-        tokens = np.int32([row[j] if j < len(row) else 0 for row in emitted])
-        moved = np.array([j < len(row) for row in emitted])
-        constraint = jax.jit(Constraint.advance)(constraint, constraint.states, tokens, moved)
+        tokens = np.int32([[row[j] if j < len(row) else 0] for row in emitted])
+        moved = np.array([[j < len(row)] for row in emitted])
+        constraint = jax.jit(Constraint.advance)(constraint, constraint.roots, tokens, moved)
     return constraint
 
 
@@ -31,18 +31,17 @@ def fork(*emitted):
     return after(bound(Automaton.from_transitions(FORK, [6])), emitted)
 
 
-def allowed(constraint, states=None):
-    states = constraint.states[:, None] if states is None else states
-    masks = np.asarray(jax.jit(Constraint.allowed)(constraint, states))
+def allowed(constraint, cursors=None):
+    masks = np.asarray(jax.jit(Constraint.allowed)(constraint, cursors or constraint.roots))
     return [np.flatnonzero(mask).tolist() for mask in masks.reshape(-1, VOCAB)]
 
 
 def test_each_node_follows_its_own_path():
     constraint = fork(1, 2, 3)
     tokens, parents = [[3, 4, 7, 5, 5, EOS, 8, 6, EOS]], [[-1, 0, 0, 1, 2, 2, 5, 4, 3]]
-    states = jax.jit(Constraint.node_states)(constraint, Block.from_tree(tokens, parents, [9]))
-    assert allowed(constraint, states) == [[4, 7], [5], [8, 9, EOS], [6], [], [], [], [], []]
-    assert (states[0, 4:] < 0).all()
+    cursors = jax.jit(Constraint.node_cursors)(constraint, Block.from_tree(tokens, parents, [9]))
+    assert allowed(constraint, cursors) == [[4, 7], [5], [8, 9, EOS], [6], [], [], [], [], []]
+    assert (cursors.state[0, 4:] < 0).all()
 
 
 def test_requests_have_their_own_automaton_or_none():
@@ -70,9 +69,9 @@ def test_similar_automata_share_shapes():
     assert jax.tree.map(jnp.shape, first).__dict__ == jax.tree.map(jnp.shape, second).__dict__
 
 
-def test_forcing_leaves_only_the_dictated_token():
+def test_forcing_leaves_only_the_jump_forward_token():
     loose = Automaton.from_transitions({0: {1: 1, 2: 1}, 1: {1: 2, 2: 2}}, [2])
-    loose.dictates[0] = 2
+    loose.jump_tokens[0] = 2
     constraint = bound([forcing(loose), loose], 2)
     assert allowed(constraint) == [[2], [1, 2]]
     assert allowed(after(constraint, [2], [2])) == [[1, 2]] * 2
@@ -137,7 +136,7 @@ def grafted(constraint, tokens, parents, chances=None, nodes=SPARE_NODES):
     return [field if field is None else field[0, :count].tolist() for field in fields]
 
 
-def test_a_bare_root_gets_the_dictated_run():
+def test_a_bare_root_gets_the_jump_forward_tokens():
     assert grafted(fork(), [0], [-1]) == [[0, 1, 2, 3], [-1, 0, 1, 2], None]
 
 

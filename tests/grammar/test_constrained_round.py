@@ -115,7 +115,7 @@ def test_grafts_need_no_drafter():
 def test_only_forcing_overrules_the_targets_spelling():
     # The target counts, so it spells the fixed text 1 2 3 where the graft is 1 7 3.
     free = Automaton.from_transitions({0: {1: 1}, 1: {2: 2, 7: 2}, 2: {3: 3}}, [3])
-    free.dictates[1] = 7
+    free.jump_tokens[1] = 7
     options = {"max_new_tokens": 9, "eos_token_ids": [11], "constraint": [free, forcing(free)]}
     result = specjax.generate(counting(), None, [[0], [0]], **options)
     assert outputs(result) == [[1, 2, 3, 11], [1, 7, 3, 11]]

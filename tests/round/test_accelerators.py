@@ -88,7 +88,7 @@ def test_the_step_of_a_real_model_exports_for_tpu():
         (
             drafters.Lookup(4),
             {"constraint": Automaton.from_transitions({0: {1: 0}}, [0]), "eos_token_ids": [2]},
-            {"node_states"},
+            {"node_cursors"},
         ),
     ],
     ids=["sampled", "chain rule", "tree rule", "Recycle", "DraftModel", "constrained"],

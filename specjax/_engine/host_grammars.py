@@ -1,0 +1,88 @@
+"""Rounds under constraints that are matched on the host: propose, make the masks, verify."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax._grammar.automaton import Automaton
+from specjax._grammar.matcher import Grammar, Matcher
+from specjax._protocols import Drafter, Target
+from specjax._round.forcing import ForcedLength
+from specjax._round.step import propose, verify
+from specjax._sharding.mesh import to_host
+from specjax._state.outputs import Info
+from specjax._state.state import State
+from specjax._status import Status
+
+Matchers = Sequence[Matcher | None]  # one for each row
+
+_propose, _verify = jax.jit(propose, donate_argnums=2), jax.jit(verify, donate_argnums=2)
+
+
+def grammar_of(constraint: Any) -> Grammar | None:
+    """What to match on the host in place of one request's constraint, if anything."""
+    if isinstance(constraint, Automaton):
+        return constraint.unbounded
+    return constraint if isinstance(constraint, Grammar) else None
+
+
+def new_matcher(
+    constraint: Any, prompt: Any, eos: Any, vocab_size: int, rule: Any
+) -> Matcher | None:
+    """None for a constraint that runs on the device."""
+    if (grammar := grammar_of(constraint)) is None:
+        return None
+    if isinstance(rule, ForcedLength):
+        raise ValueError("ForcedLength cannot be combined with a constraint")
+    return Matcher(grammar, np.asarray(prompt), np.asarray(eos), vocab_size)
+
+
+def first_bitmask(matchers: Matchers, vocab_size: int) -> np.ndarray | None:
+    """int32 [B, W]: what each request's output may begin with. None if there is no matcher."""
+    if not any(matchers):
+        return None
+    free = np.full(-(-vocab_size // 32), -1, np.int32)
+    return np.stack([free if matcher is None else matcher.first_mask for matcher in matchers])
+
+
+def step_with_matchers(
+    target: Target, drafter: Drafter | None, state: State, matchers: Matchers
+) -> tuple[State, Info]:
+    """`step`, which donates the state and waits for the host between drafting and verifying."""
+    state, proposal = _propose(target, drafter, state)
+    status, text, starts, ends = to_host(
+        (state.status, state.text, state.requests.prompt_lengths, state.lengths)
+    )
+    tokens, parents, valid = map(
+        np.array, to_host((proposal.tokens, proposal.parents, proposal.valid))
+    )
+    parents[~valid] = -1
+    outputs = {
+        row: text[row, starts[row] : ends[row]].tolist()
+        for row, matcher in enumerate(matchers)
+        if matcher is not None and status[row] == Status.RUNNING
+    }
+    del status, text, starts, ends  # They may be views, which would keep the state from donation.
+
+    bitmask = np.full((*tokens.shape, -(-state.vocab_size // 32)), -1, np.int32)
+    for row, matcher in enumerate(matchers):
+        if matcher is not None and row in outputs:
+            bitmask[row] = 0
+            tree = tokens[row].tolist(), parents[row].tolist()
+            allowed = matcher.fill_tree(outputs[row], *tree, bitmask[row])
+            valid[row] &= np.isin(np.arange(valid.shape[1]), allowed)
+    # A forbidden draft is not worth running, unless the rule's distribution depends on it.
+    if not state.requests.rule._by_probability:
+        proposal = dataclasses.replace(proposal, valid=valid)  # type: ignore[arg-type]
+    return _verify(target, drafter, state, proposal, bitmask=bitmask)
+
+
+def run_with_matchers(
+    target: Target, drafter: Drafter | None, state: State, matchers: Matchers
+) -> State:
+    while (to_host(state.status) == Status.RUNNING).any():
+        state, _ = step_with_matchers(target, drafter, state, matchers)
+    return state

@@ -1,0 +1,74 @@
+"""What is written for a schema, once its references and combinators are resolved.
+
+An automaton and an llguidance grammar are both made from these, so they write the same JSON.
+"""
+
+import dataclasses
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+from specjax.constraints._expression import Expression
+from specjax.constraints._subschema import Subschema
+
+# A place for one value, given by the subschemas that all apply to it. With none, any value fits.
+Slot = tuple[Subschema, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Anything:
+    pass
+
+
+@dataclasses.dataclass(eq=False)
+class Values:
+    values: list[Any]
+
+
+@dataclasses.dataclass(eq=False)
+class String:
+    patterns: list[Expression]  # which must all match the whole value
+    least: int = 0
+    most: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Number:
+    integer: bool
+    low: float  # Both are inclusive, and infinite where there is no bound.
+    high: float
+    step: Fraction | None
+
+
+@dataclasses.dataclass(eq=False)
+class Array:
+    """All of `head`, then items."""
+
+    head: list[Slot]
+    item: Slot | None
+    least: int
+    most: int | None
+
+
+@dataclasses.dataclass(eq=False)
+class Object:
+    """It has either `members`, or `entries` under names that the model chooses."""
+
+    members: dict[str, Slot]
+    required: set[str]
+    entries: list[tuple[String, Slot]]
+    least: int
+    most: int | None
+
+
+Shape: TypeAlias = Anything | Values | String | Number | Array | Object
+# For each slot the shapes that its value may have. The whole schema's slot comes first.
+Shapes = dict[Slot, list[Shape]]
+
+
+def slots_of(shape: Shape) -> list[Slot]:
+    match shape:
+        case Array(head, item):
+            return head if item is None else [*head, item]
+        case Object(members, _, entries):
+            return [*members.values(), *(slot for _, slot in entries)]
+    return []
