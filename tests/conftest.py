@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import jax
 import pytest
@@ -19,3 +20,11 @@ def pytest_configure():
 @pytest.fixture(params=["xla", "ffi"])
 def implementation(request):
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """SIGINT raises KeyboardInterrupt, even in a background job, which starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

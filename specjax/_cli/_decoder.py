@@ -40,7 +40,7 @@ class Decoder:
             # Time it again without compiling. The drafter's memory is from before the first try.
             del state
             state, _, prefill_seconds = self._prefill(prompt, seed)
-        run = generate.run.lower(self.target, self.drafter, state).compile()
+        run = generate.decode_loop.lower(self.target, self.drafter, state).compile()
         start = time.perf_counter()
         state = jax.block_until_ready(run(self.target, self.drafter, state))
         decode_seconds = time.perf_counter() - start

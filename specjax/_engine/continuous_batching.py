@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ from specjax import _targets
 from specjax._engine import host_grammars
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
 from specjax._engine.generate import rounds_per_test, run_rounds
+from specjax._engine.request_source import RequestSource
 from specjax._engine.requests import Request
-from specjax._engine.row_pool import IDS, RowPool
 from specjax._engine.rows import init_rows, place
+from specjax._engine.time_slices import time_slices
 from specjax._grammar.matcher import Matcher
 from specjax._protocols import Drafter, Target
-from specjax._round.prefill import prefill_admitted
+from specjax._round.prefill import any_waiting, prefill_admitted
 from specjax._round.stopping import tokens_left
 from specjax._sharding.mesh import (
     all_gather_rows,
@@ -33,9 +34,12 @@ from specjax._state.state import State, finish
 from specjax._status import Status, fault
 from specjax._util.checks import static_int
 from specjax._util.records import copy_tree
+from specjax._util.signals import run_uninterrupted
 
 # A request is admitted only if all can then grow by so many tokens, or it would soon be preempted.
 _HEADROOM = 16
+# How long Ctrl-C waits for the caller's `requests` or `until`. An exception would end a generator.
+_CALLBACK_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,19 +103,20 @@ def generate_many(
     if isinstance(requests, str) or not isinstance(requests, Iterable):
         raise TypeError(f"requests must be an iterable of Requests, got {type(requests).__name__}")
     poll_every = static_int("poll_every", poll_every, 1)
-    state = init_rows(target, drafter, rows, capacity=capacity, **options)
-    return Completions(target, drafter, state, iter(requests), options.get("rule"), poll_every)
+    new_state = functools.partial(init_rows, target, drafter, rows, capacity=capacity, **options)
+    return Completions(target, drafter, new_state, iter(requests), options.get("rule"), poll_every)
 
 
 @dataclasses.dataclass(eq=False)
 class _Sequence:
-    """A request between its arrival and its end."""
+    """A request from its arrival until it is handed out. It waits, has a row, or has completed."""
 
     id: Any
-    number: int  # its id in the pool
-    until: Any
-    parsed: NewRequest | None  # until it has a row
-    matcher: Matcher | None
+    until: Any = None
+    parsed: NewRequest | None = None
+    matcher: Matcher | None = None
+    row: int | None = None
+    completion: Completion | None = None
     cancelled: bool = False
     shown: int = 0  # tokens that `until` has seen
     stopped: bool = False
@@ -120,48 +125,51 @@ class _Sequence:
 class Completions:
     """An iterator over each request's `Completion`. Get one from `generate_many`.
 
-    It works only while it is asked for an item.
+    It works only while it is asked for an item. After Ctrl-C, iterate again to go on.
     """
+
+    # An exception may come between any two statements. So a request moves from one stage to the
+    # next in a single assignment, and whatever was left half done can be done again.
 
     def __init__(
         self,
         target: Target,
         drafter: Drafter | None,
-        state: State,
+        new_state: Callable[[], State],
         requests: Iterator[Request | None],
         rule: Any,
         poll_every: int,
     ) -> None:
-        self._target, self._drafter, self._state = target, drafter, state
+        self._target, self._drafter, self._new_state = target, drafter, new_state
+        self._state, self._state_is_lost = new_state(), False
         self._rule, self._poll_every = rule, poll_every
-        self._requests: Iterator[Request | None] | None = requests
-        self._failure: Exception | None = None
-        self._arrived = 0
-        self._pool = RowPool.create(len(state.status))
-        # The pool hands out its lowest free row. On a mesh, that order must alternate devices.
-        self._row_order = round_robin_order(len(state.status), mesh_of(state))
-        self._running: dict[int, _Sequence] = {}  # by row
-        self._waiting: _Sequence | None = None  # one that waits for pages
-        self._ready: list[Completion] = []
-        self._unfinished: set[_Sequence] = set()
+        self._source, self._sequences = RequestSource(requests), list[_Sequence]()
+        # On a mesh, the order in which rows are filled must alternate devices.
+        order = round_robin_order(len(self._state.status), mesh_of(self._state))
+        self._rows: list[int] = order.argsort().tolist()
 
     def __iter__(self) -> "Completions":
         return self
 
     def __next__(self) -> Completion:
-        while not self._ready:
-            if self._requests is None and not self._unfinished:
-                failure, self._failure = self._failure, None
-                raise failure or StopIteration
+        while not (ready := self._ready):
+            if self._source.ended and not self._sequences:
+                raise self._source.take_failure() or StopIteration
             self._run_once()
-        return self._ready.pop(0)
+        before, completion = self._sequences, ready[0]
+        try:
+            self._sequences = [other for other in before if other.completion is not completion]
+            return completion
+        except BaseException:
+            self._sequences = before
+            raise
 
     def cancel(self, id: Any) -> bool:
         """Ends the requests with this id that were read and have not ended; false if there is none.
 
         They complete as `CANCELLED`, with their tokens so far. Any thread may call it.
         """
-        sequences = [sequence for sequence in self._unfinished.copy() if sequence.id == id]
+        sequences = [s for s in self._sequences if s.completion is None and s.id == id]
         for sequence in sequences:
             sequence.cancelled = True
         return bool(sequences)
@@ -169,80 +177,97 @@ class Completions:
     @property
     def memory(self) -> Any:
         """What the drafter has learned, for the `memory` argument of a later call; or None."""
+        self._restart_if_lost()
         return copy_tree(self._state.memory)
+
+    @property
+    def _waiting(self) -> list[_Sequence]:
+        return [s for s in self._sequences if s.completion is None and s.row is None]
+
+    @property
+    def _running(self) -> dict[int, _Sequence]:
+        return {s.row: s for s in self._sequences if s.completion is None and s.row is not None}
+
+    @property
+    def _ready(self) -> list[Completion]:
+        return [s.completion for s in self._sequences if s.completion is not None]
+
+    @property
+    def _matchers(self) -> host_grammars.Matchers:
+        sequences = map(self._running.get, range(len(self._rows)))
+        return [None if sequence is None else sequence.matcher for sequence in sequences]
 
     def _run_once(self) -> None:
         """Fills the rows and runs rounds. What has ended goes out before more is read."""
+        self._restart_if_lost()
         if self._collect():
             return
-        rounds = self._poll_every
-        if self._admit():
-            bitmask = host_grammars.first_bitmask(self._matchers(), self._state.vocab_size)
-            bitmask = None if bitmask is None else bitmask[:, None]
-            self._state = prefill_admitted(self._target, self._drafter, self._state, bitmask)
-            if self._collect():
-                rounds = 1  # At least one, or requests that end in prefill could stall the rest.
-        if any(matchers := self._matchers()):
-            self._state, _ = host_grammars.step_with_matchers(
-                self._target, self._drafter, self._state, matchers
-            )
+        run_uninterrupted(self._admit, _CALLBACK_SECONDS)
+        # At least one round, or requests that end in prefill could stall the rest.
+        rounds = 1 if self._prefill() and self._collect() else self._poll_every
+        if any(matchers := self._matchers):
+            self._update(_step_with_matchers, matchers)
         elif self._running:
-            group = min(rounds_per_test(), self._poll_every)
-            self._state = _advance(self._target, self._drafter, self._state, rounds, group)
+            self._decode(rounds)
 
-    def _matchers(self) -> host_grammars.Matchers:
-        sequences = map(self._running.get, range(len(self._state.status)))
-        return [None if sequence is None else sequence.matcher for sequence in sequences]
+    def _update(self, program: Callable[..., State], *arguments: Any) -> None:
+        """Runs a program that donates the state. If that fails, neither state is left."""
 
-    def _admit(self) -> bool:
-        """Admits requests into free rows, and says whether it admitted any."""
-        before, rows = len(self._running), len(self._state.status)
+        def update() -> None:
+            self._state_is_lost = True
+            self._state = program(self._target, self._drafter, self._state, *arguments)
+            self._state_is_lost = False
+
+        run_uninterrupted(update)
+
+    def _restart_if_lost(self) -> None:
+        """Sends the running requests back to wait. Run again, they give the same tokens."""
+        if self._state_is_lost:
+            for sequence in self._sequences:
+                sequence.row = None
+            self._state, self._state_is_lost = self._new_state(), False
+
+    def _admit(self) -> None:
+        """Admits requests into free rows."""
+        rows = len(self._rows)
         # Bad requests take no row, and a long run of them must not hold up those that have one.
-        while len(self._running) < rows and len(self._ready) < rows:
-            if (sequence := self._waiting) is None:
+        while len(running := self._running) < rows and len(self._ready) < rows:
+            if not (waiting := self._waiting):
                 if self._take_next():
                     continue
-                break
-            pool, place_in_order = _bind(self._pool, sequence.number)
-            which = self._row_order == int(place_in_order)
-            row = int(which.argmax())
-            assert sequence.parsed is not None
-            if self._running and _targets.is_paged(self._target):
-                length = sequence.parsed.requests.prompt_lengths[0]
-                self._state, granted = _has_room(self._target, self._state, which, length)
-                if not _on_host(granted).all():
-                    break
-            state, new = match_shapes(self._state, sequence.parsed)
-            self._state = place(self._target, self._drafter, state, which, new)
-            self._pool, self._running[row], self._waiting, sequence.parsed = (
-                pool,
-                sequence,
-                None,
-                None,
-            )
-        return len(self._running) > before
+                return
+            row, new = next(row for row in self._rows if row not in running), waiting[0].parsed
+            which = np.arange(rows) == row
+            assert new is not None
+            if running and _targets.is_paged(self._target) and not self._has_room(which, new):
+                return
+            self._update(_place, which, new)
+            waiting[0].row = row
+
+    def _has_room(self, which: np.ndarray, new: NewRequest) -> bool:
+        granted = None
+
+        def reserve(target: Target, _: Drafter | None, state: State) -> State:
+            nonlocal granted
+            state, granted = _reserve_headroom(target, state, which, new.requests.prompt_lengths[0])
+            return state
+
+        self._update(reserve)
+        return bool(_on_host(granted).all())
 
     def _take_next(self) -> bool:
         """Reads a request, if there is one. A bad one completes at once."""
-        if self._requests is None:
+        if (arrival := self._source.peek()) is None:
             return False
-        try:
-            request = next(self._requests)
-        except Exception as error:  # It is raised once the requests before it have completed.
-            self._requests = None
-            self._failure = None if isinstance(error, StopIteration) else error
-            return False
-        if request is None:
-            return False
-        number, self._arrived = self._arrived, self._arrived + 1
+        number, request = arrival
         id = number if not isinstance(request, Request) or request.id is None else request.id
         try:
             parsed, matcher = self._parse(request)
+            sequence = _Sequence(id, request.until, parsed, matcher)
         except (TypeError, ValueError) as error:
-            self._ready.append(Completion(id, [], Status.INVALID_INPUT, str(error)))
-        else:
-            self._waiting = _Sequence(id, number % IDS, request.until, parsed, matcher)
-            self._unfinished.add(self._waiting)
+            refusal = Completion(id, [], Status.INVALID_INPUT, str(error))
+            sequence = _Sequence(id, completion=refusal)
+        self._sequences, self._source.taken = [*self._sequences, sequence], number + 1
         return True
 
     def _parse(self, request: Request) -> tuple[NewRequest, Matcher | None]:
@@ -261,28 +286,45 @@ class Completions:
             grammar, prompt, own.eos_token_ids, vocab_size, own.rule
         )
 
+    def _prefill(self) -> bool:
+        """Runs the prompts of newly admitted requests, and says whether there were any."""
+        slices, ran = time_slices(), False
+        while any_waiting(self._state):
+            bitmask = host_grammars.first_bitmask(self._matchers, self._state.vocab_size)
+            bitmask = None if bitmask is None else bitmask[:, None]
+            self._update(prefill_admitted, bitmask, next(slices))
+            ran = True
+        return ran
+
+    def _decode(self, rounds: int) -> None:
+        """Runs up to so many rounds, and stops once a request has ended."""
+        group, slices = min(rounds_per_test(), self._poll_every), time_slices()
+        left, before = max(1, rounds // group), _on_host(self._state.status)
+        while left and np.array_equal(_on_host(self._state.status), before):
+            turns = min(next(slices), left)
+            self._update(functools.partial(_advance, group=group), turns)
+            left -= turns
+
     def _collect(self) -> bool:
         """Completes the requests that have ended or must end, and says whether there were any."""
         before = len(self._ready)
-        if self._waiting is not None and self._waiting.cancelled:
-            self._ready.append(Completion(self._waiting.id, [], Status.CANCELLED))
-            self._unfinished.remove(self._waiting)
-            self._waiting = None
+        for sequence in self._waiting:
+            if sequence.cancelled:
+                sequence.completion = Completion(sequence.id, [], Status.CANCELLED)
         running = _on_host(self._state.status) == Status.RUNNING
-        ended = np.zeros_like(running)
-        for row, sequence in sorted(self._running.items()):
-            if running[row] and not sequence.cancelled and sequence.until is None:
-                continue
-            outputs = _read_row(self._state.outputs, row, mesh_of(self._state))
-            completion = _completion(sequence, jax.tree.map(_on_host, outputs))
-            if completion.status != Status.RUNNING:
-                ended[row] = True
-                self._pool = _unbind(self._pool, sequence.number)
-                self._unfinished.remove(self._running.pop(row))
-                self._ready.append(completion)
-        if (ended & running).any():
+        for row, sequence in self._running.items():
+            if not running[row] or sequence.cancelled or sequence.until is not None:
+                run_uninterrupted(functools.partial(self._poll, sequence), _CALLBACK_SECONDS)
+        ended = running & ~np.isin(np.arange(len(running)), list(self._running))
+        if ended.any():
             self._state = finish(self._state, ended)
         return len(self._ready) > before
+
+    def _poll(self, sequence: _Sequence) -> None:
+        outputs = _read_row(self._state.outputs, sequence.row, mesh_of(self._state))
+        completion = _completion(sequence, jax.tree.map(_on_host, outputs))
+        if completion.status != Status.RUNNING:
+            sequence.completion = completion
 
 
 def _completion(sequence: _Sequence, row: Outputs) -> Completion:
@@ -293,8 +335,8 @@ def _completion(sequence: _Sequence, row: Outputs) -> Completion:
         whole = len(tokens)
         try:
             while sequence.shown < whole and not sequence.stopped:
-                sequence.shown += 1
-                sequence.stopped = bool(sequence.until(tokens[sequence.shown - 1]))
+                stopped = bool(sequence.until(tokens[sequence.shown]))
+                sequence.shown, sequence.stopped = sequence.shown + 1, stopped
         except Exception as raised:  # The caller's code: its fault is this request's alone.
             status, error = Status.INVALID_INPUT, f"until raised {raised!r}"
         tokens = tokens[: sequence.shown]
@@ -308,11 +350,21 @@ def _completion(sequence: _Sequence, row: Outputs) -> Completion:
     return Completion(sequence.id, tokens, status, error or fault(status), *counts, **by_token)
 
 
-def _on_host(array: jax.Array) -> np.ndarray:
+def _on_host(array: Any) -> np.ndarray:
     return np.array(to_host(array))  # a copy: a view would keep the state from being donated
 
 
-_bind, _unbind = jax.jit(RowPool.bind), jax.jit(RowPool.unbind)
+def _step_with_matchers(
+    target: Target, drafter: Drafter | None, state: State, matchers: host_grammars.Matchers
+) -> State:
+    return host_grammars.step_with_matchers(target, drafter, state, matchers)[0]
+
+
+def _place(
+    target: Target, drafter: Drafter | None, state: State, which: np.ndarray, new: NewRequest
+) -> State:
+    state, new = match_shapes(state, new)
+    return place(target, drafter, state, which, new)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -323,24 +375,23 @@ def _read_row(outputs: Outputs, row: int, mesh: Any) -> Outputs:
 @functools.partial(jax.jit, donate_argnums=2, static_argnames="group")
 @per_shard(static=("group",))
 def _advance(
-    target: Target, drafter: Drafter | None, state: State, rounds: int, group: int
+    target: Target, drafter: Drafter | None, state: State, turns: int, group: int
 ) -> State:
-    """Runs a `group` of rounds, and more while no request ends and they fit within `rounds`."""
+    """Runs a `group` of rounds up to `turns` times, while no request ends."""
     before, busy = state.running, all_reduce_any(state.running.any())
 
     def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
-        fits = carry[0] + group <= jnp.maximum(rounds, group)
-        return fits & busy & ~all_reduce_any((carry[1].running != before).any())
+        return (carry[0] < turns) & busy & ~all_reduce_any((carry[1].running != before).any())
 
     def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-        return carry[0] + group, run_rounds(target, drafter, group, carry[1])
+        return carry[0] + 1, run_rounds(target, drafter, group, carry[1])
 
     return jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1]
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 @per_shard()
-def _has_room(
+def _reserve_headroom(
     target: Target, state: State, which: jax.Array, length: jax.Array
 ) -> tuple[State, jax.Array]:
     """All true if the pool holds a new prompt too. The next round releases what this takes."""

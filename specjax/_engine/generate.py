@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from specjax import _targets
 from specjax._backends.dispatch import Implementation
@@ -19,16 +21,18 @@ from specjax._engine.requests import (
     parse_requests,
 )
 from specjax._engine.start import start
+from specjax._engine.time_slices import time_slices
 from specjax._protocols import Drafter, Target
-from specjax._round.prefill import prefill
+from specjax._round.prefill import any_waiting, prefill
 from specjax._round.rules import Rule
 from specjax._round.step import step
 from specjax._sampling.options import Sampling
 from specjax._sampling.processors import parse_bitmask
-from specjax._sharding.mesh import per_shard
+from specjax._sharding.mesh import per_shard, to_host
 from specjax._state.cost import Cost
 from specjax._state.outputs import Result
 from specjax._state.state import State
+from specjax._status import Status
 from specjax._util.checks import is_traced
 from specjax._util.control_flow import repeat
 from specjax._util.devices import on_gpu
@@ -123,7 +127,7 @@ def init(
         cost=cost,
         implementation=implementation,
     )
-    state = prefill(target, drafter, state, bitmask)
+    state = run_prefill(functools.partial(prefill, bitmask=bitmask), target, drafter, state)
     if is_traced(state):
         width = capacity if is_traced(requests.budgets) else int(requests.budgets.max())
         state = dataclasses.replace(state, width=width)
@@ -161,9 +165,10 @@ def init_with_matchers(
 
 
 def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: Any) -> Result:
-    """Decodes every request to its end, in one compiled loop. It takes `init`'s arguments.
+    """Decodes every request to its end. It takes `init`'s arguments.
 
-    The tokens are those that plain decoding gives, whatever the drafter proposes.
+    The tokens are those that plain decoding gives, whatever the drafter proposes. Under `jit` it is
+    one compiled loop. Outside, that loop returns to Python several times a second, for Ctrl-C.
     """
     refuse_bitmask(options)
     state, matchers = init_with_matchers(target, drafter, prompts, **options)
@@ -176,11 +181,42 @@ def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: A
 generate.__signature__ = inspect.signature(init).replace(return_annotation=Result)  # type: ignore[attr-defined]
 
 
+def run_prefill(
+    program: Callable[..., State], target: Target, drafter: Drafter | None, state: State
+) -> State:
+    """Runs `prefill` or `prefill_admitted` to the end of the prompts, and donates the state."""
+    slices = time_slices()
+    while not is_traced((target, drafter, state)):
+        if not any_waiting(state):
+            return state
+        state = program(target, drafter, state, chunks=next(slices))
+    return program(target, drafter, state)
+
+
+def run(target: Target, drafter: Drafter | None, state: State) -> State:
+    """Runs rounds until every request has ended, and donates the state."""
+    slices = time_slices()
+    while not is_traced((target, drafter, state)):
+        if not (to_host(state.status) == Status.RUNNING).any():
+            return state
+        state = decode_loop(target, drafter, state, next(slices))
+    return decode_loop(target, drafter, state)
+
+
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
-def run(target: Target, drafter: Drafter | None, state: State) -> State:
+def decode_loop(
+    target: Target, drafter: Drafter | None, state: State, turns: int | None = None
+) -> State:
+    """`run` as one program, which stops after `turns` times `rounds_per_test()` rounds if given."""
     rounds = functools.partial(run_rounds, target, drafter, rounds_per_test())
-    return jax.lax.while_loop(lambda state: state.running.any(), rounds, state)
+    if turns is None:
+        return jax.lax.while_loop(lambda state: state.running.any(), rounds, state)
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < turns) & carry[1].running.any(),
+        lambda carry: (carry[0] + 1, rounds(carry[1])),
+        (jnp.int32(0), state),
+    )[1]
 
 
 def rounds_per_test() -> int:

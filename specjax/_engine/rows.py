@@ -13,6 +13,7 @@ from specjax._backends.dispatch import Implementation
 from specjax._drafting import reset
 from specjax._engine import start
 from specjax._engine.admission import NewRequest, match_shapes, no_requests, parse_new_request
+from specjax._engine.generate import run_prefill
 from specjax._engine.requests import Request, choose_capacity
 from specjax._protocols import Drafter, Target
 from specjax._round import paging
@@ -92,7 +93,7 @@ def admit(
         raise ValueError("until is for generate_many; in a loop of your own, call finish")
     state, new = match_shapes(state if donate else copy_tree(state), new)
     state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), new)
-    return prefill_admitted(target, drafter, state)
+    return run_prefill(prefill_admitted, target, drafter, state)
 
 
 def release(

@@ -14,8 +14,9 @@ from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._round.append import append_tokens, update_constraint_and_logprobs
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_prompt_pages, free_pages
-from specjax._sharding.mesh import per_shard
+from specjax._sharding.mesh import per_shard, to_host
 from specjax._state.state import State
+from specjax._status import Status
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 from specjax._util.devices import on_cpu
 
@@ -26,22 +27,42 @@ _CAPACITY_PER_ROW_CHUNK = 4
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
 def prefill(
-    target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    bitmask: jax.Array | None,
+    chunks: int | None = None,
 ) -> State:
-    """Runs the waiting prompts side by side, in passes of the batch's shape."""
+    """Runs the waiting prompts side by side, in passes of the batch's shape.
+
+    Args:
+        chunks: the most passes for each prompt. Call it again while `any_waiting`.
+    """
     batch, capacity = state.text.shape
     width = chunk_width(target, batch, capacity, state.requests.rule._by_probability)
-    feed = functools.partial(_feed_prompts, target, drafter, bitmask, width)
-    return _as_pages_allow(target, feed, state)
+    feed = functools.partial(_feed_prompts, target, drafter, bitmask, width, chunks)
+    return _as_pages_allow(target, feed, state, once=chunks is not None)
+
+
+def any_waiting(state: State) -> bool:
+    """Whether a concrete state has a prompt to prefill. It waits for the device."""
+    status, committed, lengths = to_host(
+        (state.status, state.progress.committed, state.requests.prompt_lengths)
+    )
+    return bool(((status == Status.RUNNING) & (committed < lengths)).any())
 
 
 def prefill_admitted(
-    target: Target, drafter: Drafter | None, state: State, bitmask: Any = None
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    bitmask: Any = None,
+    chunks: int | None = None,
 ) -> State:
     """`prefill` for a few new requests among running ones, after `match_shapes`."""
     if len(state.status) > 1 and _prefills_by_row(target, drafter):
-        return _prefill_by_row(target, drafter, state, bitmask)
-    return prefill(target, drafter, state, bitmask)
+        return _prefill_by_row(target, drafter, state, bitmask, chunks)
+    return prefill(target, drafter, state, bitmask, chunks)
 
 
 def widest_chunk(
@@ -64,7 +85,11 @@ def _prefills_by_row(target: Target, drafter: Drafter | None) -> bool:
 @functools.partial(jax.jit, donate_argnums=2)
 @per_shard()
 def _prefill_by_row(
-    target: Target, drafter: Drafter | None, state: State, bitmask: jax.Array | None
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    bitmask: jax.Array | None,
+    chunks: int | None,
 ) -> State:
     """Takes each waiting request out of the state, runs it as a batch of one, and puts it back."""
     batch, capacity = state.text.shape
@@ -84,25 +109,25 @@ def _prefill_by_row(
             return jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if has_rows(leaf) else own
 
         own_bitmask, *own = jax.tree.map(take, (bitmask, *carry))
-        alone = _feed_prompts(target, drafter, own_bitmask, width, *own)
+        alone = _feed_prompts(target, drafter, own_bitmask, width, chunks, *own)
         return jax.tree.map(put, state, alone), ready.at[row].set(False)
 
     def feed(state: State, ready: jax.Array) -> State:
         return jax.lax.while_loop(lambda carry: carry[1].any(), feed_first, (state, ready))[0]
 
-    return _as_pages_allow(target, feed, state)
+    return _as_pages_allow(target, feed, state, once=chunks is not None)
 
 
 def _as_pages_allow(
-    target: Target, feed: Callable[[State, jax.Array], State], state: State
+    target: Target, feed: Callable[[State, jax.Array], State], state: State, *, once: bool
 ) -> State:
     """Calls `feed` with the waiting requests, bool [B], whose prompts have got their pages."""
 
     def run(state: State) -> State:
         return feed(*allocate_prompt_pages(target, state, _waiting(state)))
 
-    if not is_paged(target):
-        return run(state)
+    if once or not is_paged(target):
+        return free_pages(target, run(state))
     # The pool may not hold all the prompts at once.
     return free_pages(target, jax.lax.while_loop(lambda state: _waiting(state).any(), run, state))
 
@@ -116,16 +141,19 @@ def _feed_prompts(
     drafter: Drafter | None,
     bitmask: jax.Array | None,
     width: int,
+    chunks: int | None,
     state: State,
     ready: jax.Array,
 ) -> State:
-    start = state.progress.committed
+    start, end = state.progress.committed, state.requests.prompt_lengths
+    if chunks is not None:
+        end = start + jnp.minimum(end - start, chunks * width)
     cache, state = feed_text(
         target,
         state.cache,
         state.text,
         start,
-        jnp.where(ready, state.requests.prompt_lengths, start),
+        jnp.where(ready, end, start),
         width,
         functools.partial(_after_chunk, drafter, bitmask),
         dataclasses.replace(state, cache=None),

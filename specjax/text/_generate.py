@@ -37,7 +37,7 @@ def generate(
 ) -> Generation:
     """Decodes every request to its end. It takes `stream`'s arguments.
 
-    With no stop strings and no grammar it is one compiled loop, like `specjax.generate`.
+    With no stop strings and no grammar it runs `specjax.generate`'s compiled loop.
     """
     batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
     state, matchers, answers, ends_on_device = _start(

@@ -15,6 +15,7 @@ from specjax._sharding.mesh import to_host
 from specjax._state.outputs import Result
 from specjax._state.state import State, finish
 from specjax._status import Status
+from specjax._util.signals import run_uninterrupted
 from specjax.text._answer import Answer
 
 
@@ -22,7 +23,8 @@ class Generation:
     """An iterator that runs rounds and gives their new text. Get one from `generate` or `stream`.
 
     A piece is a string for one prompt. For a batch it is a list of one string for each request,
-    of which some may be empty. Iterating again goes on where the last loop left off.
+    of which some may be empty. Iterating again goes on where the last loop left off, even
+    after Ctrl-C.
     """
 
     def __init__(
@@ -56,10 +58,10 @@ class Generation:
         while self._given == len(self._pieces):
             if not self._running:
                 raise StopIteration
-            self._state, info = self._step(self._target, self._drafter, self._state)
-            self._append_tokens(list(to_host(info.tokens)))
-        self._given += 1
-        return self._unbatch(self._pieces[self._given - 1])
+            run_uninterrupted(self._run_round)
+        piece = self._unbatch(self._pieces[self._given])
+        self._given += 1  # No call may follow: Python raises a pending interrupt after each.
+        return piece
 
     @property
     def text(self) -> Any:
@@ -82,6 +84,10 @@ class Generation:
         lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
         state = dataclasses.replace(state, lengths=lengths, status=status)
         return state.with_progress(accepted_by_depth=accepted).result()
+
+    def _run_round(self) -> None:
+        self._state, info = self._step(self._target, self._drafter, self._state)
+        self._append_tokens(list(to_host(info.tokens)))
 
     def _append_tokens(self, tokens: Sequence[np.ndarray]) -> None:
         """Reads each request's new tokens, padded with -1, and ends those that hit a stop."""

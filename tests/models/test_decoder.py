@@ -15,7 +15,7 @@ from support.toys import BUSHY, Scripted, outputs
 import specjax
 from specjax import Block, drafters, models
 from specjax._backends import cpu
-from specjax._engine.generate import jitted_step, run
+from specjax._engine.generate import decode_loop, jitted_step
 from specjax._round.prefill import prefill
 from specjax._targets import chain
 
@@ -147,9 +147,9 @@ def test_step_updates_the_cache_in_place(implementation, drafter, name, paged):
     size = wide.size * wide.dtype.itemsize
     programs = [jitted_step.lower(model, drafter, state)]
     if isinstance(drafter, drafters.Recycle):
-        programs.append(run.lower(model, drafter, state))
+        programs.append(decode_loop.lower(model, drafter, state, 1))
     if isinstance(drafter, drafters.Recycle) or (implementation == "xla" and paged):
-        programs.append(prefill.lower(model, drafter, state, None))
+        programs.append(prefill.lower(model, drafter, state, None, 1))
     # On xla, reading text in chunks through a page table holds a whole chunk's scores.
     margin = 3 if implementation == "xla" and paged else 4
     for program in programs:

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.interrupts import finish_despite, lines_run, press_ctrl_c
 from support.tiny_text import (
     VOCABULARY,
     byte_ids,
@@ -10,6 +11,7 @@ from support.tiny_text import (
 )
 
 from specjax import Sampling, Status, drafters, models, testing, text
+from specjax.text import _answer, _stream
 
 BUDGET = 20
 CHAT = [{"role": "user", "content": "hi"}]
@@ -62,6 +64,14 @@ def test_what_a_round_emitted_past_a_stop_string_is_trimmed(stream, budget):
     assert result.tokens.tolist()[0] == byte_ids(b"aaa") + [-1] * (BUDGET - 3)
     assert np.flatnonzero(result.logprobs[0]).tolist() == [0, 1, 2]
     assert (result.rounds[0], result.accepted[0]) == (1, 2)
+
+
+def test_a_stream_goes_on_after_ctrl_c(stream, ctrl_c):
+    whole, random = list(stream(stop="aaaaaaX")), np.random.default_rng(0)
+    lines = lines_run(stream(stop="aaaaaaX"), [_answer.__file__, _stream.__file__])
+    for _ in range(5):
+        pieces, interrupts = finish_despite(press_ctrl_c, stream(stop="aaaaaaX"), lines, random)
+        assert interrupts and pieces == whole
 
 
 def test_held_text_is_flushed_when_its_own_request_ends(stream):
