@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._backends.dispatch import Implementation
+from specjax._backends.dispatch import Implementation, check_implementation
+from specjax._sampling import draw_kernel
 from specjax._sampling.noise import Noise
 from specjax._sampling.options import Sampling
 from specjax._sampling.ranking import argmax, top_k
@@ -26,6 +27,9 @@ def draw(
 
     `positions` [B, R] are those that the drawn tokens will have.
     """
+    if implementation == "pallas":
+        check_implementation(implementation)
+        return draw_kernel.draw(logits, noise, positions, live)
     greedy = argmax(logits, live, implementation=implementation)
     sampled = (greedy >= 0) & (noise.sampling.temperature > 0)[:, None]
 

@@ -33,19 +33,28 @@ class Noise:
 
 def uniform(noise: Noise, positions: jax.Array, tokens: jax.Array) -> jax.Array:
     """In (0, 1). A hash rather than a stream, so that any one token's value costs a few cycles."""
-    first, second = _hash_counter(noise, positions)
-    bits = _mix(_mix(tokens.astype(jnp.uint32) ^ first[..., None]) + second[..., None])
+    first, second = hash_counter(noise.seeds[:, :1], noise.seeds[:, 1:], positions)
+    return token_uniform(first[..., None], second[..., None], tokens)
+
+
+def token_uniform(first: jax.Array, second: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`uniform`, from the two words that `hash_counter` gives for a position."""
+    bits = _mix(_mix(tokens.astype(jnp.uint32) ^ first) + second)
     return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, BELOW_ONE)
 
 
 def fork(noise: Noise, stream: jax.Array) -> Noise:
     """Independent noise for each `stream` [B] from 0 on."""
     # Positions are never negative, so a negative counter cannot collide with one.
-    return Noise(jnp.concatenate(_hash_counter(noise, ~stream[:, None]), 1), noise.sampling)
+    seeds = hash_counter(noise.seeds[:, :1], noise.seeds[:, 1:], ~stream[:, None])
+    return Noise(jnp.concatenate(seeds, 1), noise.sampling)
 
 
-def _hash_counter(noise: Noise, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
-    low, high, counter = noise.seeds[:, :1], noise.seeds[:, 1:], counter.astype(jnp.uint32)
+def hash_counter(
+    low: jax.Array, high: jax.Array, counter: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Two uint32 words from the two of a request's seed and a counter, such as a position."""
+    counter = counter.astype(jnp.uint32)
     return _mix(_mix(counter + low) ^ high), _mix(_mix(counter ^ high) + low)
 
 

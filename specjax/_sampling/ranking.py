@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
-from specjax._sampling import argmax_kernel as kernels
+from specjax._backends.gpu.lanes import LANES
+from specjax._sampling import argmax_kernel, top_k_kernel
 from specjax._util.indexing import take
 
 _MAX_UNSORTED_K = 16  # for a larger k, XLA's top-k on a GPU sorts the whole row
@@ -26,7 +27,7 @@ def argmax(
         *_flatten(logits, live),
         xla=_argmax_xla,
         ffi=_argmax_ffi,
-        pallas=kernels.argmax,
+        pallas=argmax_kernel.argmax,
     )
     return best.reshape(live.shape)
 
@@ -43,6 +44,8 @@ def top_k(
         *_flatten(logits, live),
         xla=functools.partial(_top_k_xla, k=k),
         ffi=functools.partial(_top_k_ffi, k=k),
+        # XLA sorts a row that is shorter than one vector in a single launch.
+        pallas=functools.partial(top_k_kernel.top_k, k=k) if logits.shape[-1] >= LANES else None,
     )
     return values.reshape(*live.shape, k), ids.reshape(*live.shape, k)
 

@@ -74,6 +74,14 @@ class Module:
         """Every launch, in whatever loop or branch."""
         return [each for each in self._reachable(self.entry) if _is_launch(each)]
 
+    def sorts_of(self, size):
+        """The sorts of rows of `size` entries. XLA may have joined the rows into one."""
+        sorts = [
+            each for each in self.instructions if each.opcode == "sort" or "Sort" in each.target
+        ]
+        shapes = {each.name: _first(r"\[([\d,]+)\]", each.shape).split(",") for each in sorts}
+        return [name for name, shape in shapes.items() if math.prod(map(int, shape)) % size == 0]
+
     def copies(self, array):
         """Launches that fill a new buffer of `array`'s size, in any layout or type."""
 

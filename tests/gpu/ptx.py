@@ -173,7 +173,12 @@ class _Program:
             return self.get(operands[0], kind).astype(np.float32)
         if name == "fma" and kind == "f32":
             a, b, c = (self.get(operand, kind).astype(float) for operand in operands)
-            return (a * b + c).astype(np.float32)
+            exact = a * b + c
+            nearest = exact.astype(np.float32)
+            too_high = (nearest > exact) & (options[0] == "rm")  # "rm" rounds down
+            return np.where(too_high, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+        if name == "cvt" and options == ["sat", "f32", "f32"]:
+            return np.nan_to_num(self.get(operands[0], kind).clip(0, 1))
         if name == "div" and kind == "f32":
             return self.get(operands[0], kind) / self.get(operands[1], kind)
         if name == "cvt" and options[0] == "rn" and options[1].endswith("x2"):

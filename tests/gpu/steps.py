@@ -53,17 +53,13 @@ def any_tree(size, nodes):
 
 
 def main():
-    fixed, sampling = {"adaptive": False}, specjax.Sampling(temperature=0.8)
-    rounds = {
-        "greedy": fixed,
-        "greedy, stop sequences": fixed | {"stop_sequences": [[1, 2]]},
-        "sampled": fixed | {"sampling": sampling, "key": jax.random.key(0)},
-        "greedy, adaptive": {},
-    }
-    for name, options in rounds.items():
-        for implementation in ("pallas", "xla"):
-            program, _ = compile_step(implementation, "small", any_tree("small", 4), **options)
-            print(f"{name}, {implementation}: {len(program.hlo.launches())}", flush=True)
+    sampled = {"sampling": specjax.Sampling(temperature=0.8, top_p=0.9), "key": jax.random.key(0)}
+    for size, nodes in ("small", 4), ("large", 28):
+        for name, options in ("greedy", {}), ("top-p", sampled):
+            for implementation in ("pallas", "xla"):
+                program, _ = compile_step(implementation, size, any_tree(size, nodes), **options)
+                launches = program.hlo.launches()
+                print(f"{size}, {name}, {implementation}: {len(launches)}", *launches, flush=True)
 
 
 if __name__ == "__main__":

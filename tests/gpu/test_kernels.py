@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from gpu import ptx
 from gpu.emulated import emulate_pallas
-from gpu.offline import compile_offline
+from gpu.offline import CAPABILITY, compile_offline
+from support import draw_cases
 from support.kernel_cases import blank, kernel_cases
 
 from specjax import ops
@@ -49,6 +50,24 @@ def test_the_ptx_of_a_small_call_does_not_spill_and_gives_what_xla_does(name):
     expected = jax.jit(on("xla", function))(*arrays)
     with emulate_pallas():
         chex.assert_trees_all_equal(jax.jit(on("pallas", function))(*arrays), expected, strict=True)
+
+
+@pytest.mark.skipif(CAPABILITY != "8.9", reason="one capability is enough for what is this slow")
+def test_the_ptx_of_top_k_and_the_draw_over_several_chunks():
+    with emulate_pallas():
+        draw_cases.assert_top_k_is_a_stable_sort(4501, 20)
+        draw_cases.assert_draws_as_sorting_and_xla_do(4501, 10, 3)
+
+
+@pytest.mark.skipif(CAPABILITY != "9.0", reason="one capability is enough for what is this slow")
+def test_on_xla_the_draw_has_no_loop_and_does_not_sort_the_vocabulary():
+    function, arrays, _ = kernel_cases("usual")["draw"]
+    logits = blank(np.float32, *arrays[0].shape[:2], 49_157)  # a prime, which no other size holds
+    hlo = compile_offline(on("xla", function), logits, *arrays[1:]).hlo
+    assert not [each.name for each in hlo.instructions if each.opcode == "while"]
+    assert not hlo.sorts_of(logits.shape[-1])
+    plain = compile_offline(lambda logits: jax.lax.top_k(logits, 64), logits).hlo
+    assert plain.sorts_of(logits.shape[-1])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float8_e4m3fn", "int8", "bool"])

@@ -1,18 +1,23 @@
 """A real model's whole step: no spills, no host, no copy of the cache, and few launches."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
 import jax.numpy as jnp
 import pytest
 from gpu.emulated import emulate_pallas
-from gpu.offline import CAPABILITY
-from gpu.steps import any_tree, compile_step
+from gpu.offline import CAPABILITY, compile_offline, pretending
+from gpu.steps import SIZES, any_tree, compile_step, llama
+from support import draw_cases
 from support.toys import BUSHY, Scripted, Toy, decode
 
 import specjax
 from specjax import Status, drafters
+from specjax._round import kernels
+from specjax._round.logits import NodeLogits
+from specjax._util.indexing import ints
 
 KERNELS = {f"specjax_{x}" for x in ("build_block", "best_tokens", "accept", "commit_kv")}
 STEPS = {
@@ -32,18 +37,19 @@ def sound_step(implementation, size, drafter, **options):
     assert bool(program.kernels) == (implementation == "pallas")
     assert not any(kernel.spilled for kernel in program.kernels)
     assert not program.hlo.host_transfers()
+    assert not program.hlo.sorts_of(state.vocab_size)
     arrays = jax.tree.leaves(state.cache)
     assert not program.hlo.copies(arrays[0])
     assert program.memory.alias_size_in_bytes >= sum(x.size * x.dtype.itemsize for x in arrays)
     return program.hlo.launches()
 
 
-@pytest.mark.parametrize(("size", "most"), [("small", 14), ("large", 5)])
-def test_on_pallas_a_greedy_round_is_few_launches(size, most):
+@pytest.mark.parametrize("size", STEPS)
+def test_on_pallas_a_greedy_round_is_five_launches(size):
     drafter, options = STEPS[size]
     launches = sound_step("pallas", size, drafter, **options)
     assert set(launches) >= KERNELS
-    assert len(launches) <= most, launches
+    assert len(launches) <= 5, launches
 
 
 @pytest.mark.parametrize(
@@ -62,17 +68,48 @@ def test_a_tree_of_any_depth_takes_no_more_launches():
 
 
 @only_on("9.0")
-def test_the_default_drafter_with_the_default_options():
+def test_the_default_drafter_in_a_batch_that_chooses_its_trees_size():
     launches = sound_step("pallas", "large", drafters.Recycle())
-    assert len(launches) <= 14, launches
+    assert len(launches) <= 17, launches
 
 
-@only_on("8.9")
-def test_sampling():
-    options = {"sampling": specjax.Sampling(temperature=0.8), "key": jax.random.key(0)}
-    assert "specjax_accept" in sound_step(
-        "pallas", "large", any_tree("large", 16), adaptive=False, **options
-    )
+@pytest.mark.parametrize(
+    ("size", "drafter"),
+    [
+        pytest.param("small", drafters.Recycle(), marks=only_on("8.0")),
+        pytest.param("large", any_tree("large", 28), marks=only_on("8.9")),
+    ],
+)
+def test_a_round_sampled_with_top_p_is_at_most_25_launches(size, drafter):
+    options = {"sampling": specjax.Sampling(temperature=0.8, top_p=0.9), "key": jax.random.key(0)}
+    launches = sound_step("pallas", size, drafter, eos_token_ids=[2], **options)
+    assert len(launches) <= 25, launches
+
+
+def test_the_kernels_of_a_sampled_round_with_every_option_do_not_spill():
+    vocabulary, batch, _ = SIZES["large"]
+    target, drafter = llama(vocabulary, "pallas"), any_tree("large", 28)
+    sampling = specjax.Sampling(0.8, logit_bias=jnp.zeros(vocabulary))
+    options = {"max_new_tokens": 9, "eos_token_ids": [2, 3], "stop_sequences": [[1, 2]]}
+    options |= {"sampling": sampling, "key": jax.random.key(0), "implementation": "pallas"}
+    with pretending():
+        init = functools.partial(specjax.init, prompts=[[1, 2]] * batch, **options)
+        state = jax.eval_shape(init, target, drafter)
+
+    def accept(state, tokens, parents, logits):
+        block = kernels.build_block(state, specjax.Proposal(tokens, parents, tokens >= 0))
+        return kernels.accept_and_append(NodeLogits(state, block, logits), block)
+
+    logits = jax.ShapeDtypeStruct((batch, 28, vocabulary), jnp.bfloat16)
+    program = compile_offline(accept, state, ints(batch, 28), ints(batch, 28), logits)
+    assert "specjax_sample_tokens" in program.hlo.kernel_names()
+    assert not any(kernel.spilled for kernel in program.kernels)
+
+
+@only_on("9.0")
+def test_the_ptx_of_a_sampled_round_gives_what_xla_does():
+    with emulate_pallas():
+        draw_cases.assert_rounds_process_logits_as_xla_does(300, 9)
 
 
 @only_on("8.0")

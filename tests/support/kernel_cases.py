@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from specjax import ops, sglang
-from specjax._sampling.ranking import argmax
+from specjax._sampling import ranking
+from specjax._sampling.draw import draw as draw_with_noise
+from specjax._sampling.noise import Noise
+from specjax._sampling.options import Sampling, parse_sampling
 
 
 class Size(NamedTuple):
@@ -44,6 +48,16 @@ def truncate(tokens, count, path, *limits, **options):
     return ops.truncate(ops.Accepted(tokens, count, path), *limits, **options)
 
 
+def top_k(logits, live, **options):
+    return ranking.top_k(logits, 6, live, **options)
+
+
+def draw(logits, seeds, top_k, positions, implementation=None):
+    sampling = parse_sampling(Sampling(0.8, top_k, 0.9), len(logits), logits.shape[-1], True)
+    noise = Noise(seeds.astype(np.uint32), jax.tree.map(jnp.asarray, sampling))
+    return draw_with_noise(logits, noise, positions, positions >= 0, implementation)
+
+
 def kernel_cases(size):
     """By the operation's name. Every tree is a heap, and its leftmost path is accepted."""
     batch, nodes, topk, depth, vocabulary, slots, heads, head_size = SIZES[size]
@@ -71,7 +85,9 @@ def kernel_cases(size):
     calls = [
         case(ops.build_tree, parents),
         case(ops.parents_from_mask, mask),
-        case(argmax, logits, tokens >= 0),
+        case(ranking.argmax, logits, tokens >= 0),
+        case(top_k, blank(np.float32, batch, nodes, max(vocabulary, 130)), tokens >= 0),
+        case(draw, logits, flat_index[:, :2], rows % 2 * 20, tokens),
         case(ops.verify_greedy, tokens, parents, first_child, max_depth=depth),
         case(truncate, path, count, path, start, np.int32([2, 7])),
         case(ops.write_kv, cache, block, start, updates=0, axis=-2),

@@ -12,6 +12,7 @@ from specjax._backends.gpu.launch import launch
 from specjax._protocols import Block
 from specjax._round.append import Acceptance
 from specjax._round.kernels.refs import fields, one_request
+from specjax._round.kernels.sample import sample_tokens
 from specjax._round.logits import NodeLogits
 from specjax._round.stopping import finish_reasons, finish_requests, tokens_left
 from specjax._sampling import argmax_kernel
@@ -21,8 +22,17 @@ from specjax.ops._pallas import verify
 
 
 def accept_and_append(logits: NodeLogits, tree: Block) -> tuple[State, Acceptance]:
-    chosen = _best_tokens(logits.raw, tree.valid) if logits.is_plain else logits.target_tokens()
-    return _accept(logits.state, tree, chosen)
+    return _accept(logits.state, tree, _target_tokens(logits, tree))
+
+
+def _target_tokens(logits: NodeLogits, tree: Block) -> jax.Array:
+    """`NodeLogits.target_tokens`. Only the masks of a constraint or a bitmask are left to XLA."""
+    if logits.constraint is not None or logits.bitmask is not None:
+        return logits.target_tokens()
+    raw = logits.raw.astype(jnp.float32) if logits.raw.dtype == jnp.float64 else logits.raw
+    if logits.noise is None:
+        return _best_tokens(raw, tree.valid)
+    return sample_tokens(logits.state, logits.noise, tree, raw)
 
 
 def _best_tokens(logits: jax.Array, valid: jax.Array) -> jax.Array:
@@ -37,7 +47,6 @@ def _best_tokens(logits: jax.Array, valid: jax.Array) -> jax.Array:
             lambda: jnp.int32(-1),
         )
 
-    logits = logits.astype(jnp.float32) if logits.dtype == jnp.float64 else logits
     outputs = (ints(batch, nodes),)
     return launch(best_tokens, batch * nodes, (logits, valid), outputs)[0]
 
