@@ -1,7 +1,10 @@
 """Where, and whether, the tests marked `pallas` run."""
 
 import contextlib
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
 from specjax._backends.gpu import support
@@ -41,5 +44,23 @@ def _pallas(request):
 
                 stack.enter_context(emulate_pallas())
             elif mode != "device":
+                stack.enter_context(_numpy_callbacks())
                 stack.enter_context(interpret_pallas())
+        yield
+
+
+@contextlib.contextmanager
+def _numpy_callbacks():
+    """Each interpreted access is a callback, most of whose time JAX spends on wrapping arrays."""
+
+    def call_back(*arrays, callback, **_):
+        return [np.asarray(result) for result in callback(*map(np.array, arrays))]
+
+    def to_int(x):
+        return x if isinstance(x, jax.core.Tracer) else int(x)
+
+    with (
+        mock.patch("jax._src.callback.io_callback_impl", call_back),
+        mock.patch("jax._src.pallas.mosaic_gpu.interpret.shared_memory._to_int", to_int),
+    ):
         yield
