@@ -183,8 +183,9 @@ class Context:
         lengths: int32 [B]. The token at `lengths - 1` is pending: the root of the next tree.
         wanted: bool [B]. Where it is false no draft will be run, so none need be made.
         noise: when sampling, the noise to rank drafts under; else None.
-        wants_probs: whether the rule judges drafts by their probabilities. Then `noise` is not the
-            target's but the drafter's own, to sample with. Drafts without `probs` count as certain.
+        wants_probs: whether acceptance uses the drafts' probabilities, as rejection sampling does.
+            Then `noise` is not the target's but the drafter's own, to sample with. Drafts without
+            `probs` count as certain.
     """
 
     text: jax.Array

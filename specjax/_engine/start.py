@@ -65,9 +65,9 @@ def start(
     costs = _parse_costs(target, rule, adaptive, cost)
     if rule._by_probability and requests.noise is None:
         raise ValueError(
-            f"the rule {type(rule).__name__} judges samples, so it needs sampling= and key="
+            f"the rule {type(rule).__name__} accepts by probability, so it needs sampling= and key="
         )
-    jumps_forward = _parse_graft(graft, rule) and requests.constraint is not None
+    jumps_forward = _parse_jump_forward(graft, rule) and requests.constraint is not None
     nodes, depth = _largest_tree(target, drafter, jumps_forward)
     batch, capacity = text.shape
     requests = dataclasses.replace(requests, rule=rule._validate(batch, depth, vocab_size))
@@ -117,9 +117,9 @@ def _adaptive_widths(target: Target, costs: Any, batch: int, nodes: int) -> tupl
     return widths if widths != (nodes,) or TargetCapabilities(target).skips_padding else None
 
 
-def _parse_graft(graft: bool | None, rule: Rule) -> bool:
+def _parse_jump_forward(graft: bool | None, rule: Rule) -> bool:
     if graft and rule._by_probability:
-        # Jump-forward tokens widen every tree, and under such a rule the tree decides the tokens.
+        # Jump-forward changes the tree, and with it the tokens that rejection sampling draws.
         raise ValueError(f"graft=True cannot be combined with the rule {type(rule).__name__}")
     return not rule._by_probability if graft is None else bool(graft)
 
@@ -130,7 +130,8 @@ def _largest_tree(target: Target, drafter: Drafter | None, jumps_forward: bool) 
     spare = SPARE_NODES if jumps_forward else 0
     if nodes + spare > MAX_NODES:
         raise ValueError(
-            f"the drafter's {nodes} nodes and {spare} for grafts are more than {MAX_NODES}"
+            f"the drafter's {nodes} nodes and {spare} for jump-forward tokens are more than "
+            f"{MAX_NODES}: use fewer nodes, or graft=False"
         )
     nodes = min(nodes + spare, _targets.limit(target, "max_block"))
     return nodes, min(depth + spare, nodes - 1)
@@ -178,7 +179,7 @@ def _allocate(
         drafter_name=type(drafter).__name__,
         implementation=setup.implementation,
     )
-    # What came in as an argument must not go out as the same buffer: the state will be donated.
+    # The state will be donated, so it must not share a buffer with the caller's arguments.
     return jax.tree.map(jnp.copy, finish_requests(state, {Status.INVALID_INPUT: invalid}))
 
 
@@ -194,7 +195,7 @@ def validate_prompts(
 
 
 def _invalid(prompts: jax.Array, requests: Requests, vocab_size: int) -> jax.Array:
-    """bool [B]: what would have raised, had it been concrete."""
+    """bool [B]: the requests with a bad value that could not raise, because it was traced."""
     invalid = (
         ~within(prompts, vocab_size).all(1)
         | ~within(requests.prompt_lengths - 1, prompts.shape[1])

@@ -46,10 +46,10 @@ def read_tree(
     reaches only its node's descendants.
     """
     nodes = keys.shape[2]
-    sound = jnp.isfinite(keys).all(3) & (abs(values) < _LARGEST_VALUE).all(3) & jnp.isfinite(beta)
+    valid = jnp.isfinite(keys).all(3) & (abs(values) < _LARGEST_VALUE).all(3) & jnp.isfinite(beta)
     keys, log_decay = (
-        select(sound, keys, jnp.zeros_like(keys)),
-        jnp.where(sound, log_decay, jnp.nan),
+        select(valid, keys, jnp.zeros_like(keys)),
+        jnp.where(valid, log_decay, jnp.nan),
     )
 
     chunks = -(-nodes // CHUNK)

@@ -1,4 +1,4 @@
-"""Adds accepted tokens to the text, and brings along all that is kept for each token."""
+"""Adds accepted tokens to the text, and updates the constraint's state and the logprobs."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ def append_tokens(
 
 
 def update_constraint_and_logprobs(logits: NodeLogits, state: State, kept: ops.Accepted) -> State:
-    """Brings both up to the tokens that were `kept`."""
+    """Advances both over the tokens that were `kept`."""
     if (constraint := state.requests.constraint) is not None:
         node, token = (take(field, kept.count[:, None] - 1) for field in (kept.path, kept.tokens))
         constraint = constraint.advance(logits.cursors.take(node), token, kept.count[:, None] > 0)

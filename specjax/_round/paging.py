@@ -37,7 +37,7 @@ def allocate_pages(target: Target, state: State, tree: DraftTree) -> tuple[State
         valid, committed = tree.block.valid, state.progress.committed
         node = jnp.arange(valid.shape[1], dtype=jnp.int32)[None]
         most = committed + jnp.where(valid, node + 1, 1).max(1)
-        # Where the tree decides the tokens, it runs whole or not at all.
+        # Under rejection sampling, pruning would change the tokens: the tree runs whole or waits.
         least = committed + 1 if state.requests.rule._allows_pruning else most
         asking = state.running
 
@@ -45,7 +45,7 @@ def allocate_pages(target: Target, state: State, tree: DraftTree) -> tuple[State
             state, slots, resumed = _schedule(target, *carry, asking, least, most)
             return _recompute(target, state, resumed), slots
 
-        state, slots = _ask(target, state, asking, most)
+        state, slots = _try_allocate(target, state, asking, most)
         if on_gpu():
             # One test then stands for all the loops inside, each of which would wait for the host.
             needed = (asking & ((slots < most) | ~_resident(state))).any()
@@ -62,7 +62,7 @@ def allocate_prompt_pages(
     if not is_paged(target):
         return state, waiting
     lengths = state.requests.prompt_lengths
-    state, slots = _ask(target, state, waiting, lengths)
+    state, slots = _try_allocate(target, state, waiting, lengths)
     state, slots, _ = _schedule(target, state, slots, waiting, lengths, lengths)
     return state, waiting & (slots >= lengths)
 
@@ -87,10 +87,10 @@ def _resident(state: State) -> jax.Array:
     return state.progress.resident
 
 
-def _ask(
+def _try_allocate(
     target: Target, state: State, asking: jax.Array, most: jax.Array
 ) -> tuple[State, jax.Array]:
-    """Asks for all that the requests want, and returns the slots [B] that each then has."""
+    """Tries to allocate `most` slots for the `asking`. Returns the slots [B] that each then has."""
     cache, slots = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), asking, most)
     return dataclasses.replace(state, cache=cache), slots
 
@@ -103,7 +103,7 @@ def _schedule(
     least: jax.Array,
     most: jax.Array,
 ) -> tuple[State, jax.Array, jax.Array]:
-    """After `_ask`, gives the `asking` from `least` to `most` slots, or leaves them what they had.
+    """After `_try_allocate`, each of the `asking` gets `least` to `most` slots, or no more.
 
     Returns:
         The state, each request's slots, and which requests got pages that do not hold their text.

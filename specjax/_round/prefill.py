@@ -164,7 +164,7 @@ def _feed_prompts(
 
 
 def _needs_prompt_logits(drafter: Drafter | None, state: State) -> bool:
-    """Large batches get small trees, which do not repay them. Skip them if the drafter allows."""
+    """Prompt logits cost more than a large batch's small trees save. Skip them where allowed."""
     stated = DrafterCapabilities(drafter)
     if drafter is None or not stated.reads_prompt_logits:
         return False

@@ -18,7 +18,7 @@ from specjax.ops._tree_sampling import parse_threshold
 
 
 class Rule:
-    """What the round asks of a rule. The answers here are the default rule's.
+    """The base class of acceptance rules. Its properties have the default rule's values.
 
     The methods are private to specjax, so that the public classes promise only their arguments.
     """

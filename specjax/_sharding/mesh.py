@@ -1,8 +1,8 @@
 """Runs functions of the round on a mesh, each as a whole under one `shard_map`.
 
-Inside, a device has its own requests, its part of the weights, and a cache, a drafter's state and
-a pace of its own. So the code is that for one device, and devices along "data" never wait for one
-another. Outside, an array has one row for each request unless its record's field says otherwise.
+Inside, a device has its shard of the weights and its own requests, KV cache, drafter state and tree
+budget. So the code is that for one device, and data-parallel replicas never wait for one another.
+Outside, an array has one row for each request unless its field is marked with `on_mesh`.
 """
 
 import dataclasses
@@ -117,7 +117,7 @@ def all_gather_rows(tree: T, mesh: Mesh | None) -> T:
 
 
 def all_reduce_any(flag: jax.Array) -> jax.Array:
-    """Whether `flag` is true for any device's requests. It makes the devices keep step."""
+    """Whether `flag` is true for any device's requests. It synchronizes the devices."""
     if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
         return flag
     return jax.lax.psum(flag.astype(jnp.int32), DATA) > 0
@@ -166,7 +166,7 @@ class _Call(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """In place of a spec, for an array with a row for each request."""
+    """The spec of an array with a row for each request. `padding` fills the rows that are added."""
 
     padding: int
 
@@ -177,7 +177,7 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     places = [
         place
         for name in sorted(arguments)
-        for place in _places(arguments[name], {"shared": name in call.shared})
+        for place in _leaf_specs(arguments[name], {"shared": name in call.shared})
     ]
     batch, shards = _batch(leaves, places), mesh.shape.get(DATA, 1)
     # JAX cannot shard rows unevenly. Those of such a batch are padded here, and whole outside.
@@ -192,14 +192,14 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     def on_device(*leaves: jax.Array) -> list[dict[int, jax.Array]]:
         nonlocal out_structure
         if uneven:
-            leaves = tuple(_own_rows(*pair, mesh) for pair in zip(leaves, places, strict=True))
+            leaves = tuple(_local_rows(*pair, mesh) for pair in zip(leaves, places, strict=True))
         local = jax.tree.map(_local, jax.tree.unflatten(structure, leaves), is_leaf=_is_on_mesh)
-        output = _marked(call.function(**local, **dict(call.fixed)), mesh)
-        # The specs must be given before the result's form is known, so it leaves sorted by spec.
+        output = _wrap_per_device(call.function(**local, **dict(call.fixed)), mesh)
+        # `shard_map` needs `out_specs` before the result is traced, so group its leaves by spec.
         outputs, out_structure = jax.tree.flatten(output)
         groups: list[dict[int, jax.Array]] = [{} for _ in out_specs]
         _, with_rows, _ = groups
-        for i, place in enumerate(_places(output, {"shared": "return" in call.shared})):
+        for i, place in enumerate(_leaf_specs(output, {"shared": "return" in call.shared})):
             if not isinstance(place, _Rows):
                 groups[out_specs.index(place)][i] = outputs[i]
             elif gathers:
@@ -217,26 +217,26 @@ def _run(call: _Call, arguments: dict[str, Any]) -> Any:
     return out_structure.unflatten([by_index[i] for i in range(len(by_index))])
 
 
-def _places(node: Any, marks: Any) -> Iterator[PartitionSpec | _Rows]:
-    """Where each leaf lies. `marks` are those of the fields above it, as `on_mesh` gives them."""
+def _leaf_specs(node: Any, marks: Any) -> Iterator[PartitionSpec | _Rows]:
+    """How each leaf is sharded. `marks` are the `on_mesh` marks of the fields above it."""
     if _is_on_mesh(node):
         yield from node.specs
     elif not jax.tree_util.all_leaves([node]):
         for child, own in _children(node)[0]:
-            yield from _places(child, {**marks, **own})
+            yield from _leaf_specs(child, {**marks, **own})
     elif marks["shared"] or np.ndim(node) in (0, marks.get("shared_at_rank")):
         yield PartitionSpec()
     else:
         yield _Rows(marks.get("padding", 0))
 
 
-def _marked(node: Any, mesh: Mesh) -> Any:
-    """With a `PerDevice` in each field that is marked so."""
+def _wrap_per_device(node: Any, mesh: Mesh) -> Any:
+    """Wraps in `PerDevice` each field that is marked with `on_mesh(per_device=True)`."""
     if _is_on_mesh(node) or jax.tree_util.all_leaves([node]):
         return node
     children, structure = _children(node)
     return structure.unflatten(
-        PerDevice.of(child, mesh) if marks.get("per_device") else _marked(child, mesh)
+        PerDevice.of(child, mesh) if marks.get("per_device") else _wrap_per_device(child, mesh)
         for child, marks in children
     )
 
@@ -258,7 +258,7 @@ def _batch(leaves: list[Any], places: list[PartitionSpec | _Rows]) -> int:
     return next(iter(sizes), 0)
 
 
-def _own_rows(leaf: jax.Array, place: PartitionSpec | _Rows, mesh: Mesh) -> jax.Array:
+def _local_rows(leaf: jax.Array, place: PartitionSpec | _Rows, mesh: Mesh) -> jax.Array:
     if not isinstance(place, _Rows):
         return leaf
     count = local_batch(len(leaf), mesh)

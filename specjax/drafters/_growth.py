@@ -79,7 +79,7 @@ def grow_tree(
         max_context: the source can run no node at this position or later.
     """
     if context.wants_probs and shape.width > 1:
-        raise ValueError(f"this rule judges chains, so width must be 1, got {shape.width}")
+        raise ValueError(f"this rule verifies only chains, so width must be 1, got {shape.width}")
     noise = context.noise
     if noise is not None and token_ids is not None:
         noise = _DraftVocabularyNoise(noise.seeds, noise.sampling, token_ids)

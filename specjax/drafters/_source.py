@@ -118,7 +118,7 @@ class Source:
 
 def validate_shared(name: str, config: Config, shared: Linear | None) -> Linear:
     if shared is None:
-        raise ValueError(f"it has no {name}.weight of its own, and the target lends none")
+        raise ValueError(f"it has no {name}.weight of its own, and the target has none to share")
     check_target_size("hidden size", config.hidden_size, shared.inputs)
     if shared.outputs != config.vocab_size:
         raise ValueError(

@@ -30,7 +30,7 @@ def on(implementation, value):
 
 
 def assert_same(actual, expected):
-    """Only the pace holds floats that a kernel computes, and it sums them in another order."""
+    """Floats, such as logprobs, may be summed in another order."""
     actual, expected = (jax.tree.leaves_with_path(jax.device_get(x)) for x in (actual, expected))
     for (path, got), (_, wanted) in zip(actual, expected, strict=True):
         name = jax.tree_util.keystr(path)
@@ -107,10 +107,10 @@ def test_a_request_that_a_traced_negative_budget_made_invalid_stays_empty():
     assert info.count[1] == 0
 
 
-def with_trust(hits, clock):
+def with_calibration(hits, turn):
     def change(state):
         tree_budget = dataclasses.replace(
-            state.tree_budget, hits=jnp.float32(hits), step=jnp.int32(clock)
+            state.tree_budget, hits=jnp.float32(hits), step=jnp.int32(turn)
         )
         return dataclasses.replace(state, tree_budget=tree_budget)
 
@@ -118,11 +118,11 @@ def with_trust(hits, clock):
 
 
 @pytest.mark.parametrize(
-    ("hits", "clock", "nodes"), [(0.25, 1, 5), (0.001, 1, 1), (0.001, 8, 4)], ids=str
+    ("hits", "turn", "nodes"), [(0.25, 1, 5), (0.001, 1, 1), (0.001, 8, 4)], ids=str
 )
-def test_the_size_follows_trust_and_probes(hits, clock, nodes):
+def test_the_size_follows_the_calibration_and_probes(hits, turn, nodes):
     cost = specjax.Cost([1, 15], [1, 1.1])
-    _, (info,) = rounds(SIZED, 1, 1, change=with_trust(hits, clock), cost=cost, **ENDLESS)
+    _, (info,) = rounds(SIZED, 1, 1, change=with_calibration(hits, turn), cost=cost, **ENDLESS)
     assert np.flatnonzero(info.tree.valid.any(0)).max() + 1 == nodes
 
 
@@ -153,8 +153,8 @@ def test_a_whole_sampled_generation():
 @pytest.mark.parametrize("target", [TOY, SIZED], ids=["any size", "a few sizes"])
 @pytest.mark.parametrize("chances", [False, True])
 def test_wild_proposals(target, chances):
-    for seed, dearest in enumerate([1.1, 2, 4]):
-        cost = specjax.Cost([1, 33], [1, dearest])
+    for seed, highest in enumerate([1.1, 2, 4]):
+        cost = specjax.Cost([1, 33], [1, highest])
         state, _ = rounds(target, seed, 3, nodes=11, chances=chances, cost=cost, **ENDLESS)
         assert all(new == NEW[b][: len(new)] for b, new in enumerate(outputs(state.result())))
 

@@ -29,7 +29,7 @@ def run_out(target, state):
             np.array(state.progress.resident),
             np.array(state.status) == Status.RUNNING,
         )
-        happened |= {"set aside"} if (going & ~resident).any() else set()
+        happened |= {"preempted"} if (going & ~resident).any() else set()
         happened |= {"waited"} if (going & resident & (count == 0)).any() else set()
         happened |= {"smaller tree"} if (going & (nodes == 1)).any() else set()
         owned_pages(target, state.cache)
@@ -51,13 +51,13 @@ def test_every_kind_of_pressure_leaves_the_output_alone(page_size):
         state, streamed, events = run_out(target, start(target))
         assert streamed == outputs(state.result()) == expected
         happened |= events
-    assert happened == {"set aside", "waited", "smaller tree"}
+    assert happened == {"preempted", "waited", "smaller tree"}
 
 
 def test_a_pool_with_room_costs_nothing():
     target = PagedToy.make(192, 4)
     state, _, happened = run_out(target, start(target))
-    assert not happened & {"set aside", "waited"}
+    assert not happened & {"preempted", "waited"}
     assert state.progress.rounds.tolist() == [-(-(budget - 1) // 4) for budget in BUDGETS]
 
 

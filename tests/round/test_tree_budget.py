@@ -54,7 +54,7 @@ def test_tune_gives_a_cost_that_generate_takes():
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
-def test_a_crowd_only_probes_until_it_has_thinned(implementation):
+def test_a_compute_bound_batch_only_probes_until_most_have_ended(implementation):
     """Eight requests use up the cheap nodes. Seven end in round 9, but the next probe is in 16."""
     drafter, knee = Scripted.knowing([TEXT] * 8, **CHAIN), specjax.Cost([1, 8, 16], [1, 1, 3])
     options = {"cost": knee, "implementation": implementation}
@@ -71,7 +71,7 @@ def test_a_crowd_only_probes_until_it_has_thinned(implementation):
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
 @pytest.mark.parametrize(("padding", "size"), [(0.01, 12), (0.04, 1)])
-def test_a_crowd_pays_for_the_rows_that_have_ended(padding, size, implementation):
+def test_a_large_batch_pays_for_the_rows_that_have_ended(padding, size, implementation):
     """One request of 16 runs. 1, 8 and 12 right nodes cost 1, 1 + 256 p and 1 + 320 p."""
     target = record(type("Padded", (type(TOY),), {"_padding_cost": padding}))(TOY.table)
     drafter = Scripted.knowing([TEXT] * 16, **CHAIN | {"parents": tuple(range(-1, 11))})
@@ -82,7 +82,7 @@ def test_a_crowd_pays_for_the_rows_that_have_ended(padding, size, implementation
 
 
 @pytest.mark.parametrize("adaptive", [True, False])
-def test_recycle_does_without_the_prompts_logits_only_in_an_adaptive_crowd(adaptive):
+def test_recycle_does_without_the_prompts_logits_only_in_a_large_adaptive_batch(adaptive):
     """After 3 comes 4, which the prompt's logits tell and its text does not."""
     target, drafter = BigramTarget.counting(), drafters.Recycle(2)
     options = {"adaptive": adaptive} | ({"cost": specjax.Cost([1, 2], [1, 1])} if adaptive else {})
