@@ -40,3 +40,11 @@ def test_import_loads_nothing_heavy_or_optional(after_import):
 
 def test_import_starts_no_backend(after_import):
     assert not after_import["started"]
+
+
+def test_models_and_drafters_import_without_the_extras():
+    extras = "gguf", "huggingface_hub", "jinja2", "llguidance", "safetensors", "tokenizers"
+    code = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
+    code += "import specjax.drafters, specjax.models, specjax.testing"
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

@@ -6,17 +6,12 @@ from typing import Any
 
 from specjax._checkpoint.gguf import tokenizer
 from specjax._checkpoint.gguf.header import read_header
-from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.metadata import Metadata, rope_scaling
 from specjax._checkpoint.hub import Repository
 
 # How llama.cpp's gguf-split names the parts. Only the first has the metadata.
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _NOT_MODELS = "mmproj", "mtp-"  # a vision tower or a draft head, published beside a model
-_YARN = {
-    "original_max_position_embeddings": "original_context_length",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-}
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
@@ -68,16 +63,6 @@ class GgufFile:
         except ValueError as error:
             raise ValueError(f"cannot load {self.path}: {error}") from None
         return None
-
-
-def rope_scaling(metadata: Metadata) -> dict[str, Any] | None:
-    """As in llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
-    kind = metadata.get("rope.scaling.type", str, "linear")
-    factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0))
-    if kind == "none" or (kind == "linear" and not factor):
-        return None
-    stated = {name: metadata.get(f"rope.scaling.{k}", int | float, 0) for name, k in _YARN.items()}
-    return {"rope_type": kind, "factor": factor} | {k: v for k, v in stated.items() if v}
 
 
 def _sampling(metadata: Metadata) -> dict[str, Any]:

@@ -3,6 +3,11 @@
 from typing import Any
 
 _REQUIRED: Any = object()
+_YARN = {
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+}
 
 
 class Metadata:
@@ -41,3 +46,13 @@ class Metadata:
             unread = key.startswith(self.prefix) and key not in self._read
             if unread and key.removeprefix(self.prefix) not in harmless:
                 raise ValueError(f"{key!r:.80} = {value!r:.60} is not implemented")
+
+
+def rope_scaling(metadata: Metadata) -> dict[str, Any] | None:
+    """As in llama.cpp, a factor without a type is linear, and a factor of 0 is none."""
+    kind = metadata.get("rope.scaling.type", str, "linear")
+    factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0))
+    if kind == "none" or (kind == "linear" and not factor):
+        return None
+    stated = {name: metadata.get(f"rope.scaling.{k}", int | float, 0) for name, k in _YARN.items()}
+    return {"rope_type": kind, "factor": factor} | {k: v for k, v in stated.items() if v}

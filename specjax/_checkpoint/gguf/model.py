@@ -10,8 +10,7 @@ import numpy as np
 from specjax._checkpoint.config.fields import Values
 from specjax._checkpoint.families import FAMILIES, GGUF_ARCHITECTURES
 from specjax._checkpoint.files import Checkpoint
-from specjax._checkpoint.gguf.file import rope_scaling
-from specjax._checkpoint.gguf.metadata import Metadata
+from specjax._checkpoint.gguf.metadata import Metadata, rope_scaling
 from specjax._checkpoint.gguf.tensor import BLOCK_TYPES, FLOAT_TYPES, GgufTensor
 from specjax._nn.formats.blocks import QuantizedRows
 
