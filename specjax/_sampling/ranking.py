@@ -12,7 +12,7 @@ from specjax._backends.gpu.lanes import LANES
 from specjax._sampling import argmax_kernel, top_k_kernel
 from specjax._util.indexing import take
 
-_MAX_UNSORTED_K = 16  # for a larger k, XLA's top-k on a GPU sorts the whole row
+_MAX_UNSORTED_K = 16  # for a larger k, XLA's top-k on a GPU may sort the whole row
 
 
 def argmax(

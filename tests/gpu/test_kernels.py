@@ -66,8 +66,12 @@ def test_on_xla_the_draw_has_no_loop_and_does_not_sort_the_vocabulary():
     hlo = compile_offline(on("xla", function), logits, *arrays[1:]).hlo
     assert not [each.name for each in hlo.instructions if each.opcode == "while"]
     assert not hlo.sorts_of(logits.shape[-1])
-    plain = compile_offline(lambda logits: jax.lax.top_k(logits, 64), logits).hlo
-    assert plain.sorts_of(logits.shape[-1])
+
+
+@pytest.mark.skipif(CAPABILITY != "9.0", reason="one capability is enough for what is this slow")
+def test_a_sort_of_the_vocabulary_is_found():
+    hlo = compile_offline(jax.numpy.sort, blank(np.float32, 2, 3, 49_157)).hlo
+    assert hlo.sorts_of(49_157)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float8_e4m3fn", "int8", "bool"])
