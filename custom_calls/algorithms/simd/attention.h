@@ -5,8 +5,6 @@
 // and wherever their pages lie, so its sums are the same to the last bit.
 #pragma once
 
-#include <type_traits>
-
 #include "algorithms/kernels.h"
 #include "algorithms/simd/tile.h"
 
@@ -15,6 +13,7 @@ namespace {
 
 constexpr int kQueries = 16;  // in one item of work; they share a request and a key head
 constexpr int kScoreSlots = kLanes == 16 ? 12 : 6;
+constexpr int64_t kWidenedDims = 64;  // of each key at a time
 constexpr int kValueQueries = kLanes == 16 ? 6 : 4;
 constexpr int kValueVectors = kLanes == 16 ? 4 : 2;
 
@@ -91,7 +90,6 @@ struct QueryGroup {
   int64_t shared, start, end;  // all see from `shared` to below `start`, and none from `end` on
   float* out[kQueries];
   Word* queries;     // [step][kQueries]
-  float* keys;       // [kScoreSlots][dim], with kWidened
   int64_t* offsets;  // [slot], from `locate`
   uint32_t* seen;    // [slot]: a bit for each query that sees it; not set where all do
   float* weights;    // [slot][kQueries]
@@ -104,16 +102,41 @@ SPECJAX_INLINE void prefetch(const void* from, int64_t bytes) {
   }
 }
 
-// What the scores are multiplied in.
-template <typename Element>
-using Operand = std::conditional_t<kWidened<Element>, float, Element>;
+// Scores [Slots][kQueries] of the keys at the offsets `at`.
+template <int Slots, typename Element>
+SPECJAX_INLINE void score_tile(const QueryGroup& g, const Element* keys, const int64_t* at, int64_t dim,
+                               float* scores, Prefetch ahead) {
+  constexpr int kVectors = least(kQueries / kLanes, 2);
+  if constexpr (kWidened<Element>) {
+    for (int64_t first = 0; first < dim; first += kWidenedDims) {
+      const int64_t size = least(kWidenedDims, dim - first);
+      alignas(64) float widened[Slots * kWidenedDims];
+      for (int64_t k = 0; k < size; k += kLanes) {
+        SPECJAX_ROLLED
+        for (int i = 0; i < Slots; ++i) {
+          store(widened + i * kWidenedDims + k, load(keys + at[i] + first + k, size - k));
+        }
+      }
+      for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
+        multiply_tile<float, Slots, kVectors, kQueries>(
+            reinterpret_cast<const Word*>(widened), kWidenedDims, g.queries + first * kQueries + lane, size,
+            scores + lane, first > 0, {ahead.address + first * ahead.stride, ahead.stride / 2});
+      }
+    }
+  } else {
+    int64_t words[Slots];
+    for (int i = 0; i < Slots; ++i) words[i] = uint64_t(at[i]) / kPerWord<Element>;
+    for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
+      multiply_tile<Element, Slots, kVectors, kQueries>(reinterpret_cast<const Word*>(keys), words,
+                                                        g.queries + lane, dim / kPerWord<Element>,
+                                                        scores + lane, false, ahead);
+    }
+  }
+}
 
 template <typename Element>
 void score(const Attention& a, const Element* keys, const Element* values, QueryGroup& g) {
-  constexpr int kVectors = least(kQueries / kLanes, 2);
-  const int64_t dim = a.dim, end = g.end, steps = dim / kPerWord<Operand<Element>>;
-  const int64_t bytes = dim * sizeof(Element);
-  const int64_t lead = ceil_div(4096, bytes);
+  const int64_t dim = a.dim, end = g.end, bytes = dim * sizeof(Element), lead = ceil_div(4096, bytes);
   for (int64_t slot = 0; slot < end; slot += kScoreSlots) {
     with_constant<kScoreSlots>(least(kScoreSlots, end - slot), [&](auto slots) {
       const int64_t* at = g.offsets + slot;
@@ -121,7 +144,7 @@ void score(const Attention& a, const Element* keys, const Element* values, Query
       Prefetch ahead{reinterpret_cast<uintptr_t>(values + *at), 0};
       if (at[slots.value - 1] - at[0] == (slots.value - 1) * dim) {
         // These are neighbours in memory, so the tile can fetch their values as it goes.
-        ahead.stride = (kWidened<Element> ? 1 : 2) * slots.value;
+        ahead.stride = 2 * slots.value;
         prefetch(later_key(0), slots.value * bytes);
       } else {
         for (int i = 0; i < slots.value; ++i) {
@@ -129,19 +152,7 @@ void score(const Attention& a, const Element* keys, const Element* values, Query
           prefetch(values + at[i], bytes);
         }
       }
-      int64_t words[slots.value];
-      for (int i = 0; i < slots.value; ++i) {
-        words[i] = kWidened<Element> ? i * dim : uint64_t(at[i]) / kPerWord<Element>;
-        for (int64_t k = 0; kWidened<Element> && k < dim; k += kLanes) {
-          store(g.keys + i * dim + k, load(keys + at[i] + k, dim - k), dim - k);
-        }
-      }
-      const void* rows = kWidened<Element> ? static_cast<const void*>(g.keys) : keys;
-      for (int lane = 0; lane < g.count; lane += kVectors * kLanes) {
-        multiply_tile<Operand<Element>, slots.value, kVectors, kQueries>(
-            static_cast<const Word*>(rows), words, g.queries + lane, steps,
-            g.weights + slot * kQueries + lane, false, ahead);
-      }
+      score_tile<slots.value>(g, keys, at, dim, g.weights + slot * kQueries, ahead);
     });
   }
 }
@@ -159,8 +170,9 @@ inline void soften(QueryGroup& g, float scale) {
     for (int64_t slot = 0; slot < g.shared; ++slot) mask(slot);
     for (int64_t slot = g.start; slot < g.end; ++slot) mask(slot);
     Vec peak = splat(-kInfinity), total{};
-    for (int64_t slot = 0; slot < g.end; ++slot) peak = larger(load(column + slot * kQueries), peak);
-    for (int64_t slot = 0; slot < g.end; ++slot) {
+    const int64_t end = g.end;
+    for (int64_t slot = 0; slot < end; ++slot) peak = larger(load(column + slot * kQueries), peak);
+    for (int64_t slot = 0; slot < end; ++slot) {
       const Vec weight = exponential((load(column + slot * kQueries) - peak) * scale);
       store(column + slot * kQueries, weight);
       total += weight;
@@ -233,9 +245,8 @@ inline void mark_seen(const Attention& a, const int64_t* tokens, int64_t origin,
   for (int q = 0; q < g.count; ++q) {
     for (int64_t slot = a.first[tokens[q]] - origin; slot < g.shared; ++slot) g.seen[slot] |= 1u << q;
     const auto* visible = reinterpret_cast<const uint8_t*>(a.visible) + tokens[q] * a.nodes;
-    for (int64_t node = 0, nodes = a.nodes; node < nodes; ++node) {
-      g.seen[g.start + node] |= uint32_t{visible[node]} << q;
-    }
+    uint32_t* __restrict seen = g.seen + g.start;
+    for (int64_t node = 0, nodes = a.nodes; node < nodes; ++node) seen[node] |= uint32_t{visible[node]} << q;
   }
   for (g.end = g.start + a.nodes; g.end > g.start && !g.seen[g.end - 1];) --g.end;
 }
@@ -256,7 +267,7 @@ void attend(const void* context, int64_t item, bool) {
   const auto& [a, groups] = *static_cast<const Items*>(context);
   const int64_t request = item / groups / a.kv_heads, head = item / groups % a.kv_heads;
   const int64_t sharing = a.heads / a.kv_heads, first_query = item % groups * kQueries;
-  const int64_t first = first_row(a, request), steps = a.dim / kPerWord<Operand<Element>>;
+  const int64_t first = first_row(a, request), steps = kWidened<Element> ? a.dim : a.dim / kPerWord<Element>;
   QueryGroup g;
   g.count = least(kQueries, (first_row(a, request + 1) - first) * sharing - first_query);
   if (g.count <= 0) return;
@@ -271,11 +282,9 @@ void attend(const void* context, int64_t item, bool) {
   g.start = a.start[request] - origin;
 
   const int64_t slots = g.start + a.nodes, weights = slots * kQueries, queries = steps * kQueries;
-  const int64_t keys = kScoreSlots * a.dim;
-  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + keys + 3 * slots + steps)));
+  g.weights = static_cast<float*>(thread_scratch(4 * (weights + queries + 3 * slots + steps)));
   g.queries = reinterpret_cast<Word*>(g.weights + weights);
-  g.keys = reinterpret_cast<float*>(g.queries + queries);
-  g.offsets = reinterpret_cast<int64_t*>(g.keys + keys);
+  g.offsets = reinterpret_cast<int64_t*>(g.queries + queries);
   g.seen = reinterpret_cast<uint32_t*>(g.offsets + slots);
   Word* query = g.seen + slots;
   memset(g.queries, 0, 4 * queries);
@@ -283,9 +292,9 @@ void attend(const void* context, int64_t item, bool) {
     const int64_t query_head = head * sharing + (first_query + q) % sharing;
     g.out[q] = a.out + (tokens[q] * a.heads + query_head) * a.dim;
     rotate(a, tokens[q], query_head, a.query_norm, reinterpret_cast<Element*>(query));
+    Word* lane = g.queries + q;
     for (int64_t step = 0; step < steps; ++step) {
-      g.queries[step * kQueries + q] =
-          kWidened<Element> ? Word{reinterpret_cast<const Bf16*>(query)[step]} << 16 : query[step];
+      lane[step * kQueries] = kWidened<Element> ? Word{reinterpret_cast<const Bf16*>(query)[step]} << 16 : query[step];
     }
   }
   mark_seen(a, tokens, origin, g);

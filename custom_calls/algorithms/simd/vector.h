@@ -12,6 +12,7 @@
 
 #define SPECJAX_INLINE inline __attribute__((always_inline))
 #define SPECJAX_UNROLL _Pragma("GCC unroll 32")
+#define SPECJAX_ROLLED _Pragma("GCC unroll 1")
 
 namespace specjax {
 namespace {
@@ -72,10 +73,8 @@ SPECJAX_INLINE void write(Element* to, V v, int64_t count) {
 }
 
 SPECJAX_INLINE Vec splat(float x) { return x - Vec{}; }
-SPECJAX_INLINE Vec select(Mask mask, Vec a, Vec b) {
-  return Vec((mask & Mask(a)) | (~mask & Mask(b)));
-}
-SPECJAX_INLINE Vec larger(Vec a, Vec b) { return select(a > b, a, b); }
+SPECJAX_INLINE Vec select(Mask mask, Vec a, Vec b) { return mask ? a : b; }
+SPECJAX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 SPECJAX_INLINE bool any(Mask mask) {
 #if defined(SPECJAX_AVX512)

@@ -18,7 +18,7 @@ SPECJAX_INLINE void for_each_step(const Group& group, Prefetch& ahead, const Use
   const __m512i common =
       _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(group.common)));
   int patch = 0, step = 0, patched_step = group.patch_places[0] / kStepWeights;
-  _Pragma("GCC unroll 1") for (const auto& pair : group.pairs) {
+  SPECJAX_ROLLED for (const auto& pair : group.pairs) {
     SPECJAX_UNROLL
     for (int line = 0; line < 3; ++line) fetch_weights(ahead);
     SPECJAX_UNROLL

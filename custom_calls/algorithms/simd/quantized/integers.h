@@ -4,8 +4,6 @@
 #include "algorithms/quantized.h"
 #include "algorithms/simd/vector.h"
 
-#define SPECJAX_ROLLED _Pragma("GCC unroll 1")
-
 namespace specjax {
 namespace {
 
