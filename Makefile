@@ -25,7 +25,7 @@ PYTEST := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/programs" \
 # This keeps neighbouring tests, which share programs, on one worker.
 PARALLEL := -n $(WORKERS) --dist worksteal
 KERNEL_TESTS ?= tests/ops tests/sglang tests/backends/test_threads.py \
-	$(addprefix tests/nn/test_,block_table.py delta_net.py model_kernels.py)
+	$(addprefix tests/nn/test_,block_table.py delta_net.py model_kernels.py quantized.py)
 WITHOUT_KERNELS := ops/test_rejection ops/test_tree_sampling sglang/test_target_only_sampling
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 
@@ -47,7 +47,8 @@ def stats(values):
 endef
 
 .PHONY: setup library test test-all test-sanitized test-xgrammar test-tunix test-gpu-compile \
-	test-docs test-release docs notebooks dist lint format demo clean gpu-check gpu-rehearsal
+	test-cross test-docs test-release docs notebooks dist lint format demo clean \
+	gpu-check gpu-rehearsal
 
 setup: $(INSTALLED) library
 
@@ -128,11 +129,11 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-# $(call compile,FOLDER,OPTIONS) brings FOLDER/libspecjax.so up to date.
+# $(call compile,FOLDER,OPTIONS,TARGETS) brings those targets in FOLDER, or the library, up to date.
 define compile
 	@test -f $(1)/build.ninja || $(CMAKE) -S custom_calls -B $(1) -G Ninja $(2) \
 		-DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
-	@$(CMAKE) --build $(1)
+	@$(CMAKE) --build $(1) --target $(or $(3),specjax)
 endef
 
 # CMake runs here and not under pip, which would rebuild every file and hide a compile error.
@@ -159,6 +160,17 @@ test-sanitized: $(INSTALLED) $(TOOLS)/.installed
 	$(PYTEST) $(PARALLEL) --capture=sys -k "not xla] and not xla-" $(ARGS) $(KERNEL_TESTS) \
 		$(WITHOUT_KERNELS:%=--ignore tests/%.py) \
 		tests/backends/test_library.py::test_library_is_sanitized_exactly_under_asan
+
+# For x86-64 Linux with clang, g++-aarch64-linux-gnu and qemu-user.
+CROSS := -DCMAKE_BUILD_TYPE=Release -DSPECJAX_DRIVER=ON
+ARM := $(CROSS) -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
+CLANG := -DCMAKE_CXX_COMPILER=clang++
+test-cross: setup
+	$(call compile,build/cross/x86-clang,$(CROSS) $(CLANG),specjax driver)
+	$(call compile,build/cross/arm-gcc,$(ARM) -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++,driver)
+	$(call compile,build/cross/arm-clang,$(ARM) $(CLANG) -DCMAKE_CXX_COMPILER_TARGET=aarch64-linux-gnu,driver)
+	SPECJAX_LIBRARY_DIR="$(CURDIR)/build/cross/x86-clang" $(PYTEST) -k "not xla" $(ARGS) \
+		tests/cross tests/nn/test_model_kernels.py
 
 $(INSTALLED): pyproject.toml $(TOOLS)/.installed
 	test -x $(BIN)/python || $(PYTHON) -m venv --without-pip $(VENV)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.instruction_sets import runnable_sets
-from support.quantized import HALVES, linear_of, random_rows
+from support.quantized import HALVES, as_int8, hard_inputs, linear_of, random_rows
 
 from specjax._backends import cpu
 from specjax._nn.formats import FORMATS
@@ -23,12 +23,6 @@ def each_set():
     for name in runnable_sets(("amx", "vnni", "avx2", "neon", "portable")):
         with cpu.forced(name):
             yield name
-
-
-def as_int8(x):
-    blocks = x.reshape(len(x), -1, 32)
-    peak = np.maximum(abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
-    return (np.rint(blocks * (127 / peak)) * (peak.astype(float) / 127)).reshape(x.shape)
 
 
 @KINDS
@@ -65,10 +59,7 @@ def test_slices_of_rows_and_of_whole_blocks():
 def test_a_token_gets_the_same_bits_in_any_pass(kind):
     rng = np.random.default_rng(2)
     rows, matrix = random_rows(rng, kind, 70, 768 if kind.endswith("K") else 544)
-    weights, x = linear_of([rows], "ffi"), rng.standard_normal((140, rows.shape[1]), np.float32)
-    # The largest sums of each sign, a block of zeros, and an outlier.
-    x[0], x[1], x[2, :32], x[3, 40] = 1, -1, 0, 30
-    x[4, 100], x[5, 7] = np.nan, np.inf
+    weights, x = linear_of([rows], "ffi"), hard_inputs(rng, 140, rows.shape[1])
     finite = np.isfinite(x).all(1)
     expected = as_int8(x[finite]) @ matrix.T
 

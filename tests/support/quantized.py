@@ -35,3 +35,17 @@ def linear_of(parts, implementation, bias=None, gated=False):
     name = choose_format(dtype, inputs, implementation, [(type_of(p), len(p)) for p in parts])
     arrays = jax.device_put((FORMATS[name].pack(parts, dtype, gated, Arena()), bias))
     return Linear(*arrays, inputs, sum(map(len, parts)) // (1 + gated), gated, format=name)
+
+
+def hard_inputs(rng, rows, inputs):
+    """With the largest sums of each sign, a block of zeros, an outlier, a NaN and an infinity."""
+    x = rng.standard_normal((rows, inputs), np.float32)
+    x[0], x[1], x[2, :32], x[3, 40] = 1, -1, 0, 30
+    x[4, 100], x[5, 7] = np.nan, np.inf
+    return x
+
+
+def as_int8(x):
+    blocks = x.reshape(len(x), -1, 32)
+    peak = np.maximum(abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
+    return (np.rint(blocks * (127 / peak)) * (peak.astype(float) / 127)).reshape(x.shape)
