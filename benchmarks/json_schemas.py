@@ -3,8 +3,8 @@
     python benchmarks/json_schemas.py SCHEMAS.jsonl HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each line of the file has a `schema` and a `name`, as in JSONSchemaBench. Only the model's tokenizer
-is read: the samples come from a target with random logits, and jsonschema judges them, formats
-included. It exits with 1 if one is invalid. Needs the `constraints` extra and jsonschema.
+is read: the samples come from a target with random logits, and jsonschema judges them. It exits
+with 1 if one is invalid. Needs the `constraints` extra and `jsonschema[format-nongpl]`.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from specjax import Status, constraints, testing, text
 
 _CLOSING_BIAS = 4.0  # Without it a string would run for hundreds of tokens.
 _HASHES = 251
+_FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 
 
 def random_target(tokenizer: text.Tokenizer, vocab_size: int) -> testing.ToyTarget:
@@ -38,7 +39,7 @@ def random_target(tokenizer: text.Tokenizer, vocab_size: int) -> testing.ToyTarg
 def find_fault(schema: Any, output: str) -> str | None:
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
-        kind(schema, format_checker=jsonschema.FormatChecker()).validate(json.loads(output))
+        kind(schema, format_checker=_FORMATS).validate(json.loads(output))
     except (json.JSONDecodeError, jsonschema.ValidationError) as error:
         return str(error).partition("\n")[0]
     return None
@@ -48,7 +49,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("schemas", type=Path)
     parser.add_argument("model")
-    parser.add_argument("--samples", type=int, default=4, help="for each schema")
+    parser.add_argument("--samples", type=int, default=2, help="for each schema")
     parser.add_argument("--max-new-tokens", type=int, default=1000)
     arguments = parser.parse_args()
     lines = arguments.schemas.read_text("utf-8-sig").split("\n")

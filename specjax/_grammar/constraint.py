@@ -35,10 +35,10 @@ class Cursor(NamedTuple):
     """Where texts stand in their automata. Both are int32, of one shape."""
 
     state: jax.Array  # negative once dead
-    room: jax.Array  # what tokens may still cost in the current string, or UNCOUNTED
+    remaining: jax.Array  # what tokens may still cost in the current string, or UNCOUNTED
 
     def take(self, index: jax.Array) -> "Cursor":
-        return Cursor(take(self.state, index), take(self.room, index))
+        return Cursor(take(self.state, index), take(self.remaining, index))
 
     def where(self, which: jax.Array, others: "Cursor") -> "Cursor":
         return Cursor(*(jnp.where(which, *pair) for pair in zip(self, others, strict=True)))
@@ -50,7 +50,7 @@ class Constraint:
 
     Attributes:
         states: int32 [B], after every emitted token, the pending one too.
-        room: int32 [B]. With `states`, each request's `Cursor`.
+        remaining: int32 [B]. With `states`, each request's `Cursor`.
         classes: int32 [B, V].
         table: int32 [S, C]: FORBIDDEN, ENDED, or the next state with the token's cost.
         limits: int32 [S], as in `Counter`.
@@ -61,7 +61,7 @@ class Constraint:
     """
 
     states: jax.Array
-    room: jax.Array
+    remaining: jax.Array
     classes: jax.Array
     table: jax.Array = on_mesh(shared_at_rank=2)
     limits: jax.Array = on_mesh(shared_at_rank=1)
@@ -71,7 +71,7 @@ class Constraint:
     @property
     def roots(self) -> Cursor:
         """[B, 1]."""
-        return Cursor(self.states[:, None], self.room[:, None])
+        return Cursor(self.states[:, None], self.remaining[:, None])
 
     def node_cursors(self, block: Block) -> Cursor:
         """[B, T]: after each node's token. Padding is dead."""
@@ -89,15 +89,17 @@ class Constraint:
     def allowed(self, cursors: Cursor) -> jax.Array:
         """bool [B, R, V]: the tokens that may follow `cursors` [B, R]; none after a dead one."""
         entries = self.table[self._at(cursors.state)]
-        kinds = _fits(entries, cursors.room[..., None]) & (cursors.state >= 0)[..., None]
+        kinds = _fits(entries, cursors.remaining[..., None]) & (cursors.state >= 0)[..., None]
         return jax.vmap(lambda kinds, classes: kinds.at[:, classes].get(mode="clip"))(
             kinds, self.classes
         )
 
     def advance(self, cursors: Cursor, tokens: jax.Array, moved: jax.Array) -> "Constraint":
         """After each request that `moved` has emitted a last token from a node; all [B, 1]."""
-        states, room = self._after(cursors, take(self.classes, tokens)).where(moved, self.roots)
-        return dataclasses.replace(self, states=states[:, 0], room=room[:, 0])
+        states, remaining = self._after(cursors, take(self.classes, tokens)).where(
+            moved, self.roots
+        )
+        return dataclasses.replace(self, states=states[:, 0], remaining=remaining[:, 0])
 
     def run(self, states: jax.Array) -> jax.Array:
         """int32 [B, R, LONGEST_RUN]: the jump-forward tokens of `states` [B, R], then -1."""
@@ -107,10 +109,10 @@ class Constraint:
         entries = self.table[*self._at(cursors.state), kinds.clip(0)]
         alive = within(cursors.state, self.table.shape[-2]) & (kinds >= 0)
         states = jnp.where(entries < 0, entries, entries & (1 << _STATE_BITS) - 1)
-        states = jnp.where(alive & _fits(entries, cursors.room), states, FORBIDDEN)
+        states = jnp.where(alive & _fits(entries, cursors.remaining), states, FORBIDDEN)
         limits = self.limits[self._at(states)]
-        room = jnp.minimum(cursors.room, limits) - (entries >> _STATE_BITS)
-        return Cursor(states, jnp.where(limits == UNCOUNTED, UNCOUNTED, room))
+        remaining = jnp.minimum(cursors.remaining, limits) - (entries >> _STATE_BITS)
+        return Cursor(states, jnp.where(limits == UNCOUNTED, UNCOUNTED, remaining))
 
     def _at(self, states: jax.Array) -> tuple[jax.Array, ...]:
         """The index of `states` [B, ...] in `table`, `limits` and `runs`."""
@@ -119,8 +121,8 @@ class Constraint:
         return jax.lax.broadcasted_iota(jnp.int32, states.shape, 0), states.clip(0)
 
 
-def _fits(entries: jax.Array, room: jax.Array) -> jax.Array:
-    return (entries != FORBIDDEN) & (entries >> _STATE_BITS <= room)
+def _fits(entries: jax.Array, remaining: jax.Array) -> jax.Array:
+    return (entries != FORBIDDEN) & (entries >> _STATE_BITS <= remaining)
 
 
 def bind(
@@ -156,7 +158,7 @@ def bind(
     table[_FREE] = _FREE
     runs = np.full((height, LONGEST_RUN), -1, np.int32)
     limits = np.full(height, UNCOUNTED, np.int32)
-    states, room = np.full(batch, _FREE, np.int32), np.full(batch, UNCOUNTED, np.int32)
+    states, remaining = np.full(batch, _FREE, np.int32), np.full(batch, UNCOUNTED, np.int32)
     classes = np.full((batch, vocab_size), _UNKNOWN, np.int32)
 
     start = _FREE + 1
@@ -175,7 +177,7 @@ def bind(
         classes[requests] = _classes(automaton, vocab_size, eos)
         start += len(own)
     forces = bool(distinct) and all(automaton.forces for automaton in distinct)
-    return Constraint(states, room, classes, table, limits, runs, forces)  # type: ignore[arg-type]
+    return Constraint(states, remaining, classes, table, limits, runs, forces)  # type: ignore[arg-type]
 
 
 def _first_states(automaton: Automaton, prompts: tuple[Any, Any] | None) -> Any:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from specjax.constraints._vocabulary import Vocabulary
 
 _EXTRA = ("llguidance", "referencing", "tokenizers")
-_MAX_GRAMMAR = 1 << 18  # characters
+# Of a grammar. Reading GBNF takes a time that grows with the square of its lines.
+_MAX_CHARACTERS, _MAX_LINES = 1 << 18, 1 << 12
 
 
 def regex(
@@ -98,9 +99,11 @@ def grammar(
 
     if not isinstance(text, str):
         raise TypeError(f"the grammar must be a str, got {type(text).__name__}")
-    if len(text) > _MAX_GRAMMAR:
-        raise ValueError(f"the grammar is past the limit of {_MAX_GRAMMAR:,} characters")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if len(text) > _MAX_CHARACTERS or text.count("\n") > _MAX_LINES:
+        raise ValueError(
+            f"a grammar may have at most {_MAX_CHARACTERS:,} characters and {_MAX_LINES:,} lines"
+        )
     return _llguidance.from_text(text, read_vocabulary(name, revision), force, "it is a grammar")
 
 

@@ -22,11 +22,11 @@ from specjax.constraints._nfa import intersect, shortest_match
 from specjax.constraints._shapes import (
     Anything,
     Array,
+    Location,
     Number,
     Object,
     Shape,
     Shapes,
-    Slot,
     String,
     Values,
 )
@@ -61,16 +61,16 @@ class _Writer:
         self._anything = functools.cache(self._new_anything)
         self._integer, self._number = (_pattern.whole_text(p, budget) for p in (_INTEGER, _NUMBER))
 
-    def value(self, slot: Slot, depth: int = _OPEN_DEPTH) -> Expression:
+    def value(self, location: Location, depth: int = _OPEN_DEPTH) -> Expression:
         parts = []
-        for shape in self._shapes[slot]:
+        for shape in self._shapes[location]:
             if isinstance(shape, Anything):
                 return self._anything(depth)
             if shape not in self._written:
                 self._written[shape] = None
                 self._written[shape] = self._shape(shape)
             if (written := self._written[shape]) is None:
-                raise NoAutomaton(f"the schema at {slot[0].at} is recursive")
+                raise NoAutomaton(f"the schema at {location[0].at} is recursive")
             parts.append(written)
         return Either(parts)
 
@@ -103,7 +103,9 @@ class _Writer:
         return JsonString(value, most if self._counted else None)
 
     def _items(self, array: Array) -> Expression:
-        head: list[Expression] = [part for slot in array.head for part in (", ", self.value(slot))]
+        head: list[Expression] = [
+            part for location in array.head for part in (", ", self.value(location))
+        ]
         if array.item is None:
             return Concat(head[1:])
         item = self.value(array.item, _OPEN_DEPTH - 1)
@@ -116,12 +118,13 @@ class _Writer:
     def _members(self, of: Object) -> Expression:
         if of.entries:
             entries: list[Expression] = [
-                Concat([self._shape(name), ": ", self.value(slot, _OPEN_DEPTH - 1)])
-                for name, slot in of.entries
+                Concat([self._shape(name), ": ", self.value(location, _OPEN_DEPTH - 1)])
+                for name, location in of.entries
             ]
             return Repeat(Either(entries), of.least, of.most, ", ")
         members: list[Expression] = [
-            Concat([json_text(name), ": ", self.value(slot)]) for name, slot in of.members.items()
+            Concat([json_text(name), ": ", self.value(location)])
+            for name, location in of.members.items()
         ]
         least = of.least if of.least > len(of.required) else 0
         most = of.most if of.most is not None and of.most < len(members) else None

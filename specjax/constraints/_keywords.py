@@ -12,7 +12,7 @@ from specjax.constraints._budget import Budget
 from specjax.constraints._expression import Dfa, Expression
 from specjax.constraints._nfa import intersect
 from specjax.constraints._numbers import inclusive
-from specjax.constraints._shapes import Slot
+from specjax.constraints._shapes import Location
 from specjax.constraints._subschema import TYPES, Subschema, is_number
 
 _KINDS = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
@@ -22,7 +22,7 @@ _COUNTED: dict[type, str] = {str: "Length", list: "Items", dict: "Properties"}
 class Branch(NamedTuple):
     """One way through the combinators of a schema."""
 
-    parts: Slot  # Their other keywords all hold.
+    parts: Location  # Their other keywords all hold.
     rivals: tuple[tuple[Subschema, Subschema], ...]  # a `oneOf`, and a branch that must not hold
 
 
@@ -36,8 +36,8 @@ class Keywords:
         self._dfa = functools.cache(lambda *key: intersect([self.expression(*key)], budget))
         self._enum = functools.cache(self._enum_keys)
 
-    def branches(self, slot: Slot) -> list[Branch]:
-        return self._product([self._branches_of(part) for part in slot])
+    def branches(self, location: Location) -> list[Branch]:
+        return self._product([self._branches_of(part) for part in location])
 
     def _branches_of(self, schema: Subschema) -> list[Branch]:
         if schema not in self._branches:
@@ -68,51 +68,53 @@ class Keywords:
             branches = list(joined)
         return branches
 
-    def _expression(self, schema: Subschema, pattern: str, generous: bool = False) -> Expression:
+    def _expression(self, schema: Subschema, pattern: str, lenient: bool = False) -> Expression:
         try:
-            return _pattern.search(pattern, self.budget, generous=generous)
+            return _pattern.search(pattern, self.budget, lenient=lenient)
         except NoAutomaton:
             raise
         except ValueError as error:
             schema.refuse(str(error))
 
-    def finds(self, schema: Subschema, pattern: str, text: str, generous: bool = False) -> bool:
+    def finds(self, schema: Subschema, pattern: str, text: str, lenient: bool = False) -> bool:
         self.budget.spend(1 + 2 * len(text))
-        return self._dfa(schema, pattern, generous).matches(text)
+        return self._dfa(schema, pattern, lenient).matches(text)
 
     def both(self, *expressions: Expression) -> Dfa:
         return intersect(expressions, self.budget)
 
-    def member(self, parts: Slot, name: str) -> Slot:
+    def member(self, parts: Location, name: str) -> Location:
         """The subschemas that apply to an object's property."""
-        slot: list[Subschema] = []
+        location: list[Subschema] = []
         for part in parts:
             self.budget.spend(2)
             rules = part.rules
             own = [rules["properties"][name]] if name in rules.get("properties", ()) else []
             patterns = rules.get("patternProperties", {}).items()
             own += [schema for pattern, schema in patterns if self.finds(part, pattern, name)]
-            slot += own or given([part], "additionalProperties")
-        return tuple(slot)
+            location += own or given([part], "additionalProperties")
+        return tuple(location)
 
-    def item(self, parts: Slot, index: int) -> Slot:
+    def item(self, parts: Location, index: int) -> Location:
         """The subschemas that apply to an array's item."""
         self.budget.spend(2 * len(parts))
-        slot: list[Subschema] = []
+        location: list[Subschema] = []
         for part in parts:
-            slot += part.rules.get("prefixItems", [])[index : index + 1] or given([part], "items")
-        return tuple(slot)
+            location += part.rules.get("prefixItems", [])[index : index + 1] or given(
+                [part], "items"
+            )
+        return tuple(location)
 
-    def admits(self, slot: Slot, value: Any, generous: bool = False) -> bool:
-        """Whether every validator accepts `value`; if `generous`, whether some validator may."""
-        return any(self.branch_admits(branch, value, generous) for branch in self.branches(slot))
+    def admits(self, location: Location, value: Any, lenient: bool = False) -> bool:
+        """Whether every validator accepts `value`; if `lenient`, whether some validator may."""
+        return any(self.branch_admits(branch, value, lenient) for branch in self.branches(location))
 
-    def branch_admits(self, branch: Branch, value: Any, generous: bool = False) -> bool:
-        return all(all(self._checks(part, value, generous)) for part in branch.parts) and not any(
-            self.admits((rival,), value, not generous) for _, rival in branch.rivals
+    def branch_admits(self, branch: Branch, value: Any, lenient: bool = False) -> bool:
+        return all(all(self._checks(part, value, lenient)) for part in branch.parts) and not any(
+            self.admits((rival,), value, not lenient) for _, rival in branch.rivals
         )
 
-    def _checks(self, part: Subschema, value: Any, generous: bool) -> Iterator[bool]:
+    def _checks(self, part: Subschema, value: Any, lenient: bool) -> Iterator[bool]:
         self.budget.spend(6)
         rules, parts = part.rules, (part,)
         yield "enum" not in rules or self._key(value) in self._enum(part)
@@ -126,14 +128,14 @@ class Keywords:
             yield low < value < rules.get("exclusiveMaximum", math.inf)
             yield "multipleOf" not in rules or not _exact(value) % _exact(rules["multipleOf"])
         elif isinstance(value, str):
-            yield "pattern" not in rules or self.finds(part, rules["pattern"], value, generous)
+            yield "pattern" not in rules or self.finds(part, rules["pattern"], value, lenient)
         elif isinstance(value, list):
-            yield from (self.admits(self.item(parts, i), v, generous) for i, v in enumerate(value))
+            yield from (self.admits(self.item(parts, i), v, lenient) for i, v in enumerate(value))
         elif isinstance(value, dict):
             yield value.keys() >= set(rules.get("required", ()))
             for name, member in value.items():
-                yield self.admits(given(parts, "propertyNames"), name, generous)
-                yield self.admits(self.member(parts, name), member, generous)
+                yield self.admits(given(parts, "propertyNames"), name, lenient)
+                yield self.admits(self.member(parts, name), member, lenient)
 
     def _enum_keys(self, part: Subschema) -> set[Hashable]:
         return set(map(self._key, part.rules["enum"]))
@@ -156,17 +158,17 @@ def kind_of(value: Any) -> str:
     return _KINDS.get(type(value)) or ("integer" if value == int(value) else "number")
 
 
-def types(parts: Slot) -> set[str]:
+def types(parts: Location) -> set[str]:
     """Those that all parts allow. Wherever "number" is among them, so is "integer"."""
     lists = given(parts, "type")
     return set(TYPES).intersection(*([*own, *["integer"] * ("number" in own)] for own in lists))
 
 
-def counts(parts: Slot, what: str) -> tuple[int, int | None]:
+def counts(parts: Location, what: str) -> tuple[int, int | None]:
     return max(given(parts, f"min{what}"), default=0), min(given(parts, f"max{what}"), default=None)
 
 
-def bounds(parts: Slot, integer: bool) -> tuple[float, float]:
+def bounds(parts: Location, integer: bool) -> tuple[float, float]:
     """Inclusive, and infinite where there is none."""
     low = max(given(parts, "minimum") + given(parts, "exclusiveMinimum"), default=-math.inf)
     high = min(given(parts, "maximum") + given(parts, "exclusiveMaximum"), default=math.inf)
@@ -177,7 +179,7 @@ def bounds(parts: Slot, integer: bool) -> tuple[float, float]:
     )
 
 
-def step(parts: Slot, integer: bool) -> Fraction | None:
+def step(parts: Location, integer: bool) -> Fraction | None:
     """The least common multiple of every `multipleOf`, or None if there is none."""
     if not (steps := list(map(_exact, given(parts, "multipleOf")))):
         return None

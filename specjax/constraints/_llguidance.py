@@ -3,6 +3,8 @@
 import functools
 import json
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
 
@@ -13,11 +15,11 @@ from specjax.constraints._budget import Budget
 from specjax.constraints._expression import Characters, Concat, Either, Expression, Repeat
 from specjax.constraints._shapes import (
     Array,
+    Location,
     Number,
     Object,
     Shape,
     Shapes,
-    Slot,
     String,
     Values,
 )
@@ -31,6 +33,8 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2_000_000,
     verbose_errors=False,
 )
+_STACK_BYTES = 1 << 28  # Only the part that is used takes memory.
+_STACK_SIZE_LOCK = threading.Lock()
 _LARGEST = 9e18  # llguidance keeps a bound's whole part in an int64.
 
 
@@ -39,9 +43,14 @@ def from_text(text: str, vocabulary: Vocabulary, force: bool, why: str) -> Gramm
     tokenizer = _tokenizer(vocabulary)
     options = json.dumps({"no_forcing": not force})
     lark = f"{llguidance.grammar_from('grammar', text)}\n%llguidance {options}\n"
-    matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # Some faults show only now.
+    # llguidance recurses along a chain of rules, and a stack overflow would end the process.
+    with _STACK_SIZE_LOCK, ThreadPoolExecutor(1) as pool:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            compiling = pool.submit(_new_parser, tokenizer, lark)
+        finally:
+            threading.stack_size(usual)
+    matcher = compiling.result()
     if matcher.is_error():
         problem = matcher.get_error().partition("\n")[0]
         raise ValueError(
@@ -53,13 +62,20 @@ def from_text(text: str, vocabulary: Vocabulary, force: bool, why: str) -> Gramm
     return Grammar(matcher, len(vocabulary.pieces), last, why, vocabulary.thinking)
 
 
+def _new_parser(tokenizer: llguidance.LLTokenizer, lark: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # Some faults show only now.
+    return matcher
+
+
 def regex_grammar(expression: Expression) -> str:
     return f"start: /{_rust(expression, Budget())}/"
 
 
 def json_grammar(shapes: Shapes) -> str:
     writer = _SchemaWriter(shapes)
-    root = writer.slot(next(iter(shapes)))
+    root = writer.location(next(iter(shapes)))
     definitions = {str(i): writer.shape(shape) for i, shape in enumerate(writer.shapes)}
     return f"start: %json {json.dumps(root | {'$defs': definitions, 'x-guidance': _SPACING})}"
 
@@ -72,12 +88,12 @@ class _SchemaWriter:
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes: list[Shape] = []  # those that were referred to; it grows as they are written
-        self._of_slot, self._budget = shapes, Budget()
+        self._by_location, self._budget = shapes, Budget()
         self._numbers: dict[Shape, int] = {}
 
-    def slot(self, slot: Slot) -> dict[str, Any]:
+    def location(self, location: Location) -> dict[str, Any]:
         references = []
-        for shape in self._of_slot[slot]:
+        for shape in self._by_location[location]:
             if self._numbers.setdefault(shape, len(self.shapes)) == len(self.shapes):
                 self.shapes.append(shape)
             references.append({"$ref": f"#/$defs/{self._numbers[shape]}"})
@@ -107,8 +123,8 @@ class _SchemaWriter:
             case Array(head, item, least, most):
                 rules = {
                     "type": "array",
-                    "prefixItems": list(map(self.slot, head)) or None,
-                    "items": item is not None and self.slot(item),
+                    "prefixItems": list(map(self.location, head)) or None,
+                    "items": item is not None and self.location(item),
                 } | _counts("Items", max(least, len(head)), most)
             case Object():
                 rules = self._object(shape)
@@ -117,18 +133,20 @@ class _SchemaWriter:
     def _object(self, of: Object) -> dict[str, Any]:
         rules: dict[str, Any] = {
             "type": "object",
-            "properties": {name: self.slot(slot) for name, slot in of.members.items()},
+            "properties": {name: self.location(location) for name, location in of.members.items()},
             "required": sorted(of.required),
             "patternProperties": {},
             "additionalProperties": False,
         }
-        for name, slot in of.entries:
+        for name, location in of.entries:
             if name.least or name.most is not None or len(name.patterns) > 1:
                 raise ValueError("on the host, 'propertyNames' can hold only a pattern or a format")
             if name.patterns:
-                rules["patternProperties"][self._pattern(name.patterns[0])] = self.slot(slot)
+                rules["patternProperties"][self._pattern(name.patterns[0])] = self.location(
+                    location
+                )
             else:
-                rules["additionalProperties"] = self.slot(slot)
+                rules["additionalProperties"] = self.location(location)
         limited = of.most is not None and (of.entries or of.most < len(of.members))
         least = of.least if of.least > len(of.required) else 0
         return rules | _counts("Properties", least, of.most if limited else None)

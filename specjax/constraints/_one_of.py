@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 
 from specjax.constraints._keywords import Branch, Keywords, bounds, counts, given, kind_of, types
-from specjax.constraints._shapes import Array, Number, Object, Shape, Shapes, Slot, String, Values
+from specjax.constraints._shapes import (
+    Array,
+    Location,
+    Number,
+    Object,
+    Shape,
+    Shapes,
+    String,
+    Values,
+)
 
 _KINDS = {String: {"string"}, Array: {"array"}, Object: {"object"}, Number: {"integer", "number"}}
 
@@ -13,7 +22,7 @@ class Disjointness:
 
     def __init__(self, keywords: Keywords, shapes: Shapes) -> None:
         self._keywords, self._shapes = keywords, shapes
-        self._known: dict[tuple[Shape, Slot], bool] = {}
+        self._known: dict[tuple[Shape, Location], bool] = {}
 
     def require(self, shape: Shape, branch: Branch) -> None:
         # Listed values were checked against the other branches one by one.
@@ -24,22 +33,22 @@ class Disjointness:
                     f"{rival.at} too; use 'anyOf', or tell the branches apart by a required 'const'"
                 )
 
-    def _rules_out(self, slot: Slot, shape: Shape) -> bool:
-        """Whether no value of this shape is valid in the slot."""
-        if (shape, slot) not in self._known:
-            self._known[shape, slot] = False  # A recursive schema proves nothing by itself.
+    def _rules_out(self, location: Location, shape: Shape) -> bool:
+        """Whether no value of this shape is valid in the location."""
+        if (shape, location) not in self._known:
+            self._known[shape, location] = False  # A recursive schema proves nothing by itself.
             if isinstance(shape, Values):
-                proven = not any(self._keywords.admits(slot, v, True) for v in shape.values)
+                proven = not any(self._keywords.admits(location, v, True) for v in shape.values)
             else:
-                branches = self._keywords.branches(slot)
+                branches = self._keywords.branches(location)
                 proven = all(any(self._reasons(branch.parts, shape)) for branch in branches)
-            self._known[shape, slot] = proven
-        return self._known[shape, slot]
+            self._known[shape, location] = proven
+        return self._known[shape, location]
 
-    def _rules_out_all(self, slot: Slot, written: Slot) -> bool:
-        return all(self._rules_out(slot, shape) for shape in self._shapes[written])
+    def _rules_out_all(self, location: Location, written: Location) -> bool:
+        return all(self._rules_out(location, shape) for shape in self._shapes[written])
 
-    def _reasons(self, parts: Slot, shape: Shape) -> Iterator[bool]:
+    def _reasons(self, parts: Location, shape: Shape) -> Iterator[bool]:
         """Each is enough to show that no value of this shape is valid under all of `parts`."""
         keywords = self._keywords
         keywords.budget.spend(10 + sum(map(len, given(parts, "enum"))))

@@ -46,24 +46,24 @@ _LAST_CASED = 0x1FFFF  # No later character has a case.
 
 def whole_text(pattern: str, budget: Budget) -> Expression:
     """Matches the texts that `pattern` matches from end to end."""
-    return _Translator(pattern, budget, padding="", generous=False).translate()
+    return _Translator(pattern, budget, padding="", lenient=False).translate()
 
 
-def search(pattern: str, budget: Budget, *, generous: bool = False) -> Expression:
-    """Matches the texts in which every engine finds `pattern`; if `generous`, some engine."""
-    found = _Translator(pattern, budget, _ANY_TEXT, generous).translate()
+def search(pattern: str, budget: Budget, *, lenient: bool = False) -> Expression:
+    """Matches the texts in which every engine finds `pattern`; if `lenient`, some engine."""
+    found = _Translator(pattern, budget, _ANY_TEXT, lenient).translate()
     # Python's `$` also matches before a last line break.
-    return Concat([found, Repeat("\n", 0, 1)]) if generous else found
+    return Concat([found, Repeat("\n", 0, 1)]) if lenient else found
 
 
 class _Translator:
     """`padding` is what may come before and after a match, where there is no anchor."""
 
-    def __init__(self, pattern: str, budget: Budget, padding: Expression, generous: bool) -> None:
+    def __init__(self, pattern: str, budget: Budget, padding: Expression, lenient: bool) -> None:
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a str, got {type(pattern).__name__}")
         self._pattern, self._budget = pattern, budget
-        self._padding, self._generous = padding, generous
+        self._padding, self._generous = padding, lenient
 
     def translate(self) -> Expression:
         self._budget.spend(6 * len(self._pattern))

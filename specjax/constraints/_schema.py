@@ -20,14 +20,14 @@ from specjax.constraints._one_of import Disjointness
 from specjax.constraints._shapes import (
     Anything,
     Array,
+    Location,
     Number,
     Object,
     Shape,
     Shapes,
-    Slot,
     String,
     Values,
-    slots_of,
+    locations_in,
 )
 from specjax.constraints._subschema import TYPES, read_schema
 
@@ -59,23 +59,23 @@ class _Planner:
         # A definition is worked out once, however many references lead to it.
         self._shapes_of = functools.cache(lambda branch: list(self._branch_shapes(branch)))
 
-    def plan(self, root: Slot) -> Shapes:
-        branches: dict[Slot, list[Branch]] = {}
+    def plan(self, root: Location) -> Shapes:
+        branches: dict[Location, list[Branch]] = {}
         pending, seen = [root], set()
-        for slot in pending:
-            if slot not in branches:
-                branches[slot] = self._keywords.branches(slot)
-                for branch in (branch for branch in branches[slot] if branch not in seen):
+        for location in pending:
+            if location not in branches:
+                branches[location] = self._keywords.branches(location)
+                for branch in (branch for branch in branches[location] if branch not in seen):
                     seen.add(branch)
-                    pending += [s for shape in self._shapes_of(branch) for s in slots_of(shape)]
+                    pending += [s for shape in self._shapes_of(branch) for s in locations_in(shape)]
         shapes = {
-            slot: [shape for branch in own for shape in self._shapes_of(branch)]
-            for slot, own in branches.items()
+            location: [shape for branch in own for shape in self._shapes_of(branch)]
+            for location, own in branches.items()
         }
         shapes = self._without_impossible(shapes)
         disjointness = Disjointness(self._keywords, shapes)
-        for slot, own in branches.items():
-            kept = set(shapes[slot])
+        for location, own in branches.items():
+            kept = set(shapes[location])
             for branch in own:
                 for shape in filter(kept.__contains__, self._shapes_of(branch)):
                     disjointness.require(shape, branch)
@@ -83,34 +83,36 @@ class _Planner:
 
     def _without_impossible(self, shapes: Shapes) -> Shapes:
         """Drops what needs a value that no JSON is valid for, such as one that never ends."""
-        possible: set[Slot] = set()
+        possible: set[Location] = set()
 
         def can_write(shape: Shape) -> bool:
-            self._budget.spend(2 + len(slots_of(shape)) // 4)
+            self._budget.spend(2 + len(locations_in(shape)) // 4)
             match shape:
                 case Array(head, item, least):
                     return possible.issuperset([*head, item][:least])
                 case Object(members, required, _, least):
-                    count = sum(slot in possible for slot in slots_of(shape))
+                    count = sum(location in possible for location in locations_in(shape))
                     return count >= least and all(members[name] in possible for name in required)
             return True
 
         before = -1
         while before < len(possible):
             before = len(possible)
-            for slot in reversed(shapes):
-                if slot not in possible and any(map(can_write, shapes[slot])):
-                    possible.add(slot)
-        if (slot := next(iter(shapes))) not in possible:
-            _innermost(slot, shapes, possible)[0].refuse("no value is valid")
-        shapes = {slot: list(filter(can_write, own)) for slot, own in shapes.items()}
+            for location in reversed(shapes):
+                if location not in possible and any(map(can_write, shapes[location])):
+                    possible.add(location)
+        if (location := next(iter(shapes))) not in possible:
+            _innermost(location, shapes, possible)[0].refuse("no value is valid")
+        shapes = {location: list(filter(can_write, own)) for location, own in shapes.items()}
         for shape in dict.fromkeys(shape for own in shapes.values() for shape in own):
             if isinstance(shape, Array):
                 head = list(itertools.takewhile(possible.__contains__, shape.head))
                 ends = len(head) < len(shape.head) or shape.item not in possible
                 shape.head, shape.item = head, None if ends else shape.item
             elif isinstance(shape, Object):
-                shape.members = {n: slot for n, slot in shape.members.items() if slot in possible}
+                shape.members = {
+                    n: location for n, location in shape.members.items() if location in possible
+                }
                 shape.entries = [entry for entry in shape.entries if entry[1] in possible]
         return shapes
 
@@ -162,7 +164,7 @@ class _Planner:
         if low <= high:
             yield Number(integer, low, high, multiple)
 
-    def _string(self, parts: Slot, *patterns: Any) -> Iterator[String]:
+    def _string(self, parts: Location, *patterns: Any) -> Iterator[String]:
         least, most = counts(parts, "Length")
         found = [*patterns, *(self._format(f) for f in given(parts, "format") if f in FORMATS)]
         for part in parts:
@@ -172,7 +174,7 @@ class _Planner:
         if shortest < (math.inf if most is None else most + 1):
             yield String(found, least, most)
 
-    def _array(self, parts: Slot) -> Iterator[Array]:
+    def _array(self, parts: Location) -> Iterator[Array]:
         least, most = counts(parts, "Items")
         if most is not None and least > most:
             return
@@ -183,7 +185,7 @@ class _Planner:
         ends = most == len(head) or (bool(head) and not item and least <= len(head))
         yield Array(head, None if ends else item, least, most)
 
-    def _object(self, parts: Slot) -> Iterator[Object]:
+    def _object(self, parts: Location) -> Iterator[Object]:
         least, most = counts(parts, "Properties")
         naming = given(parts, "propertyNames")
         required = dict.fromkeys(name for own in given(parts, "required") for name in own)
@@ -193,7 +195,7 @@ class _Planner:
         described = given(parts, "patternProperties") or any(
             schema.rules for schema in given(parts, "additionalProperties")
         )
-        entries: list[tuple[String, Slot]] = []
+        entries: list[tuple[String, Location]] = []
         if not listed and (described or least or not given(parts, "properties")):
             for branch in self._keywords.branches(naming):
                 if branch.rivals:
@@ -214,7 +216,7 @@ class _Planner:
         ):
             yield Object(members, set(required), [] if members else entries, least, most)
 
-    def _entries(self, parts: Slot, naming: Slot) -> Iterator[tuple[String, Slot]]:
+    def _entries(self, parts: Location, naming: Location) -> Iterator[tuple[String, Location]]:
         """For each pattern its names, under every subschema that such a name might get."""
         patterns = [
             (part, pattern, schema)
@@ -225,21 +227,23 @@ class _Planner:
             yield from ((n, given(parts, "additionalProperties")) for n in self._string(naming))
         for part, pattern, _ in patterns:
             own = self._keywords.expression(part, pattern)
-            slot = given([other for other in parts if other is not part], "additionalProperties")
+            location = given(
+                [other for other in parts if other is not part], "additionalProperties"
+            )
             for other, rival, schema in patterns:
                 if self._keywords.both(own, self._keywords.expression(other, rival, True)).edges:
-                    slot += (schema,)
-            yield from ((name, slot) for name in self._string(naming, own))
+                    location += (schema,)
+            yield from ((name, location) for name in self._string(naming, own))
 
 
-def _innermost(slot: Slot, shapes: Shapes, possible: set[Slot]) -> Slot:
+def _innermost(location: Location, shapes: Shapes, possible: set[Location]) -> Location:
     """Follows impossible values inward, to name the subschema that is at fault."""
     seen = set()
-    while slot not in seen:
-        seen.add(slot)
-        for shape in shapes[slot]:
-            inner = slots_of(shape)
+    while location not in seen:
+        seen.add(location)
+        for shape in shapes[location]:
+            inner = locations_in(shape)
             if isinstance(shape, Object):
                 inner = [own for name, own in shape.members.items() if name in shape.required]
-            slot = next((own for own in inner if own not in possible), slot)
-    return slot
+            location = next((own for own in inner if own not in possible), location)
+    return location

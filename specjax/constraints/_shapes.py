@@ -11,7 +11,7 @@ from specjax.constraints._expression import Expression
 from specjax.constraints._subschema import Subschema
 
 # A place for one value, given by the subschemas that all apply to it. With none, any value fits.
-Slot = tuple[Subschema, ...]
+Location = tuple[Subschema, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,8 +43,8 @@ class Number:
 class Array:
     """All of `head`, then items."""
 
-    head: list[Slot]
-    item: Slot | None
+    head: list[Location]
+    item: Location | None
     least: int
     most: int | None
 
@@ -53,22 +53,22 @@ class Array:
 class Object:
     """It has either `members`, or `entries` under names that the model chooses."""
 
-    members: dict[str, Slot]
+    members: dict[str, Location]
     required: set[str]
-    entries: list[tuple[String, Slot]]
+    entries: list[tuple[String, Location]]
     least: int
     most: int | None
 
 
 Shape: TypeAlias = Anything | Values | String | Number | Array | Object
-# For each slot the shapes that its value may have. The whole schema's slot comes first.
-Shapes = dict[Slot, list[Shape]]
+# For each location the shapes that its value may have. The whole schema's location comes first.
+Shapes = dict[Location, list[Shape]]
 
 
-def slots_of(shape: Shape) -> list[Slot]:
+def locations_in(shape: Shape) -> list[Location]:
     match shape:
         case Array(head, item):
             return head if item is None else [*head, item]
         case Object(members, _, entries):
-            return [*members.values(), *(slot for _, slot in entries)]
+            return [*members.values(), *(location for _, location in entries)]
     return []

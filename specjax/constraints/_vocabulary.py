@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -90,22 +89,28 @@ def _read(name: str, revision: str | None, file: Path, modified: int) -> Vocabul
     """`modified` is there for the cache, so that a file that has changed is read again."""
     checkpoint = Checkpoint(name, revision)
     tokenizer, layout = Tokenizer(checkpoint), checkpoint.json("tokenizer.json") or {}
-    to_bytes = _decoder(layout.get("decoder") or {}, file)
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))
-    size = 1 + max([*ids, *tokenizer._added.values()])
-    return Vocabulary(tokenizer, [to_bytes(tokenizer._spelling(t) or "") for t in range(size)])
+    tokens = range(1 + max([*ids, *tokenizer._added.values()]))
+    return Vocabulary(tokenizer, _pieces(tokenizer, tokens, layout.get("decoder") or {}, file))
 
 
-def _decoder(decoder: dict[str, Any], file: Path) -> Callable[[str], bytes]:
+def _pieces(
+    tokenizer: Tokenizer, tokens: range, decoder: dict[str, Any], file: Path
+) -> list[bytes]:
     stages = {stage.get("type"): stage for stage in decoder.get("decoders", [decoder])}
+    spellings = (tokenizer._spelling(token) or "" for token in tokens)
     if "ByteLevel" in stages:
-        return _byte_level
+        return list(map(_byte_level, spellings))
     if "Metaspace" in stages or stages.get("Replace", {}).get("pattern") == {"String": "▁"}:
-        return functools.partial(_sentence_piece, falls_back="ByteFallback" in stages)
+        return [_sentence_piece(spelling, "ByteFallback" in stages) for spelling in spellings]
+    if stages.keys() <= {"WordPiece", "Fuse", None}:
+        # Each token is whole characters, and reads the same after any other.
+        decode = tokenizer.decode
+        return [decode([token] * 2)[len(decode([token])) :].encode() for token in tokens]
     raise ValueError(
-        f"constraints need a byte-level BPE or a SentencePiece vocabulary, but the decoder of "
-        f"{file} is {', '.join(map(str, stages))}"
+        "constraints need a byte-level BPE, a SentencePiece or a WordPiece vocabulary, but the "
+        f"decoder of {file} is {', '.join(map(str, stages))}"
     )
 
 

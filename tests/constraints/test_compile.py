@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 import sys
 
@@ -8,6 +9,7 @@ from support.constraint_walks import PIECES, Walk, accepts, random_texts, write_
 
 from specjax import constraints
 from specjax.constraints._vocabulary import read_vocabulary
+from specjax.text import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,42 @@ def test_sentence_piece_tokens_are_read_as_bytes(tmp_path):
     assert accepts(automaton, [space_a, b, e_acute])
     assert accepts(automaton, [space, *tiny_text.byte_ids("abé".encode())])
     assert not accepts(automaton, [space_a, b, *tiny_text.byte_ids(b"\xc3")])
+
+
+def write_words(folder, pieces, decoder):
+    vocabulary = {piece: token for token, piece in enumerate(["?", "!", *pieces])}
+    words = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
+    layout = {"version": "1.0", "model": words, "decoder": decoder}
+    (folder / "tokenizer.json").write_text(json.dumps(layout))
+    return folder
+
+
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+
+
+@pytest.mark.parametrize(
+    ("pieces", "decoder"),
+    [
+        (["▁te", "a", "▁is", "."], METASPACE),
+        (["te", "##a", "is", "."], {"type": "WordPiece", "prefix": "##", "cleanup": True}),
+        ([" te", "a", " is", "."], {"type": "Fuse"}),
+        (["te", "a", "is", "."], None),
+    ],
+)
+def test_a_pattern_sees_the_text_that_follows_the_prompt(tmp_path, pieces, decoder):
+    pattern, tokenizer = r" te ?a is| is ?\.", Tokenizer(write_words(tmp_path, pieces, decoder))
+    automaton, matches = constraints.regex(pattern, tmp_path), 0
+    for tokens in (t for n in (2, 3) for t in itertools.product(range(2, 6), repeat=n)):
+        answer = tokenizer.decode([2, *tokens]).removeprefix(tokenizer.decode([2]))
+        matches += accepts(automaton, tokens)
+        assert accepts(automaton, tokens) == bool(re.fullmatch(pattern, answer)), answer
+    assert matches == 2
+
+
+def test_tokens_whose_text_depends_on_the_one_before_are_refused(tmp_path):
+    write_words(tmp_path, ["a</w>"], {"type": "BPEDecoder", "suffix": "</w>"})
+    with pytest.raises(ValueError, match="is BPEDecoder"):
+        constraints.regex("a", tmp_path)
 
 
 def test_no_token_leads_where_the_vocabulary_cannot_finish(tmp_path):

@@ -290,6 +290,11 @@ LARGE = {
         {"p1999": WORDS[7]},
     ),
     "doubling": ({"$defs": DOUBLING | {"60": NULL}, "$ref": "#/$defs/0"}, None),
+    "chain": (
+        {"$ref": "#/$defs/0"}
+        | {"$defs": {i: obj([], a={"$ref": f"#/$defs/{(i + 1) % 4000}"}) for i in range(4000)}},
+        {"a": {"a": {}}},
+    ),
     "items": ({"items": NULL, "maxItems": 10**5}, [None]),
 }
 
