@@ -1,7 +1,8 @@
-"""Runs specjax beside llama.cpp, prompt by prompt, on the same weights, token ids and cores.
+"""Runs specjax beside llama.cpp, prompt by prompt, on the same GGUF file, token ids and cores.
 
-    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl --sweep   # finds llama.cpp's best settings
-    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl           # compares, using them
+    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl --type q4_0 --sweep  # llama.cpp's settings
+    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl --type q4_0          # compares, using them
+    python benchmarks/llama_cpp_compare.py PROMPTS.jsonl --type q4_0 --quick  # for tuning
 
 The first use builds llama.cpp and converts the model, which needs CMake, a C++20 compiler and room
 for PyTorch. Both sides use every core that the process may run on; restrict them with `taskset`.
@@ -11,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import llama_cpp_accuracy as accuracy
 import llama_cpp_setup
+import openvino_peer
+import startup
 from llama_cpp_peer import Peer, Setting
 from llama_cpp_sweep import sweep
 from recycle_variants import Corrupted
@@ -31,8 +36,8 @@ from specjax._cli._run import Run, ratio, speed
 # Used until a sweep has chosen better ones.
 LLAMA_MODES = {
     "llama": Setting(),
-    "llama-lookup": Setting(lookup="cache", drafts=3),
-    "llama-q8": Setting("q8_0"),
+    "llama-cache": Setting(lookup="cache", drafts=2),
+    "llama-simple": Setting(lookup="simple", ngram=3, drafts=3),
 }
 # The drafter, and whether it keeps its tables from prompt to prompt.
 SPECJAX_MODES = {
@@ -42,8 +47,10 @@ SPECJAX_MODES = {
     "lookup": (drafters.Lookup(), False),
     "corrupted": (Corrupted(), True),
 }
+PARTS = "speed", "accuracy", "startup"
 BUDGET = 128
 SWEEP_PROMPTS = 6
+QUICK = {"limit": 2, "budget": 48, "parts": ["speed"], "modes": ["llama", "plain", "recycle"]}
 # Threads spin for a moment after their last job before they sleep.
 SETTLE_SECONDS = 0.1
 
@@ -55,34 +62,44 @@ def parse_arguments() -> argparse.Namespace:
     modes = [*LLAMA_MODES, *SPECJAX_MODES]
     parser.add_argument("prompts", type=Path, help="a file that `specjax bench` reads")
     parser.add_argument("--model", default=_arguments.DEFAULT_MODEL)
-    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--type", choices=llama_cpp_setup.TYPES, default="q4_0")
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes[:-2])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--limit", type=int, help="use this many prompts, evenly spaced")
+    parser.add_argument("--budget", type=int, default=BUDGET, help="new tokens for each prompt")
+    parser.add_argument("--quick", action="store_true", help=f"changes the defaults to {QUICK}")
     parser.add_argument("--sweep", action="store_true", help="choose llama.cpp's settings and stop")
+    parser.add_argument("--avx2", action="store_true", help="both sides use only AVX2 kernels")
+    parser.add_argument("--openvino", choices=["int4", "int8"], help="run OpenVINO GenAI too")
     parser.add_argument("--work", type=Path, default=Path("build/llama.cpp"))
-    parser.add_argument("--output", type=Path, help="default: MODEL.results.json in --work")
+    parser.add_argument("--output", type=Path, help="default: MODEL.TYPE.results.json in --work")
+    if parser.parse_args().quick:
+        parser.set_defaults(**QUICK)
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    model, work = arguments.model, arguments.work.resolve()
-    prompts = _prompts.read_prompts(arguments.prompts)
-    count = min(
-        len(prompts), arguments.limit or (SWEEP_PROMPTS if arguments.sweep else sys.maxsize)
-    )
+    model, work, budget = arguments.model, arguments.work.resolve(), arguments.budget
+    prompts, encode = _prompts.read_prompts(arguments.prompts), _inputs.PromptEncoder(model)
+    texts = accuracy.choose_texts([encode(prompt.text) for prompt in prompts])
+    limit = arguments.limit or (SWEEP_PROMPTS if arguments.sweep else len(prompts))
+    count = min(len(prompts), limit)
     prompts = [prompts[(2 * i + 1) * len(prompts) // (2 * count)] for i in range(count)]
-    encode = _inputs.PromptEncoder(model)
     encoded = [encode(prompt.text) for prompt in prompts]
 
     jax.config.update("jax_platforms", "cpu")
-    target = _loading.load_model(model)
-    setup = _costs.setup(model, target)
     work.mkdir(parents=True, exist_ok=True)
-    start_peer = functools.partial(
-        Peer, work, model, setup["cores"], max(map(len, encoded)), BUDGET, target.eos_token_ids
-    )
-    stem = llama_cpp_setup.file_stem(model)
-    sweep_file = work / f"{stem}.sweep.json"
+    if arguments.avx2:
+        os.environ["SPECJAX_CPU"] = "avx2"
+    driver = llama_cpp_setup.driver(work, arguments.avx2)
+    file = llama_cpp_setup.weights(work, model, arguments.type)
+    stem = work / (file.stem + ".avx2" * arguments.avx2)
+    target = _loading.load_model(str(file))
+    setup = _costs.setup(str(file), target)
+    sizes = setup["cores"], max(map(len, encoded + texts)), budget
+    start_peer = functools.partial(Peer, driver, file, *sizes, target.eos_token_ids)
+    sweep_file = Path(f"{stem}.sweep.json")
     if arguments.sweep:
         write_json(sweep_file, swept := {"setup": setup} | sweep(start_peer, encoded))
         print(json.dumps(swept["chosen"], indent=2))
@@ -92,10 +109,10 @@ def main() -> None:
     swept = json.loads(sweep_file.read_text()) if sweep_file.exists() else {}
     settings |= {mode: Setting(**fields) for mode, fields in swept.get("chosen", {}).items()}
     if not swept:
-        print("No --sweep has been run for this model: llama.cpp may be slow.", file=sys.stderr)
+        print("No --sweep has been run for this file: llama.cpp may be slow.", file=sys.stderr)
     cost = _costs.load(setup, target)
     record: dict[str, Any] = {
-        "setup": setup | {"jax": jax.__version__, "tuned": cost is not None, "budget": BUDGET},
+        "setup": setup | {"jax": jax.__version__, "tuned": cost is not None, "budget": budget},
         "llama_cpp": {
             "vendored_by": f"llama-cpp-python {llama_cpp_setup.VERSION}",
             "settings": {mode: setting._asdict() for mode, setting in settings.items()},
@@ -103,29 +120,63 @@ def main() -> None:
         },
     }
 
-    with contextlib.closing(start_peer()) as peer:
+    def save(**fields: Any) -> None:
+        record.update(fields)
+        write_json(arguments.output or Path(f"{stem}.results.json"), record)
+
+    with contextlib.ExitStack() as stack:
+        peer = stack.enter_context(contextlib.closing(start_peer()))
         measures: dict[str, Callable[[list[int]], Run]] = {}
-        for mode in arguments.modes:
-            if mode in LLAMA_MODES:
-                measures[mode] = functools.partial(measure_llama, peer, settings, mode)
-            else:
-                drafter, carry = SPECJAX_MODES[mode]
-                measures[mode] = Decoder(target, drafter, BUDGET, cost, carry=carry).measure
-        for done, (runs, idle) in enumerate(interleave(measures, encoded, peer), start=1):
-            record |= {
-                "prompts": [{"line": p.line, "category": p.category} for p in prompts[:done]],
-                "summary": summarise(runs),
-                "idle_side_cpu_seconds": idle,
-                "runs": {mode: [run._asdict() for run in runs[mode]] for mode in runs},
-            }
-            write_json(arguments.output or work / f"{stem}.results.json", record)
-            print(f"{done} of {len(prompts)} prompts", file=sys.stderr)
-    print_summary(summarise(runs), len(prompts))
-    print("CPU seconds used while the other side was timed:", idle)
+        sides = {
+            "llama.cpp": functools.partial(peer.logits, settings["llama"]),
+            "specjax": functools.partial(accuracy.logits_of, target),
+        }
+        if arguments.openvino:
+            other = openvino_peer.OpenVino(work, model, arguments.openvino, setup["cores"], budget)
+            stack.callback(other.close)
+            sides["OpenVINO"] = other.logits
+            for mode, drafts in openvino_peer.MODES.items():
+                measures[mode] = functools.partial(other.measure, drafts)
+        if "speed" in arguments.parts:
+            for mode in arguments.modes:
+                if mode in LLAMA_MODES:
+                    measures[mode] = functools.partial(measure_llama, peer, settings, mode)
+                else:
+                    drafter, carry = SPECJAX_MODES[mode]
+                    measures[mode] = Decoder(target, drafter, budget, cost, carry=carry).measure
+            for done, (runs, idle) in enumerate(interleave(measures, encoded, peer), start=1):
+                save(
+                    prompts=[{"line": p.line, "category": p.category} for p in prompts[:done]],
+                    summary=summarise(runs),
+                    idle_side_cpu_seconds=idle,
+                    runs={mode: [run._asdict() for run in runs[mode]] for mode in runs},
+                )
+                print(f"{done} of {len(prompts)} prompts", file=sys.stderr)
+            print_summary(summarise(runs), len(prompts))
+            print("CPU seconds used while the other side was timed:", idle)
+        if "accuracy" in arguments.parts:
+            kept = work / f"{llama_cpp_setup.file_stem(model)}.npz"
+            exact = accuracy.reference(model, texts, kept)
+            save(kl={side: accuracy.mean_kl(exact, run, texts) for side, run in sides.items()})
+            print("KL divergence from float32:", record["kl"])
+    if "startup" in arguments.parts:
+        save(startup=measure_startup(start_peer(), file, encode(startup.PROMPT)))
+        print(f"Seconds to the first token, and peak bytes ({file.stat().st_size} in the file):")
+        print(record["startup"])
+
+
+def measure_startup(peer: Peer, file: Path, prompt: list[int]) -> dict[str, tuple[float, int]]:
+    """Of a new process on each side. llama.cpp maps the file, which is its quickest start."""
+    with contextlib.closing(peer):
+        began = time.perf_counter()
+        peer.prefill(Setting(huge_pages=False), prompt)
+        llama = time.perf_counter() - began, peer.peak_bytes()
+    first, later = startup.start_command(str(file), runs=2)
+    return {"llama.cpp": llama, "specjax, first run": first, "specjax, later run": later}
 
 
 def measure_llama(peer: Peer, settings: dict[str, Setting], mode: str, prompt: list[int]) -> Run:
-    """Each mode is credited with llama.cpp's fastest bf16 prefill."""
+    """Each mode is credited with llama.cpp's fastest prefill."""
     prefill_seconds, _ = peer.prefill(settings["prefill"], prompt)
     return peer.measure(settings[mode], prompt)._replace(prefill_seconds=prefill_seconds)
 
@@ -140,9 +191,9 @@ def interleave(
         # A machine's speed drifts, so the order is reversed for every other prompt.
         for mode in reversed(measures) if index % 2 else measures:
             side, clock = (
-                ("specjax", time.process_time)
-                if mode in LLAMA_MODES
-                else ("llama.cpp", peer.cpu_seconds)
+                ("llama.cpp", peer.cpu_seconds)
+                if mode in SPECJAX_MODES
+                else ("specjax", time.process_time)
             )
             time.sleep(SETTLE_SECONDS)
             before = clock()
@@ -155,8 +206,7 @@ def summarise(runs: dict[str, list[Run]]) -> dict[str, dict[str, Any]]:
     rates = {mode: speed(runs[mode]).decode_tokens_per_second or 0.0 for mode in runs}
     baselines = {
         "llama": rates.get("llama"),
-        "llama-best-bf16": max(rates.get("llama", 0.0), rates.get("llama-lookup", 0.0)),
-        "llama-q8": rates.get("llama-q8"),
+        "llama-best": max(rates.get(mode, 0.0) for mode in LLAMA_MODES),
         "plain": rates.get("plain"),
     }
     peer_prefill = next(
@@ -185,8 +235,8 @@ def shared_length(a: list[int], b: list[int]) -> int:
 
 
 def print_summary(summary: dict[str, dict[str, Any]], prompts: int) -> None:
-    header = ("decode/s", "a round", "x llama", "x best", "x q8", "x plain", "prefill/s", "x llama")
-    print(f"{'':14}", *(f"{title:>9}" for title in header), " against specjax's plain decoding")
+    header = ("decode/s", "a round", "x llama", "x best", "x plain", "prefill/s", "x llama")
+    print(f"{'':18}", *(f"{title:>9}" for title in header), " against specjax's plain decoding")
     for mode, row in summary.items():
         figures = (
             *(row["decode_tokens_per_second"], row["tokens_per_round"]),
@@ -197,7 +247,7 @@ def print_summary(summary: dict[str, dict[str, Any]], prompts: int) -> None:
         if "identical_to_plain" in row:
             cells.append(f" {row['identical_to_plain']}/{prompts} identical,")
             cells.append(f"{row['agreement_with_plain']:.1%} of tokens agree")
-        print(f"{mode:14}", *cells)
+        print(f"{mode:18}", *cells)
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:

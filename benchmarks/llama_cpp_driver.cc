@@ -4,19 +4,22 @@
 // binding copies every row of logits. This does none of that, so only llama.cpp itself is timed.
 //
 // Usage: driver MODEL.gguf THREADS CONTEXT FLASH_ATTENTION MMAP
+//        driver quantize FROM.gguf TO.gguf LLAMA_FTYPE
 // Each line of standard input is a command, and is answered with one line of numbers.
 //
 //   prefill FILE PROMPT                                 -> seconds, first token
 //   decode FILE LOOKUP NGRAM DRAFTS BUDGET EOS TEXT     -> seconds, rounds, tokens...
+//   logits FILE PROMPT                                  -> vocabulary size
 //   cpu                                                 -> CPU seconds used so far
 //
 // PROMPT, EOS and TEXT are a count, then ids. `prefill` saves the KV cache to FILE and `decode`
-// starts from it; TEXT is the prompt and the first token.
+// starts from it; TEXT is the prompt and the first token. `logits` writes every position's to FILE.
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <ctime>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <span>
@@ -140,6 +143,20 @@ class Driver {
     std::cout << std::endl;
   }
 
+  void write_logits() {
+    std::string file;
+    std::cin >> file;
+    const Tokens text = read_tokens();
+    forward(text, 0, true);
+    std::ofstream out(file, std::ios::binary);
+    for (size_t i = 0; i < text.size(); ++i) {
+      out.write(reinterpret_cast<const char*>(llama_get_logits_ith(context_, i)),
+                vocabulary_ * sizeof(float));
+    }
+    require(out.flush().good(), "write the logits");
+    std::cout << vocabulary_ << std::endl;
+  }
+
  private:
   // Runs `tokens` from position `start`, dropping whatever the cache held from there on.
   void forward(std::span<const llama_token> tokens, llama_pos start, bool all_logits) {
@@ -179,13 +196,18 @@ class Driver {
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 6, "start: expected MODEL THREADS CONTEXT FLASH_ATTENTION MMAP");
   llama_log_set(
       [](ggml_log_level level, const char* text, void*) {
         if (level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
       },
       nullptr);
   llama_backend_init();
+  if (argc == 5 && std::string(argv[1]) == "quantize") {
+    llama_model_quantize_params wanted = llama_model_quantize_default_params();
+    wanted.ftype = llama_ftype(std::atoi(argv[4]));
+    return llama_model_quantize(argv[2], argv[3], &wanted);
+  }
+  require(argc == 6, "start: expected MODEL THREADS CONTEXT FLASH_ATTENTION MMAP");
 
   llama_model_params loading = llama_model_default_params();
   loading.load_mode = std::atoi(argv[5]) ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
@@ -209,6 +231,8 @@ int main(int argc, char** argv) {
       driver.prefill();
     } else if (command == "decode") {
       driver.decode();
+    } else if (command == "logits") {
+      driver.write_logits();
     } else {
       require(command == "cpu", "understand a command");
       std::cout << std::to_string(double(std::clock()) / CLOCKS_PER_SEC) << std::endl;

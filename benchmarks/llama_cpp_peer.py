@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import llama_cpp_setup
+import numpy as np
 
 from specjax._cli._run import Run
 
@@ -15,7 +15,6 @@ _DRAFT_ROOM = 32
 
 
 class Setting(NamedTuple):
-    weights: str = "bf16"
     flash_attention: bool = True
     # Read the weights into transparent huge pages, as specjax does, instead of mapping the file.
     huge_pages: bool = True
@@ -27,18 +26,17 @@ class Setting(NamedTuple):
 class Peer:
     """Decodes the current prompt under any setting.
 
-    The prompt is run once, in bf16, for each kind of attention (their caches are laid out
-    differently), and every decode starts from that cache. The cache has the same type and size
-    with Q8_0 weights, so their decoding speed is unaffected.
+    The prompt is run once for each kind of attention (their caches are laid out differently), and
+    every decode starts from that cache.
     """
 
     def __init__(
-        self, work: Path, model: str, threads: int, longest: int, budget: int, eos: Sequence[int]
+        self, driver: Path, file: Path, threads: int, longest: int, budget: int, eos: Sequence[int]
     ) -> None:
-        self._work, self._model, self._budget, self._eos = work, model, budget, eos
+        self._program, self._budget, self._eos = (driver, file), budget, eos
         self._sizes = (threads, longest + budget + _DRAFT_ROOM)
         self._folder = tempfile.TemporaryDirectory(prefix="specjax-")
-        self._processes: dict[tuple[str, bool, bool], subprocess.Popen[str]] = {}
+        self._processes: dict[tuple[bool, bool], subprocess.Popen[str]] = {}
         self._prefills: dict[bool, tuple[list[int], float, int]] = {}
 
     def measure(self, setting: Setting, prompt: list[int]) -> Run:
@@ -57,9 +55,20 @@ class Peer:
         kind = setting.flash_attention
         if kind not in self._prefills or self._prefills[kind][0] is not prompt:
             command = ("prefill", self._cache_file(setting), len(prompt), *prompt)
-            seconds, first = self._ask(setting._replace(weights="bf16"), *command)
+            seconds, first = self._ask(setting, *command)
             self._prefills[kind] = prompt, float(seconds), int(first)
         return self._prefills[kind][1:]
+
+    def logits(self, setting: Setting, text: list[int]) -> np.ndarray:
+        """float32 [len(text), V]."""
+        (vocab_size,) = self._ask(setting, "logits", "logits", len(text), *text)
+        file = Path(self._folder.name, "logits")
+        return np.fromfile(file, np.float32).reshape(len(text), int(vocab_size))
+
+    def peak_bytes(self) -> int:
+        """The most memory that one of its processes has held. Needs Linux."""
+        statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in self._processes.values())
+        return 1024 * max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
 
     def cpu_seconds(self) -> float:
         return sum(float(self._ask(Setting(*key), "cpu")[0]) for key in self._processes)
@@ -73,7 +82,7 @@ class Peer:
         return "flash.state" if setting.flash_attention else "plain.state"
 
     def _ask(self, setting: Setting, *words: object) -> list[str]:
-        key = (setting.weights, setting.flash_attention, setting.huge_pages)
+        key = (setting.flash_attention, setting.huge_pages)
         if key not in self._processes:
             self._processes[key] = self._start(setting)
         process = self._processes[key]
@@ -85,11 +94,10 @@ class Peer:
         return answer
 
     def _start(self, setting: Setting) -> subprocess.Popen[str]:
-        weights = llama_cpp_setup.weights(self._work, self._model, setting.weights)
         options = (*self._sizes, int(setting.flash_attention), int(not setting.huge_pages))
         tunables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if setting.huge_pages else {}
         return subprocess.Popen(
-            [llama_cpp_setup.driver(self._work), weights, *map(str, options)],
+            [*self._program, *map(str, options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

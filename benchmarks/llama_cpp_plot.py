@@ -15,7 +15,8 @@ import numpy as np
 from specjax._cli._run import Run, speed
 
 MODES = {
-    "llama-lookup": ("llama.cpp, lookup", "#999999"),
+    "llama": ("llama.cpp, plain", "#cccccc"),
+    "llama-simple": ("llama.cpp, lookup", "#999999"),
     "plain": ("specjax, plain", "#9ecae1"),
     "recycle": ("specjax, Recycle", "#08519c"),
 }
@@ -37,7 +38,7 @@ def main() -> None:
             ]
             print(file, mode, dict(zip(GROUPS, np.round(rates, 1).tolist(), strict=True)))
             panel.barh(
-                np.arange(len(GROUPS)) + (i - 1) * 0.28, rates, 0.28, label=label, color=colour
+                np.arange(len(GROUPS)) + (i - 1.5) * 0.22, rates, 0.22, label=label, color=colour
             )
         panel.set(title=results["setup"]["model"].split("/")[-1], xlabel="tokens a second")
         panel.set_yticks(range(len(GROUPS)), GROUPS)

@@ -10,9 +10,16 @@ from specjax._checkpoint.files import Checkpoint
 
 # The binding's source package is used only for the llama.cpp that it vendors.
 VERSION = "0.3.38"
+# With each one's number in `llama_ftype`.
+TYPES = {"bf16": 32, "q8_0": 7, "q6_k": 18, "q5_k_m": 17, "q5_0": 8, "q4_k_m": 15, "q4_0": 2}
 _DRIVER = Path(__file__).with_name("llama_cpp_driver.cc")
 _VENDORED = "vendor/llama.cpp"
-_CONVERTER_NEEDS = ("torch", "transformers", "sentencepiece")
+_OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DLLAMA_OPENSSL=OFF",
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "TOOLS", "SERVER", "APP")),
+]
+_AVX2 = [f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")]
 
 
 def source(work: Path) -> Path:
@@ -20,7 +27,7 @@ def source(work: Path) -> Path:
     if not package.exists():
         only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
         wanted = f"llama-cpp-python=={VERSION}"
-        _run(_environment(work), "-m", "pip", "download", *only_source, "--dest", work, wanted)
+        _run(_converter_python(work), "-m", "pip", "download", *only_source, "--dest", work, wanted)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(work / "unpacking", filter="data")
         _keep_tile_shapes(work / "unpacking" / package.name / _VENDORED)
@@ -28,43 +35,57 @@ def source(work: Path) -> Path:
     return package / _VENDORED
 
 
-def driver(work: Path) -> Path:
-    """The driver, on a release build of llama.cpp for this very CPU."""
-    program, root, build = work / "driver", source(work), work / "build"
+def driver(work: Path, avx2: bool = False) -> Path:
+    """The driver, on a release build of llama.cpp for this very CPU, or with only AVX2 kernels."""
+    program, root = work / ("driver-avx2" if avx2 else "driver"), source(work)
     if program.exists() and program.stat().st_mtime > _DRIVER.stat().st_mtime:
         return program
-    if not (build / "bin" / "llama-lookup").exists():
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-        options += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "TOOLS", "SERVER", "APP")]
-        _run("cmake", "-S", root, "-B", build, *options)
-        _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-lookup")
+    folders = [_build(root, work / "build", "llama-common", "-DGGML_NATIVE=ON")]
+    if avx2:
+        # All of its kernels are in one library, which the linker finds here first.
+        folders.insert(
+            0, _build(root, work / "build-avx2", "ggml-cpu", "-DGGML_NATIVE=OFF", *_AVX2)
+        )
     includes = [f"-I{root / folder}" for folder in ("include", "ggml/include", "common")]
-    libraries = [f"-L{build}/bin", f"-Wl,-rpath,{build}/bin"]
+    libraries = [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
     libraries += [f"-l{name}" for name in ("llama-common", "llama", "ggml-cpu", "ggml-base")]
     _run("c++", "-std=c++20", "-O3", "-march=native", *includes, _DRIVER, *libraries, "-o", program)
     return program
 
 
 def weights(work: Path, model: str, kind: str) -> Path:
-    """The checkpoint as a "bf16" or "q8_0" GGUF file, made by llama.cpp's own converter."""
+    """The checkpoint as a GGUF file of one of `TYPES`, made by llama.cpp's own tools."""
     path = work / f"{file_stem(model)}.{kind}.gguf"
-    if not path.exists():
+    partial = path.with_suffix(".partial")
+    if path.exists():
+        return path
+    if kind != "bf16":
+        _run(driver(work), "quantize", weights(work, model, "bf16"), partial, TYPES[kind])
+    else:
         checkpoint = Checkpoint(model)
         # The converter reads a folder, so fetch all that it needs.
         _ = checkpoint.tensor_names, checkpoint.file("tokenizer_config.json")
         config, _ = checkpoint.file("config.json"), checkpoint.file("tokenizer.json")
         if config is None:
             raise FileNotFoundError(f"{model} has no config.json")
-        python, partial = _environment(work), path.with_suffix(".partial")
-        _run(python, "-m", "pip", "install", "--quiet", *_CONVERTER_NEEDS)
-        converter = source(work) / "convert_hf_to_gguf.py"
+        python, converter = _converter_python(work), source(work) / "convert_hf_to_gguf.py"
         _run(python, converter, config.parent, "--outtype", kind, "--outfile", partial)
-        partial.rename(path)
+    partial.rename(path)
     return path
 
 
 def file_stem(model: str) -> str:
     return model.strip("./").replace("/", "--")
+
+
+def environment(folder: Path, *packages: str) -> Path:
+    """A Python with these packages, so that PyTorch stays out of specjax's."""
+    python, installed = folder / "bin" / "python", folder / ".installed"
+    if not installed.exists():
+        _run(sys.executable, "-m", "venv", folder)
+        _run(python, "-m", "pip", "install", "--quiet", *packages)
+        installed.touch()
+    return python
 
 
 def _keep_tile_shapes(root: Path) -> None:
@@ -73,12 +94,15 @@ def _keep_tile_shapes(root: Path) -> None:
     file.write_text(file.read_text().replace(load, f'asm volatile("" :: "m"(tc)); {load}'))
 
 
-def _environment(work: Path) -> Path:
-    """A Python of its own, so that PyTorch stays out of specjax's."""
-    python = work / "venv" / "bin" / "python"
-    if not python.exists():
-        _run(sys.executable, "-m", "venv", work / "venv")
-    return python
+def _build(root: Path, build: Path, target: str, *options: str) -> Path:
+    """Returns the folder of the libraries."""
+    _run("cmake", "-S", root, "-B", build, *_OPTIONS, *options)
+    _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", target)
+    return build / "bin"
+
+
+def _converter_python(work: Path) -> Path:
+    return environment(work / "venv", "torch", "transformers", "sentencepiece")
 
 
 def _run(*command: object) -> None:

@@ -36,16 +36,15 @@ def sweep(start: Callable[[], Peer], prompts: Sequence[list[int]]) -> dict[str, 
         return max(runs, key=lambda setting: getattr(speed(runs[setting]), field))
 
     both = (True, False)
-    loadings = race([Setting("bf16", flash, huge) for flash in both for huge in both])
+    loadings = race([Setting(flash, huge) for flash in both for huge in both])
     plain = fastest(loadings)
     prefill = plain._replace(flash_attention=fastest(loadings, "prefill").flash_attention)
-    lookup = fastest(race([Setting(*plain[:3], *lookup) for lookup in _LOOKUPS]))
-    # What is best for one row need not be best for several, or for other weights.
-    lookup, quantized = (
-        fastest(race([setting._replace(flash_attention=flash) for flash in both]))
-        for setting in (lookup, plain._replace(weights="q8_0"))
-    )
-    chosen = {"llama": plain, "llama-lookup": lookup, "llama-q8": quantized, "prefill": prefill}
+    chosen = {"llama": plain, "prefill": prefill}
+    lookups = race([Setting(*plain[:2], *lookup) for lookup in _LOOKUPS])
+    for kind in ("cache", "simple"):
+        best = fastest({each: runs for each, runs in lookups.items() if each.lookup == kind})
+        # What is best for one token need not be best for several.
+        chosen[f"llama-{kind}"] = fastest(race([best._replace(flash_attention=x) for x in both]))
     return {
         "chosen": {mode: setting._asdict() for mode, setting in chosen.items()},
         "prompts": len(prompts),

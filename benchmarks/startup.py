@@ -10,34 +10,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 
 from huggingface_hub import constants
 
-COMMAND = [sys.executable, "-m", "specjax", "generate", "Why is the sky blue?"]
+from specjax._cli._arguments import DEFAULT_MODEL
+
+PROMPT = "Why is the sky blue?"
 
 
-def main() -> None:
-    model = ["--model", sys.argv[1]] if sys.argv[1:] else []
+def start_command(model: str, runs: int) -> Iterator[tuple[float, int]]:
+    """Seconds to the first token and peak bytes, for runs that share an empty compilation cache."""
+    command = [sys.executable, "-m", "specjax", "generate", PROMPT, "--max-new-tokens", "32"]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"XDG_CACHE_HOME": cache, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
-        for name in ("first run", "later run", "later run", "later run"):
+        for _ in range(runs):
             began = time.perf_counter()
             process = subprocess.Popen(
-                [*COMMAND, *model, "--max-new-tokens", "32"],
+                [*command, "--model", model],
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=environment,
             )
             assert process.stdout is not None
-            arrivals = []
-            while os.read(process.stdout.fileno(), 4096):
-                arrivals.append(time.perf_counter() - began)
+            process.stdout.read(1)
+            seconds = time.perf_counter() - began
+            process.stdout.read()
             _, status, usage = os.wait4(process.pid, 0)
             assert status == 0
-            print(
-                f"{name}: first token after {arrivals[0]:.1f} s, second after {arrivals[1]:.1f} s; "
-                f"peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
-            )
+            yield seconds, usage.ru_maxrss * 1024
+
+
+def main() -> None:
+    for i, (seconds, peak) in enumerate(start_command(*sys.argv[1:] or [DEFAULT_MODEL], runs=4)):
+        name = "later run" if i else "first run"
+        print(f"{name}: first token after {seconds:.1f} s; peak memory {peak / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
