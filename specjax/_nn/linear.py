@@ -38,6 +38,10 @@ class Linear:
         return FORMATS[self.format].PACKED
 
     @property
+    def quantized(self) -> bool:
+        return isinstance(FORMATS[self.format], Quantized)
+
+    @property
     def dtype(self) -> np.dtype:
         return FORMATS[self.format].DTYPE or self.matrix.dtype
 

@@ -19,15 +19,7 @@ from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._protocols import Block, Output
 from specjax._state.cost import Cost
 from specjax._util.checks import INT32, static_int
-
-# A round's time by nodes, relative to one node, with each set of CPU kernels. Nodes are nearly free
-# until arithmetic takes longer than reading the weights.
-_CPU_COSTS = {
-    "amx": Cost((1, 8, 16, 20, 32, 64), (1.0, 1.13, 1.27, 1.55, 1.75, 3.4)),
-    "avx512": Cost((1, 8, 12, 16, 24, 32, 64), (1.0, 1.11, 1.24, 1.46, 2.0, 2.6, 5.0)),
-    "avx2": Cost((1, 4, 6, 8, 12, 32), (1.0, 1.05, 1.2, 1.5, 1.9, 5.2)),
-    "portable": Cost((1, 2, 4, 8), (1.0, 1.5, 2.8, 5.2)),
-}
+from specjax.models._costs import cpu_cost
 
 # Under `jit`, a model's layers share one trace.
 _commit_delta = jax.jit(DeltaNet.commit, static_argnames="implementation")
@@ -84,11 +76,7 @@ class Decoder(nnx.Module):
     def cost(self) -> Cost | None:
         if self.implementation != "ffi":
             return None
-        # These two sets differ from others only in their integer dot products.
-        kernels = cpu.instruction_set()
-        kernels = {"vnni": "avx2", "neon": "portable"}.get(kernels, kernels)
-        # AMX multiplies only bfloat16.
-        return _CPU_COSTS["avx512" if kernels == "amx" and self.dtype != jnp.bfloat16 else kernels]
+        return cpu_cost(cpu.instruction_set(), self.dtype, self.layers[-1].mlp.down.quantized)
 
     @property
     def _padding_cost(self) -> float:

@@ -13,7 +13,9 @@ from support.toys import outputs
 
 import specjax
 from specjax import drafters, models
+from specjax._backends import cpu
 from specjax._engine.generate import jitted_step
+from specjax._state.cost import cost_table
 from specjax.fitting._blank import Blank
 
 pytestmark = [pytest.mark.long, pytest.mark.thorough]
@@ -65,3 +67,10 @@ def test_a_head_drafts_on_xla_as_on_the_dequantized_model(kind, dequantized, tmp
             yield np.asarray(info.tree.tokens).tolist(), outputs(state.result())
 
     assert list(rounds(quantized("xla"))) == list(rounds(dequantized))
+
+
+def test_fewer_nodes_are_free_than_with_floats(monkeypatch):
+    floats = models.from_pretrained(FOLDER, implementation="ffi")
+    for name in ("amx", "avx512", "vnni", "avx2"):
+        monkeypatch.setattr(cpu, "instruction_set", lambda name=name: name)
+        assert cost_table(None, quantized("ffi"))[12] > cost_table(None, floats)[12]
