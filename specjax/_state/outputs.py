@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax._protocols import Proposal
+from specjax._state.memory import MemoryField, snapshot
 from specjax._state.requests import Progress
 from specjax._status import raise_for_status
 from specjax._util.checks import numpy_for
@@ -39,7 +40,7 @@ class Result:
     proposed: jax.Array
     accepted_by_depth: jax.Array
     drafted: jax.Array
-    memory: Any
+    memory: Any = MemoryField()
     logprobs: jax.Array | None = None
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
@@ -116,6 +117,7 @@ class Outputs(NamedTuple):
         counts = {x: getattr(progress, x) for x in ("rounds", "proposed", "accepted_by_depth")}
         return Result(
             lengths=jax.device_put(end - first),
-            **copy_tree(counts | {"status": self.status, "memory": memory}),
+            memory=snapshot(memory),
+            **copy_tree(counts | {"status": self.status}),
             **{name: cut(*field) for name, field in self.by_position().items()},
         )

@@ -1,5 +1,7 @@
 """A wrong draft cannot show in the output, so these look at the drafts themselves."""
 
+import tracemalloc
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -47,6 +49,22 @@ def test_recycle_starts_empty_unless_it_is_handed_its_memory():
     assert first.rounds[0] == recycle([0]).rounds[0] == 40
     assert recycle([0], first.memory).rounds[0] <= 10
     assert recycle([0], first.memory).rounds[0] <= 10  # the memory is not used up
+
+
+def test_a_kept_result_holds_only_the_entries_in_use():
+    def held():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    state = specjax.init(CYCLE, RECYCLE, [[0, 1, 2]], max_new_tokens=41, adaptive=False)
+    before = held()
+    tracemalloc.start()
+    results = [state.result() for _ in range(20)]
+    on_host, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held() - before + on_host < 1e6
+    assert state.memory.table.any()
+    chex.assert_trees_all_equal(results[0].memory, state.memory)
+    chex.assert_trees_all_equal(jax.jit(lambda result: result.memory)(results[0]), state.memory)
 
 
 def test_recycle_matches_suffixes_where_the_targets_logits_are_broken():
