@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import dis
 import functools
+import hashlib
 import itertools
 import re
 import types
@@ -11,9 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 _LOADS_A_NAME = re.compile("LOAD_.*(GLOBALS?|NAME|DEREF)")
 _LOAD_A_PART = "LOAD_ATTR", "LOAD_METHOD"
+_DEEPEST_OBJECT = 3  # Beyond it, objects such as a logger would lead to much of the process.
 
 
 class Function:
@@ -53,11 +56,13 @@ class _Identity:
         return id(self.value)
 
 
-def _fingerprint(value: Any, within: tuple[int, ...]) -> Any:
+def _fingerprint(value: Any, within: tuple[int, ...], objects: int = 0) -> Any:
     if id(value) in within:
         return "itself", within.index(id(value))
     if (parts := _parts(value)) is not None:
-        return type(value), *(_fingerprint(part, (*within, id(value))) for part in parts)
+        return type(value), *(_fingerprint(part, (*within, id(value)), objects) for part in parts)
+    if objects < _DEEPEST_OBJECT and (attributes := _attributes(value)):
+        return _Identity(value), _fingerprint(attributes, (*within, id(value)), objects + 1)
     try:
         hash(value)
     except TypeError:
@@ -69,6 +74,12 @@ def _parts(value: Any) -> list[Any] | None:
     """What `value` is made of, or None if it is compared as a whole."""
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, types.BuiltinMethodType):  # such as a dict's `get`
+        return [value.__qualname__, value.__self__]
+    if isinstance(value, np.ndarray):
+        return [value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()]
+    if isinstance(value, set):
+        return [frozenset(value)]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
@@ -84,6 +95,19 @@ def _parts(value: Any) -> list[Any] | None:
     return None if len(leaves) == 1 and leaves[0] is value else [structure, *leaves]
 
 
+def _attributes(value: Any) -> dict[str, Any]:
+    """The data of a mutable object or a class, with that of its base classes."""
+    mutable = type(value).__hash__ in (None, object.__hash__, type.__hash__)
+    if not mutable or isinstance(value, types.ModuleType | types.FunctionType | jax.Array):
+        return {}
+    owners = value.__mro__ if isinstance(value, type) else (value, *type(value).__mro__)
+    found = dict(collections.ChainMap(*(dict(getattr(x, "__dict__", {})) for x in owners)))
+    for name, member in found.items():
+        if isinstance(member, types.MemberDescriptorType):  # from `__slots__`
+            found[name] = getattr(value, name, None)
+    return {name: member for name, member in found.items() if not name.startswith("__")}
+
+
 def _free_variables(function: types.FunctionType) -> dict[str, Any]:
     """What `function` reads from outside itself.
 
@@ -94,10 +118,15 @@ def _free_variables(function: types.FunctionType) -> dict[str, Any]:
     for i, step in enumerate(steps):
         if _LOADS_A_NAME.fullmatch(step.opname) and step.argval in scope:
             name, value = step.argval, scope[step.argval]
+            if steps[i + 1].opname == "COPY" and steps[i + 2].opname == "LOAD_ATTR":
+                value = _Identity(value)  # `calls.count += 1`, which is there for its side effect
             for then in itertools.takewhile(lambda x: x.opname in _LOAD_A_PART, steps[i + 1 :]):
-                if then.argval not in getattr(value, "__dict__", ()):
+                if isinstance(value, jax.Array | np.ndarray):  # whose `.T` is a new one each time
                     break
-                name, value = f"{name}.{then.argval}", vars(value)[then.argval]
+                try:
+                    name, value = f"{name}.{then.argval}", getattr(value, then.argval)
+                except Exception:  # The function may never get here, or will raise it itself.
+                    break
             named[name] = value
     return named
 

@@ -230,6 +230,50 @@ def test_only_a_wrapper_that_computes_the_same_shares_a_program(variables, monke
     assert wrappers(3)[2] != first[2]
 
 
+class Base:
+    inherited = 1.0
+
+
+class Settings(Base):
+    __slots__ = "slot", "table", "values"
+
+    def __init__(self):
+        self.slot, self.table, self.values = 1.0, np.ones(2), {"scale": 1.0}
+
+    @property
+    def doubled(self):
+        return 2 * self.slot
+
+    def tripled(self):
+        return 3 * self.slot
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        lambda s: lambda p, t: p[t] * s.doubled,
+        lambda s: lambda p, t: p[t] * s.tripled(),
+        lambda s: lambda p, t: p[t] * s.inherited,
+        lambda s: lambda p, t: p[t] * Base.inherited,
+        lambda s: lambda p, t: p[t] * s.values.get("scale"),
+        lambda s: lambda p, t: p[t] * s.table.T,
+        lambda s: lambda p, t: p[t] * Settings.tripled(s),
+        lambda s: functools.partial(lambda p, t, settings: p[t] * settings.inherited, settings=s),
+    ],
+)
+def test_a_value_that_changed_is_used_however_it_is_read(wrapper, monkeypatch):
+    settings, run = Settings(), jax.jit(lambda target: target.logits(np.zeros((1, 1), int)))
+
+    def wrap():
+        return models.from_function(wrapper(settings), np.ones((2, 2), np.float32))
+
+    before = np.array(run(wrap()))
+    assert jax.tree.structure(wrap()) == jax.tree.structure(wrap())
+    monkeypatch.setattr(Base, "inherited", 5.0)
+    settings.slot = settings.values["scale"] = settings.table[:] = 5.0
+    np.testing.assert_array_equal(run(wrap()), 5 * before)
+
+
 def test_a_training_loops_other_variables_do_not_recompile(variables, monkeypatch):
     def wrapper(step, model):
         state = TrainState(step, model.apply, random_like(variables, step), None, None)
