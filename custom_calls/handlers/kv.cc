@@ -9,11 +9,12 @@ bool has_slot_axis(const ffi::AnyBuffer& buffer, int64_t axis) {
   return axis >= 1 && extent(buffer, axis) >= 0;
 }
 
-DenseCache dense_cache(const ffi::AnyBuffer& buffer, int64_t axis) {
+// Leading axes, such as a stack's layers, are merged into the batch until it has `batch` rows.
+DenseCache dense_cache(const ffi::AnyBuffer& buffer, int64_t axis, int64_t batch = 0) {
   const auto shape = buffer.dimensions();
   DenseCache cache{static_cast<char*>(buffer.untyped_data()), shape[0], 1, shape[axis],
                    static_cast<int64_t>(ffi::ByteWidth(buffer.element_type()))};
-  for (int64_t i = 1; i < axis; ++i) cache.planes *= shape[i];
+  for (int64_t i = 1; i < axis; ++i) (cache.batch < batch ? cache.batch : cache.planes) *= shape[i];
   for (size_t i = axis + 1; i < shape.size(); ++i) cache.entry_bytes *= shape[i];
   return cache;
 }
@@ -22,7 +23,8 @@ ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer n
                    Out<ffi::AnyBuffer> after, int64_t axis) {
   SPECJAX_REQUIRE(updated_in_place(before, *after));
   SPECJAX_REQUIRE(has_slot_axis(*after, axis) && has_slot_axis(new_rows, axis));
-  const DenseCache cache = dense_cache(*after, axis), entries = dense_cache(new_rows, axis);
+  const DenseCache cache = dense_cache(*after, axis, extent(start, 0));
+  const DenseCache entries = dense_cache(new_rows, axis, extent(start, 0));
   SPECJAX_REQUIRE(entries.batch == cache.batch && entries.planes == cache.planes &&
                   entries.entry_bytes == cache.entry_bytes && have_shape({cache.batch}, start));
   write_kv(workers_of(pool), cache, entries, start.typed_data());
@@ -33,7 +35,7 @@ ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Int
                     Out<ffi::AnyBuffer> after, int64_t axis) {
   SPECJAX_REQUIRE(updated_in_place(before, *after));
   SPECJAX_REQUIRE(has_slot_axis(*after, axis));
-  const DenseCache cache = dense_cache(*after, axis);
+  const DenseCache cache = dense_cache(*after, axis, extent(start, 0));
   const int64_t width = extent(path, 1);
   SPECJAX_REQUIRE(have_shape({cache.batch}, start, count));
   SPECJAX_REQUIRE(have_shape({cache.batch, width}, path));

@@ -72,12 +72,22 @@ def call(
     **attributes: Any,
 ) -> Any:
     """Calls a handler. `in_place` maps an argument's index to the result that reuses its buffer."""
-    return jax.ffi.ffi_call(
+    handler = jax.ffi.ffi_call(
         _register(name),
         results,
         vmap_method="sequential",
         input_output_aliases=dict(in_place or {}),
-    )(*arguments, **attributes)
+    )
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError(
+            f"specjax's C++ kernel {name} has no derivative: pass implementation='xla' to the"
+            " operation, or to from_pretrained for a built-in model"
+        )
+
+    function = jax.custom_jvp(lambda *arguments: handler(*arguments, **attributes))
+    function.defjvp(refuse)
+    return function(*arguments)
 
 
 def or_empty(array: jax.Array | None, dtype: type = np.float32) -> Any:

@@ -1,5 +1,6 @@
 """The decoder of every built-in family."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.custom_derivatives import SymbolicZero
 
 from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation
@@ -23,6 +25,26 @@ from specjax.models._costs import cpu_cost
 
 # Under `jit`, a model's layers share one trace.
 _commit_delta = jax.jit(DeltaNet.commit, static_argnames="implementation")
+
+
+@jax.custom_jvp
+def _refuse_nnx_grad(norm: jax.Array, hidden: jax.Array) -> jax.Array:
+    """The final norm's weights, unless they are all that is being differentiated.
+
+    `nnx.grad` sees only `nnx.Param`s, which packed matrices cannot be. With none it would return an
+    empty gradient in silence, so the norm is one.
+    """
+    return norm
+
+
+@functools.partial(_refuse_nnx_grad.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> Any:
+    if isinstance(tangents[1], SymbolicZero):
+        raise TypeError(
+            "nnx.grad does not see a built-in model's weights: load it with implementation='xla',"
+            " and use jax.grad"
+        )
+    return primals[0], tangents[0]
 
 
 class Decoder(nnx.Module):
@@ -45,7 +67,7 @@ class Decoder(nnx.Module):
         self.implementation = implementation
         self.embedding = nnx.data(embedding)
         self.layers = nnx.data(layers)
-        self.norm = nnx.data(norm)
+        self.norm = nnx.Param(norm)  # the only one: see `_refuse_nnx_grad`
         self.head = nnx.data(head)
 
     @property
@@ -112,13 +134,13 @@ class Decoder(nnx.Module):
         states, cache = run_layers(
             self.layers, x, cache, blocks, self._cache_groups, inv_freqs, self._layer_config
         )
-        x = states[-1]
+        x, norm = states[-1], _refuse_nnx_grad(self.norm.get_value(), states[-1])
         if block.scored is not None:
             x = jnp.take_along_axis(x, block.scored[..., None], 1, mode="clip")
             valid = jnp.take_along_axis(valid, block.scored, 1, mode="clip")
         head = self.embedding if self.head is None else self.head
-        logits = self._layer_config.project(x, head, valid, norm=self.norm, zero_rest=True)
-        return Output(logits, self._features(states, block)), cache
+        logits = self._layer_config.project(x, head, valid, norm=norm, zero_rest=True)
+        return Output(logits, self._features(states, norm, block)), cache
 
     def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
         def commit_group(group: int, part: Any) -> Any:
@@ -157,12 +179,12 @@ class Decoder(nnx.Module):
             paging=self.paging,
         )
 
-    def _features(self, states: list[jax.Array], block: Block) -> jax.Array | None:
+    def _features(self, states: list[jax.Array], norm: jax.Array, block: Block) -> jax.Array | None:
         if not block.taps:
             return None
         last = len(states) - 1
         if not all(0 <= tap <= last for tap in block.taps):
             raise ValueError(f"taps must be from 0 to the model's {last} layers, got {block.taps}")
-        states = [*states[:last], rms_norm(states[last], self.norm, self.config.norm_eps)]
+        states = [*states[:last], rms_norm(states[last], norm, self.config.norm_eps)]
         features = jnp.stack([states[tap] for tap in block.taps], 2)
         return jnp.where(block.valid[..., None, None], features, 0)

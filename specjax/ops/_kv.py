@@ -1,6 +1,8 @@
 """Writing a block's entries into a dense KV cache, and keeping only the accepted ones."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +24,7 @@ def write_kv(
     start: Indices,
     *,
     axis: int = 1,
+    batch_axis: int = 0,
     implementation: Implementation = None,
 ) -> Cache:
     """Stores entry t of request b in slot `start[b] + t`; in place if the cache is donated.
@@ -30,10 +33,11 @@ def write_kv(
     block back instead, over live slots.)
 
     Args:
-        cache: an array or a pytree of arrays, with requests on axis 0 and S slots on `axis`.
+        cache: an array or a pytree of arrays, with requests on `batch_axis` and S slots on `axis`.
         rows: the same, with T in place of S. Floats are rounded to the cache's dtype.
         start: integers [B].
         axis: the axis of the slots.
+        batch_axis: an earlier axis; 1 for a cache that is stacked over layers, `[L, B, S, ...]`.
     """
     check_implementation(implementation)
     start = Arguments().indices("start", start, "B")
@@ -43,16 +47,9 @@ def write_kv(
 
     def write(leaf: Any, new: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)
-        slot_axis = _slot_axis(leaf, len(start), axis)
-        return dispatch(
-            _supported(implementation, leaf),
-            leaf,
-            _parse_entries(jnp.asarray(new), leaf, slot_axis),
-            start,
-            xla=functools.partial(_write_xla, axis=slot_axis),
-            ffi=functools.partial(_update_ffi, "write_kv", axis=slot_axis),
-            pallas=functools.partial(kernels.write_kv, axis=slot_axis),
-        )
+        axes = _parse_axes(leaf, len(start), batch_axis, axis)
+        new = _parse_entries(jnp.asarray(new), leaf, axes[1])
+        return _update("write_kv", _write_xla, implementation, axes, (leaf, new), (start,))
 
     return jax.tree.map(write, cache, rows)
 
@@ -64,6 +61,7 @@ def commit_kv(
     count: Indices,
     *,
     axis: int = 1,
+    batch_axis: int = 0,
     implementation: Implementation = None,
 ) -> Cache:
     """Moves slot `start + path[j]` to `start + j` for j below `count`; in place if donated.
@@ -73,11 +71,12 @@ def commit_kv(
     attention must mask them.
 
     Args:
-        cache: an array or a pytree of arrays, with requests on axis 0 and slots on `axis`.
+        cache: an array or a pytree of arrays, with requests on `batch_axis` and slots on `axis`.
         start: integers [B], the slot of each root.
         path: integers [B, A], the accepted nodes.
         count: integers [B].
         axis: the axis of the slots.
+        batch_axis: an earlier axis; 1 for a cache that is stacked over layers, `[L, B, S, ...]`.
     """
     check_implementation(implementation)
     arguments = Arguments()
@@ -87,31 +86,64 @@ def commit_kv(
 
     def commit(leaf: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)
-        slot_axis = _slot_axis(leaf, len(start), axis)
-        return dispatch(
-            _supported(implementation, leaf),
-            leaf,
-            start,
-            path,
-            count,
-            xla=functools.partial(_commit_xla, axis=slot_axis),
-            ffi=functools.partial(_update_ffi, "commit_kv", axis=slot_axis),
-            pallas=functools.partial(kernels.commit_kv, axis=slot_axis),
+        axes = _parse_axes(leaf, len(start), batch_axis, axis)
+        return _update(
+            "commit_kv", _commit_xla, implementation, axes, (leaf,), (start, path, count)
         )
 
     return jax.tree.map(commit, cache)
 
 
-def _slot_axis(leaf: jax.Array, batch: int, axis: int) -> int:
-    if leaf.ndim < 2 or len(leaf) != batch:
+def _update(
+    name: str,
+    xla: Callable[..., jax.Array],
+    implementation: Implementation,
+    axes: tuple[int, int],
+    arrays: tuple[jax.Array, ...],
+    indices: tuple[jax.Array, ...],
+) -> jax.Array:
+    """Runs an update of the cache `arrays[0]`. Axes before the requests' count as more requests."""
+    (batch_axis, axis), shape, count = axes, arrays[0].shape, len(arrays)
+    layers, batch = math.prod(shape[:batch_axis]), shape[batch_axis]
+    indices = tuple(jnp.tile(x, (layers, 1)[: x.ndim]) if batch_axis else x for x in indices)
+
+    def merged(update: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+        rows = (x.reshape(layers * batch, *x.shape[batch_axis + 1 :]) for x in operands[:count])
+        return update(*rows, *operands[count:], axis=axis - batch_axis).reshape(shape)
+
+    xla = functools.partial(merged, xla)
+    return dispatch(
+        _supported(implementation, arrays[0]),
+        *arrays,
+        *indices,
+        xla=xla,
+        # The handler merges the axes itself: XLA copies a cache that is reshaped around a kernel.
+        ffi=_differentiable(functools.partial(_update_ffi, name, axis=axis), xla),
+        pallas=functools.partial(merged, getattr(kernels, name)),
+    )
+
+
+def _differentiable(kernel: Callable[..., jax.Array], xla: Callable[..., jax.Array]) -> Any:
+    """`kernel`, with the derivative of the XLA code that does the same."""
+    function = jax.custom_jvp(lambda *arguments: kernel(*arguments))
+    function.defjvp(lambda primals, tangents: jax.jvp(xla, primals, tangents))
+    return function
+
+
+def _parse_axes(leaf: jax.Array, batch: int, batch_axis: int, axis: int) -> tuple[int, int]:
+    batch_axis = static_int("batch_axis", batch_axis, 0)
+    if leaf.ndim < batch_axis + 2 or leaf.shape[batch_axis] != batch:
         raise ValueError(
-            f"cache must have B={batch} requests on axis 0 and an axis of slots, "
-            f"got shape {list(leaf.shape)}"
+            f"cache must have B={batch} requests on axis {batch_axis} and a later axis of slots, "
+            f"got shape {list(leaf.shape)}; batch_axis= says where the requests are"
         )
     axis = static_int("axis", axis, 1 - leaf.ndim, leaf.ndim - 1) % leaf.ndim
-    if axis == 0:
-        raise ValueError("axis must be the axis of the slots, got 0, which holds the requests")
-    return axis
+    if axis <= batch_axis:
+        raise ValueError(
+            f"axis must be the axis of the slots, which follows the requests' axis {batch_axis}, "
+            f"got {axis}"
+        )
+    return batch_axis, axis
 
 
 def _parse_entries(rows: jax.Array, leaf: jax.Array, axis: int) -> jax.Array:

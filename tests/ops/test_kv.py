@@ -122,6 +122,38 @@ def test_vmap_and_x64(implementation):
     cases.assert_maps_with_x64(ops.commit_kv, commits, implementation)
 
 
+@pytest.mark.parametrize("layers", [(6,), (1,), (2, 3)])
+def test_a_cache_may_be_stacked_over_layers(layers, implementation):
+    rng, n = np.random.default_rng(0), len(layers)
+    cache, start, path, count = commits(rng, (*layers, 6, 2, 9, 3))
+    rows, options = -cache[..., :4, :], {"batch_axis": n, "implementation": implementation}
+    got = write_and_commit(cache, rows, start, path, count, axis=n + 2, **options)
+    for layer in np.ndindex(layers):
+        written = naive_write(cache[layer], rows[layer], start, 2)
+        np.testing.assert_array_equal(
+            np.array(got)[layer], naive_commit(written, start, path, count, 2)
+        )
+
+
+def test_a_stacked_cache_is_updated_in_place(implementation):
+    def update(cache, start, rows, path, count):
+        options = {"batch_axis": 1, "axis": 2, "implementation": implementation}
+        return write_and_commit(cache, rows, jnp.full(2, start), path, count, **options)
+
+    cache, rows = (jax.ShapeDtypeStruct((8, 2, slots, 3, 64), np.float32) for slots in (1024, 8))
+    cases.assert_in_place(update, cache, rows, np.zeros((2, 4), int), np.zeros(2, int))
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+def test_the_gradient_reaches_the_entries_that_survive(implementation):
+    def total(cache, rows):
+        moved = write_and_commit(cache, rows, [1], [[0, 2]], [2], implementation=implementation)
+        return (moved * np.array([[1, 10, 100, 1000, 10000]], np.float32)).sum()
+
+    gradients = jax.jit(jax.grad(total, (0, 1)))(jnp.ones((1, 5)), jnp.ones((1, 3)))
+    assert [x.tolist() for x in gradients] == [[[1, 0, 0, 0, 10000]], [[10, 0, 1100]]]
+
+
 CACHE = np.zeros((1, 4, 2), np.float32)
 
 
