@@ -11,6 +11,7 @@ from specjax._protocols import Block, Drafter, Proposal, Setup
 from specjax._targets import check_pytree
 from specjax._util.checks import MAX_NODES, Arguments, static_int
 from specjax._util.indexing import select
+from specjax._util.records import rebuild
 
 
 def tree_shape(drafter: Drafter) -> tuple[int, int]:
@@ -68,7 +69,7 @@ def reset(drafter: Drafter, state: Any, which: jax.Array, setup: Setup) -> Any:
         return own(state, which)
     doubled = dataclasses.replace(setup, batch=2 * setup.batch)
     fresh = jax.tree.leaves(drafter.init(setup))
-    larger = jax.tree.leaves(jax.eval_shape(drafter.init, doubled))
+    larger = jax.tree.leaves(jax.eval_shape(lambda own: rebuild(drafter).init(own), doubled))
     leaves, structure = jax.tree.flatten(state)
     refusal = TypeError(
         f"cannot tell which part of {type(drafter).__name__}'s state is one request's: give it a"

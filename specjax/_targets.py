@@ -12,7 +12,7 @@ from specjax._protocols import Block, Output, Target, text_at
 from specjax._util.checks import INT32, Arguments, static_int
 from specjax._util.control_flow import order_after
 from specjax._util.devices import on_cpu
-from specjax._util.records import record
+from specjax._util.records import rebuild, record
 
 # A chunk's most tokens for one request, and over the batch, which bounds the memory of its logits.
 # A GPU's matmuls need a few hundred tokens before arithmetic takes longer than reading the weights.
@@ -79,7 +79,7 @@ def reserve(target: Any, cache: Any, slots: jax.Array) -> tuple[Any, jax.Array]:
     """`target.reserve`, with its result checked. Without pages, every slot is there already."""
     if not is_paged(target):
         return cache, jnp.ones(slots.shape, bool)
-    result = target.reserve(cache, slots)
+    result = rebuild(target).reserve(cache, slots)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError("a target's reserve must return (cache, granted)")
     return result[0], Arguments(B=len(slots)).flags("reserve's granted", result[1], "B")
@@ -115,7 +115,7 @@ def chain(tokens: jax.Array, start: jax.Array, count: jax.Array) -> Block:
 
 def forward(target: Target, cache: Any, block: Block) -> tuple[Output, Any]:
     """`target.forward`, with its result checked."""
-    result = target.forward(cache, block)
+    result = rebuild(target).forward(cache, block)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Output)):
         raise TypeError("a target's forward must return (specjax.Output(logits), cache)")
     logits, allowed = result[0].logits, [block.tokens.shape]
@@ -133,6 +133,10 @@ def forward(target: Target, cache: Any, block: Block) -> tuple[Output, Any]:
     if block.taps:
         _check_features(target, result[0].features, block)
     return result
+
+
+def commit(target: Target, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
+    return rebuild(target).commit(cache, block, path, count)
 
 
 def _check_features(target: Target, features: Any, block: Block) -> None:
@@ -210,7 +214,7 @@ def feed_text(
             logits, output, cache = forward_at(target, cache, block, count[:, None] - 1)
             output = dataclasses.replace(output, logits=None)  # type: ignore[arg-type]
         path = order_after(logits, whole_path(block))
-        cache = target.commit(cache, block, path, jnp.minimum(count, commit_end - first))
+        cache = commit(target, cache, block, path, jnp.minimum(count, commit_end - first))
         return position + count, cache, on_chunk(carry, Chunk(block, count, output, logits))
 
     if chunks is not None:

@@ -11,6 +11,7 @@ from specjax._protocols import Context, Drafter, Proposal, Target
 from specjax._round.tree import build_block
 from specjax._sharding.mesh import broadcast_from_rank_0
 from specjax._state.state import State, require_same_drafter
+from specjax._util.records import rebuild
 
 
 def draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
@@ -24,7 +25,7 @@ def draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State,
     noise = rule._drafter_noise(state)
     context = Context(state.text, state.lengths, wanted, noise, rule._verifies_chains)
     with jax.named_scope("drafter"):
-        drafter_state, proposal = drafter.propose(state.draft, context)
+        drafter_state, proposal = rebuild(drafter).propose(state.draft, context)
         proposal = check_proposal(proposal, len(wanted), state.vocab_size, drafter.nodes)
         proposal = dataclasses.replace(proposal, valid=proposal.valid & wanted[:, None])
     return dataclasses.replace(state, draft=drafter_state), broadcast_from_rank_0(target, proposal)

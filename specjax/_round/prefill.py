@@ -19,6 +19,7 @@ from specjax._state.state import State
 from specjax._status import Status
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 from specjax._util.devices import on_cpu
+from specjax._util.records import rebuild
 
 # Every request's cache ends in a chunk's worth of spare slots: at most this part of its capacity.
 _CAPACITY_PER_ROW_CHUNK = 4
@@ -187,4 +188,4 @@ def _after_chunk(
         return state
     tokens = jnp.where(block.valid, text_at(state.text, block.start + 1, block.valid.shape[1]), -1)
     seen = Pass(block, chunk.output, whole_path(block), count, tokens, state.text, prompt=True)
-    return dataclasses.replace(state, draft=drafter.observe(state.draft, seen))
+    return dataclasses.replace(state, draft=rebuild(drafter).observe(state.draft, seen))

@@ -20,6 +20,7 @@ from specjax._sharding.mesh import per_shard
 from specjax._state.outputs import Info
 from specjax._state.state import State, require_same_drafter
 from specjax._targets import logits_at
+from specjax._util.records import rebuild
 
 
 @per_shard()
@@ -99,7 +100,7 @@ def verify_tree(
     if drafter is not None:
         seen = Pass(block, output, commit_path, count, tokens[:, :width], state.text, prompt=False)
         with jax.named_scope("drafter"):
-            state = dataclasses.replace(state, draft=drafter.observe(state.draft, seen))
+            state = dataclasses.replace(state, draft=rebuild(drafter).observe(state.draft, seen))
 
     last_logits = logits_at(output.logits, last_node)[:, 0].astype(jnp.float32)
     return state, Info(tokens, count, path, tree.as_proposal(), last_logits, own_token)

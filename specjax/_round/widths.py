@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from specjax import _targets
 from specjax._protocols import Block, Drafter, Output, Target
 from specjax._round.tree import DraftTree, narrow_block
 from specjax._state.outputs import Info
 from specjax._state.state import State
-from specjax._targets import forward
 from specjax._util.control_flow import switch_in_place
 from specjax._util.devices import on_cpu
 
@@ -55,10 +55,10 @@ def run_target(
 
     def run(width: int, cache: Any) -> tuple[Output, Any]:
         with jax.named_scope("target"):
-            return forward(target, cache, narrow_block(block, width))
+            return _targets.forward(target, cache, narrow_block(block, width))
 
     def commit(width: int, cache: Any, path: jax.Array, count: jax.Array) -> Any:
-        return target.commit(cache, narrow_block(block, width), path[:, :width], count)
+        return _targets.commit(target, cache, narrow_block(block, width), path[:, :width], count)
 
     if len(widths) == 1:
         output, cache = run(widths[0], cache)

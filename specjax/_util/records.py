@@ -53,6 +53,14 @@ def record(cls: type[T]) -> type[T]:
     return made
 
 
+def rebuild(tree: T) -> T:
+    """The same pytree from new nodes.
+
+    NNX's transforms refuse a module that was made outside the loop or branch that is being traced.
+    """
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 @jax.jit
 def copy_tree(arrays: Any) -> Any:
     return jax.tree.map(jnp.copy, arrays)

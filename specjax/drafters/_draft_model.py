@@ -114,7 +114,7 @@ class DraftModel:
             block = _frontier_block(state, beam, start)
             logits, _, cache = _targets.forward_at(self.model, cache, block, beam.frontier)
             nothing = order_after(logits, block.parents[:, :1])
-            cache = self.model.commit(cache, block, nothing, jnp.zeros_like(start))
+            cache = _targets.commit(self.model, cache, block, nothing, jnp.zeros_like(start))
             return cache, logits[..., : state.logits.shape[1]]
 
         cache, proposal = grow_tree(

@@ -155,7 +155,7 @@ def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Me
         block = _targets.chain(ids, zeros, (allocated & (ids[:, 0] < tokens)).astype(jnp.int32))
         output, cache = _targets.forward(target, cache, block)
         nothing = jnp.full_like(ids, -1)
-        cache = target.commit(cache, block, nothing, zeros)
+        cache = _targets.commit(target, cache, block, nothing, zeros)
         return drafter.observe(
             state, Pass(block, output, nothing, zeros, nothing, ids, True)
         ), cache

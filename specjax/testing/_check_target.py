@@ -7,23 +7,27 @@ import jax
 import numpy as np
 
 from specjax._capabilities import TargetCapabilities
+from specjax._engine.generate import generate
 from specjax._protocols import Block, Target
 from specjax._sharding.mesh import mesh_of
 from specjax.testing._findings import rule_violation
 from specjax.testing._probe import BATCH, Probe, Requests
+from specjax.testing._toys import ScriptedDrafter
 
 _CHAIN = (-1, 0, 1, 2, 3, 4)
 _TREE = (-1, 0, 0, 1, 2, 2)
 _TREE_WITH_GAPS = (-1, -1, 0, 0, -1, 3)
 _ALL = len(_CHAIN)
+_PROMPT_LENGTHS, _NEW_TOKENS = (7, 1, 4), 8
 
 
 def check_target(target: Target, *, tolerance: float | None = None) -> None:
     """Raises `AssertionError`, naming the rule and the likely fix, if `target` breaks one.
 
     It runs chains, trees, ragged batches and reused rows of random tokens, within the limits that
-    the target states, and compares their logits with those of one token at a time. So it shows
-    that speculation gives this target's output, and not that the target is the model you meant.
+    the target states, and compares their logits with those of one token at a time. Then it runs
+    `generate`. So it shows that speculation gives this target's output, and not that the target is
+    the model you meant.
 
     Args:
         tolerance: the error that counts as rounding, as a share of the logits' standard
@@ -39,6 +43,7 @@ def check_target(target: Target, *, tolerance: float | None = None) -> None:
         checks = [_isolation, _caching, _chains, _lengths, _trees, _reuse, _scored, _many_rounds]
         for check in checks:
             check(probe)
+        _generation(probe)
     if seen := TargetCapabilities(target)._lost_mask():
         raise rule_violation(target, "window", seen)
 
@@ -129,6 +134,29 @@ def _many_rounds(probe: Probe) -> None:
         trees = [shapes[i] for i in rng.integers(len(shapes), size=BATCH)]
         requests.advance("long", trees, rng.integers(1, _ALL + 1, BATCH).tolist())
     requests.advance("long", [_CHAIN] * BATCH, [0] * BATCH)
+
+
+def _generation(probe: Probe) -> None:
+    """The real prefill and loop, with a drafter that knows most of plain decoding's tokens."""
+    requests, longest = Requests(probe), max(1, probe.context // 2)
+    prompts = [requests.text(row, min(n, longest)) for row, n in enumerate(_PROMPT_LENGTHS)]
+    budget, texts = min(_NEW_TOKENS, probe.context - longest), prompts
+    for _ in range(budget):
+        texts = [(*text, int(probe.plain(text).argmax())) for text in texts]
+    drafter = ScriptedDrafter.knowing(texts, 0.2, vocab_size=probe.vocab_size, parents=_TREE)
+    try:
+        result = generate(
+            probe.target, drafter, prompts, max_new_tokens=budget, eos_token_ids=(), adaptive=False
+        )
+        result.raise_for_status()
+    except Exception as error:
+        seen = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+        raise rule_violation(probe.target, "generate", seen) from error
+    for row, tokens in enumerate(np.asarray(result.tokens).tolist()):
+        for i, token in enumerate(tokens):
+            if not probe.is_greedy((*prompts[row], *tokens[:i]), token):
+                seen = f"token {i} of request {row} is not the likeliest under plain decoding"
+                raise rule_violation(probe.target, "generate", seen)
 
 
 def _assert_independent(

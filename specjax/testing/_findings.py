@@ -57,7 +57,8 @@ _RULES = {
     "commit": (
         "after commit, slot start + j holds what node path[j] wrote",
         "commit moves nothing, or not everything. Return ops.commit_kv(cache, block.start, path,"
-        " count) for every array of the cache, with axis= the axis of the slots",
+        " count) for every array of the cache, with axis= the axis of the slots, and"
+        " batch_axis= that of the requests",
     ),
     "idle": (
         "a request with no valid node keeps its cache",
@@ -76,6 +77,11 @@ _RULES = {
         "the cache stays right through many rounds, up to start + T == slots",
         "allocate all the slots that init_cache is asked for. A ring or a window must keep the"
         " rows that rejected nodes would overwrite, and must count in positions, not slots",
+    ),
+    "generate": (
+        "specjax.generate runs, and gives plain decoding's tokens",
+        "prefill runs blocks of a hundred nodes or more, mostly padding, so state max_block if they"
+        " must be narrower. The methods run inside lax.while_loop, and must change nothing outside",
     ),
     "reserve": (
         "reserve grants a few short requests their slots",

@@ -25,6 +25,7 @@ _DEFAULT_CAPACITY = 128  # what `generate` gives a short request, and as many sl
 # The error that rounding explains, as a share of the logits' spread and of their size.
 _ROUNDING_32_BITS = 1e-3, 1e-6
 _ROUNDING_16_BITS = 8e-2, 4e-3
+_LARGEST_ERROR = 6  # of the difference between two logits, in standard deviations
 
 
 class Probe:
@@ -66,9 +67,16 @@ class Probe:
         actual, expected = actual[finite].astype(float), expected[finite].astype(float)
         # Some models rule tokens out with a huge negative number, which would swamp the rest.
         live = (expected > expected.max() - 1e3) | (actual > actual.max() - 1e3)
-        actual, expected = actual[live], expected[live]
-        allowed = self._of_spread * expected.std() + self._of_size * np.abs(expected).mean()
-        return float((actual - expected).std() / (allowed + 1e-30))
+        return float((actual - expected)[live].std() / (self._rounding(expected[live]) + 1e-30))
+
+    def is_greedy(self, text: Text, token: int) -> bool:
+        """Whether `token` is plain decoding's choice after `text`, or loses only by rounding."""
+        logits = self.plain(text).astype(float)
+        margin = _LARGEST_ERROR * self._rounding(logits[logits > logits.max() - 1e3])
+        return bool(logits[token] >= logits.max() - margin)
+
+    def _rounding(self, logits: np.ndarray) -> float:
+        return self._of_spread * logits.std() + self._of_size * np.abs(logits).mean()
 
     def _decode(self, text: Text) -> tuple[np.ndarray, Any]:
         cache = self._after(text[:-1])[1] if len(text) > 1 else self._empty

@@ -103,6 +103,15 @@ def dropout(self, block):
     return x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
 
 
+def narrow_blocks_only(self, block):
+    assert block.tokens.shape[1] <= 16
+    return Attention.embed(self, block)
+
+
+def wrong_in_wide_blocks(self, block):
+    return Attention.embed(self, block) * (1 if block.tokens.shape[1] <= 16 else -1)
+
+
 BROKEN = [
     ("causal", {"mask": lambda self, block, slots: jnp.ones((1, 1, slots), bool)}),
     ("mask", {"mask": causal_mask}),
@@ -117,6 +126,8 @@ BROKEN = [
     ("finite", {"embed": short_table}),
     ("chain", {"embed": dropout}),
     ("long", {"init_cache": lambda self, batch, slots: jnp.zeros((batch, slots * 3 // 4, 16))}),
+    ("generate", {"embed": narrow_blocks_only}),
+    ("generate", {"embed": wrong_in_wide_blocks}),
     ("interface", {"commit": lambda self, cache, *_: cache.astype(jnp.float16)}),
     ("interface", {"forward": lambda self, cache, block: (self.embed(block), cache)}),
     ("interface", {"commit": None}),
@@ -157,7 +168,7 @@ def test_tokens_that_are_ruled_out_are_no_fault():
 class Recurrent:
     """s <- s / 2 + x. Between forward and commit its cache holds the state after every node."""
 
-    chains_only = True
+    chains_only, max_block = True, 6
 
     def init_cache(self, batch, slots):
         return jnp.zeros((batch, 16))
