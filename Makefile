@@ -113,7 +113,7 @@ endif
 	$(if $(OFFLINE),$(PYTHON),.venv-$(CUDA)/bin/python) benchmarks/gpu_check.py $(ARGS)
 
 gpu-rehearsal: setup
-	$(BIN)/python benchmarks/gpu_check.py --rehearse $(ARGS)
+	$(BIN)/python benchmarks/gpu_check.py --rehearse --seconds 1800 $(ARGS)
 
 demo: export PROMPT := $(DEMO_PROMPT)
 demo: setup

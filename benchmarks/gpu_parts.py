@@ -1,9 +1,8 @@
-"""The measurements of `gpu_check.py`. Each prints Markdown, and fails if results differ."""
+"""The small parts of `gpu_check.py`: the card's bandwidth, and `pallas` against `xla`."""
 
 import argparse
 import contextlib
 import functools
-import json
 import statistics
 import sys
 import tempfile
@@ -12,44 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gpu_jobs
 import jax
 import numpy as np
-import safetensors.numpy
 from support.kernel_cases import SIZES, Case, kernel_cases
+from support.random_model import write_random_model
 
 import specjax
 from specjax import drafters, models, testing
 from specjax._backends.gpu import support
-
-
-def write_random_model(folder: Path, layers: int, heads: int, vocabulary: int) -> None:
-    """A Llama whose attention matters to its output, so that a misplaced KV entry shows."""
-    width, rng = 64 * heads, np.random.default_rng(0)
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": width,
-        "intermediate_size": width,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "vocab_size": vocabulary,
-        "max_position_embeddings": 2048,
-        "tie_word_embeddings": False,
-    }
-    matrices = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
-    shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, width))
-    norms = ["model.norm"]
-    for layer in (f"model.layers.{i}" for i in range(layers)):
-        shapes |= {f"{layer}.{name}_proj": (width, width) for name in matrices}
-        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
-    scale = np.float32(2 / width**0.5)
-    weights = {
-        name: rng.standard_normal(shape, np.float32) * scale for name, shape in shapes.items()
-    }
-    weights |= dict.fromkeys(norms, np.ones(width, np.float32))
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = {f"{name}.weight": value for name, value in weights.items()}
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 
 
 def median_seconds(run: Callable[[], Any], repeats: int) -> float:
@@ -58,7 +28,8 @@ def median_seconds(run: Callable[[], Any], repeats: int) -> float:
         jax.block_until_ready(run())
         return time.perf_counter() - start
 
-    return statistics.median(once() for _ in range(repeats))
+    with gpu_jobs.alone():
+        return statistics.median(once() for _ in range(repeats))
 
 
 def row(*cells: object) -> None:
@@ -68,6 +39,33 @@ def row(*cells: object) -> None:
 def header(*cells: str) -> None:
     row(*cells)
     print("|---" * len(cells) + "|")
+
+
+def card(names: list[str], model: str | None, tiny: bool) -> bool:
+    """The faster of a copy and a sum, over far more bytes than any cache holds."""
+    device, calls = jax.devices()[0], 10
+    if device.platform != "gpu" and not tiny:
+        sys.exit(
+            "JAX finds no GPU. It needs an NVIDIA driver and jax[cuda13] or jax[cuda12]; "
+            "to try this script on a CPU, use --rehearse."
+        )
+    x, rates = jax.random.uniform(jax.random.key(0), (2**10 if tiny else 2**19, 2**10)), []
+    for function, passes in (jax.jit(lambda x: x + 1), 2), (jax.jit(lambda x: x.sum(1)), 1):
+
+        def run(function: Any = function) -> jax.Array:
+            for _ in range(calls - 1):
+                function(x)
+            return function(x)
+
+        run().block_until_ready()
+        rates.append(calls * passes * x.nbytes / median_seconds(run, 5))
+    gpu_jobs.save(
+        name=device.device_kind,
+        bandwidth=max(rates),
+        memory=(device.memory_stats() or {}).get("bytes_limit"),
+        without_pallas=support.why_unavailable(),
+    )
+    return True
 
 
 def rounds(names: list[str], model: str | None, tiny: bool) -> bool:
@@ -165,7 +163,7 @@ def kernels(names: list[str], model: str | None, tiny: bool) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["rounds", "kernels"])
+    parser.add_argument("part", choices=["card", "rounds", "kernels"])
     parser.add_argument("--model")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
@@ -176,7 +174,7 @@ def main() -> int:
         if reason := support.why_unavailable():
             print(f"`pallas` is skipped: {reason}.\n")
         names = ["xla"] if reason else ["xla", "pallas"]
-        part = rounds if arguments.part == "rounds" else kernels
+        part = {"card": card, "rounds": rounds, "kernels": kernels}[arguments.part]
         return int(not part(names, arguments.model, arguments.rehearse))
 
 

@@ -1,7 +1,6 @@
 """The step of a two-layer Llama, compiled for a GPU. As a script it prints the launch counts."""
 
 import functools
-import runpy
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from gpu.offline import compile_offline, pretending
+from support.random_model import write_random_model
 from support.toys import Fixed
 
 import specjax
@@ -26,9 +26,8 @@ SIZES = {"small": Size(1000, 1, 200), "large": Size(151_669, 64, 2000)}
 
 @functools.cache
 def llama(vocabulary, implementation):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu_parts.py"))
     with tempfile.TemporaryDirectory() as folder, pretending():
-        script["write_random_model"](Path(folder), 2, 2, vocabulary)
+        write_random_model(Path(folder), 2, 2, vocabulary)
         return models.from_pretrained(folder, dtype=jnp.bfloat16, implementation=implementation)
 
 
