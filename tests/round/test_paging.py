@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from support.accelerator import tracing_for
 from support.serving_cases import CAPACITY, FOLLOWER, TOY, PagedToy, owned_pages
 from support.toys import decode, outputs
 
@@ -42,13 +43,16 @@ def start(target, prompts=PROMPTS, budgets=BUDGETS):
     return specjax.init(target, FOLLOWER, prompts, **options)
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 4, 16])
-def test_every_kind_of_pressure_leaves_the_output_alone(page_size):
+@pytest.mark.parametrize(
+    ("page_size", "backend"), [(1, "cpu"), (3, "cpu"), (4, "cpu"), (16, "cpu"), (4, "gpu")]
+)
+def test_every_kind_of_pressure_leaves_the_output_alone(page_size, backend):
     expected = [decode(TOY, *request) for request in zip(PROMPTS, BUDGETS, strict=True)]
     happened = set()
     for slots in (48, 57, 64, 80, 100):
         target = PagedToy.make(slots, page_size)
-        state, streamed, events = run_out(target, start(target))
+        with tracing_for(backend):
+            state, streamed, events = run_out(target, start(target))
         assert streamed == outputs(state.result()) == expected
         happened |= events
     assert happened == {"preempted", "waited", "smaller tree"}

@@ -11,6 +11,6 @@ _backend = jax.make_user_context("cpu")
 
 @contextlib.contextmanager
 def tracing_for(backend):
-    """`backend` is "gpu" or "tpu"."""
+    """`backend` is "gpu", "tpu", or "cpu", which changes nothing."""
     with _backend(backend), mock.patch.object(jax, "default_backend", lambda: backend):
         yield
