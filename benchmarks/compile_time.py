@@ -86,12 +86,9 @@ def main() -> None:
                 target, drafters.Recycle(), state
             )
             text, seconds = lowered.compile().as_text(), cpu_seconds() - began
-            loops = re.findall(r" while\(.*", text)
-            print(
-                f"batch {batch}: {seconds:.1f} s of CPU, {text.count(' conditional(')} conditionals,"
-                f" {sum('known_trip_count' not in loop for loop in loops)} loops of unknown length",
-                flush=True,
-            )
+            loops = sum("known_trip_count" not in x for x in re.findall(r" while\(.*", text))
+            counts = f"{text.count(' conditional(')} conditionals, {loops} loops of unknown length"
+            print(f"batch {batch}: {seconds:.1f} s of CPU, {counts}", flush=True)
 
 
 if __name__ == "__main__":
