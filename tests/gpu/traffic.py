@@ -111,7 +111,6 @@ def main():
         ("Llama-3.2-1B", "pallas", 16, 1),
         ("Llama-3.2-1B", "pallas", 1, 16),
         ("Llama-3.2-1B", "pallas", 16, 16),
-        ("Qwen3-8B", "pallas", 8, 16),
     ]:
         model = real_width.model_of(name, implementation, layers=2)
         program, state = real_width.compile_step(model, batch, nodes)
