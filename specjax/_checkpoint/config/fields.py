@@ -23,6 +23,16 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "quantization": ({},),
     "quantization_config": ({},),
 }
+# Far beyond any model. A config is parsed before the tensors' shapes can contradict it, and these
+# sizes decide how much time and memory that takes.
+_LARGEST = {
+    **dict.fromkeys(["vocab_size", "draft_vocab_size", "intermediate_size"], 1 << 24),
+    **dict.fromkeys(["hidden_size", "target_hidden_size"], 1 << 20),
+    **dict.fromkeys(["num_hidden_layers", "num_target_layers"], 1 << 12),
+    **dict.fromkeys(["num_attention_heads", "head_dim", "linear_conv_kernel_dim"], 1 << 12),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1 << 12),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 1 << 12),
+}
 
 
 def refuse_options(values: Values) -> None:
@@ -41,6 +51,8 @@ def size(values: Values, key: str, *, default: int | None = None, least: int = 1
     value = default if values.get(key) is None else values[key]
     if type(value) is not int or value < least:
         raise ValueError(f"{key} must be an integer of at least {least}, got {value!r}")
+    if value > _LARGEST.get(key, value):
+        raise ValueError(f"{key} must be at most {_LARGEST[key]:,}, got {value:,}")
     return value
 
 
