@@ -67,7 +67,7 @@ def load(key: dict[str, Any], target: Any) -> specjax.Cost | None:
             cost_table(cost, target)  # Raises now what `init` would raise later.
             return cost
         problem = "a newer specjax wrote it"
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         problem = "it is damaged"
     _terminal.note(f"specjax: warning: not using {path}: {problem}. Run specjax tune again.")
     return None

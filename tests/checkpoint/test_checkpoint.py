@@ -81,7 +81,9 @@ def test_json_from_a_windows_editor(tmp_path):
     assert Checkpoint(tmp_path).json("a.json") == {"é": 1}
 
 
-@pytest.mark.parametrize("content", [b"", b'{"a": ', b'{"a": "\xff"}', b"[1]"])
+@pytest.mark.parametrize(
+    "content", [b"", b'{"a": ', b'{"a": "\xff"}', b"[1]", pytest.param(b"[" * 100_000, id="deep")]
+)
 def test_bad_json_names_the_file(tmp_path, content):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(ValueError, match=r"a\.json (is not valid JSON|must hold a JSON object)"):
