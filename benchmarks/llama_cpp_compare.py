@@ -153,6 +153,7 @@ def main() -> None:
                 )
                 print(f"{done} of {len(prompts)} prompts", file=sys.stderr)
             print_summary(summarise(runs), len(prompts))
+            print_categories(runs, [prompt.category for prompt in prompts])
             print("CPU seconds used while the other side was timed:", idle)
         if "accuracy" in arguments.parts:
             kept = work / f"{llama_cpp_setup.file_stem(model)}.npz"
@@ -248,6 +249,16 @@ def print_summary(summary: dict[str, dict[str, Any]], prompts: int) -> None:
             cells.append(f" {row['identical_to_plain']}/{prompts} identical,")
             cells.append(f"{row['agreement_with_plain']:.1%} of tokens agree")
         print(f"{mode:18}", *cells)
+
+
+def print_categories(runs: dict[str, list[Run]], categories: list[str]) -> None:
+    """Each category is compared with the mode of llama.cpp that is fastest on it."""
+    for category in dict.fromkeys(categories):
+        rows = [i for i, name in enumerate(categories) if name == category]
+        summary = summarise({mode: [runs[mode][i] for i in rows] for mode in runs})
+        ratios = {mode: row["decode_ratio"]["llama-best"] for mode, row in summary.items()}
+        cells = (f"{mode} {x:.2f}" for mode, x in ratios.items() if x and mode in SPECJAX_MODES)
+        print(f"{category:18}", *cells, sep="  ")
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
