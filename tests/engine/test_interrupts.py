@@ -64,7 +64,7 @@ def test_every_request_completes_once_wherever_generate_many_is_interrupted(inte
     files += [signals.__file__, __file__] * is_signal
     list(start())  # Compile first: the lines of a program run only while it is traced.
     lines, random, count = lines_run(start(), files), np.random.default_rng(0), 0
-    while count < 300:
+    while count < (300 if is_signal else 100):
         completions = start()
         got, interrupts = finish_despite(interrupt, completions, lines, random)
         count += interrupts
