@@ -119,9 +119,9 @@ class Decoder(nnx.Module):
         """See `Model.paged`."""
         page_size = static_int("page_size", page_size, 1, INT32.max // 2)
         pages = static_int("pages", pages, 1, INT32.max // page_size)
-        twin = jax.tree.map(lambda weights: weights, self)
-        twin.paging = Paging(pages, page_size)
-        return twin
+        paged = jax.tree.map(lambda weights: weights, self)
+        paged.paging = Paging(pages, page_size)
+        return paged
 
     def init_cache(self, batch: int, slots: int) -> Any:
         return tuple(self._init_group(g, batch, slots) for g in range(max(self._cache_groups) + 1))
