@@ -37,6 +37,7 @@ def sound_step(implementation, size, drafter, **options):
     assert bool(program.kernels) == (implementation == "pallas")
     assert not any(kernel.spilled for kernel in program.kernels)
     assert not program.hlo.host_transfers()
+    assert not program.hlo.waits("while")
     assert not program.hlo.sorts_of(state.vocab_size)
     arrays = jax.tree.leaves(state.cache)
     assert not program.hlo.copies(arrays[0])
