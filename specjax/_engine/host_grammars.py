@@ -44,8 +44,20 @@ def first_bitmask(matchers: Matchers, vocab_size: int) -> np.ndarray | None:
     """int32 [B, W]: what each request's output may begin with. None if there is no matcher."""
     if not any(matchers):
         return None
-    free = np.full(-(-vocab_size // 32), -1, np.int32)
+    free = _allow_all((), vocab_size)
     return np.stack([free if matcher is None else matcher.first_mask for matcher in matchers])
+
+
+def compile_round(target: Target, drafter: Drafter | None, state: State) -> None:
+    """Compiles the two programs of `step_with_matchers` ahead of its first call."""
+    _propose.lower(target, drafter, state).compile()
+    _, proposal = jax.eval_shape(_propose, target, drafter, state)
+    bitmask = _allow_all(proposal.tokens.shape, state.vocab_size)
+    _verify.lower(target, drafter, state, proposal, bitmask=bitmask).compile()
+
+
+def _allow_all(shape: tuple[int, ...], vocab_size: int) -> np.ndarray:
+    return np.full((*shape, -(-vocab_size // 32)), -1, np.int32)
 
 
 def step_with_matchers(
@@ -67,7 +79,7 @@ def step_with_matchers(
     }
     del status, text, starts, ends  # They may be views, which would keep the state from donation.
 
-    bitmask = np.full((*tokens.shape, -(-state.vocab_size // 32)), -1, np.int32)
+    bitmask = _allow_all(tokens.shape, state.vocab_size)
     for row, matcher in enumerate(matchers):
         if matcher is not None and row in outputs:
             bitmask[row] = 0

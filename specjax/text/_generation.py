@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from specjax._engine.generate import jitted_step
-from specjax._engine.host_grammars import Matchers, step_with_matchers
+from specjax._engine.host_grammars import Matchers, compile_round, step_with_matchers
 from specjax._protocols import Drafter, Target
 from specjax._sharding.mesh import to_host
 from specjax._state.outputs import Result
@@ -45,10 +45,11 @@ class Generation:
         text = to_host(state.text)
         self._append_tokens([row[first:] for row, first in zip(text, self._first, strict=True)])
         self._step: Callable[..., Any]
-        if matchers:
+        # Compile now rather than in the first round, so that text flows evenly once it begins.
+        if self._running and matchers:
+            compile_round(target, drafter, self._state)
             self._step = functools.partial(step_with_matchers, matchers=matchers)
         elif self._running:
-            # Compile now rather than in the first round, so that text flows evenly once it begins.
             self._step = jitted_step.lower(target, drafter, self._state).compile()
 
     def __iter__(self) -> Iterator[Any]:

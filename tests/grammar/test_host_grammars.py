@@ -118,11 +118,13 @@ def answer(model, wishes, prompt, constraint, call=text.generate):
     return call(target, drafters.Lookup(4), tokenizer, prompt, **options)
 
 
-def test_any_json_is_streamed_at_any_depth(model):
+def test_any_json_is_streamed_at_any_depth(model, caplog):
     deep = '{"a": [[[{"b": [[1]]}]]]}'
     constraint = constraints.json_schema({"type": "object"}, model)
     stream = answer(model, byte_ids(deep.encode() + b" and"), "hi", constraint, text.stream)
-    pieces = list(stream)
+    with jax.log_compiles():
+        pieces = list(stream)
+    assert "XLA compilation" not in caplog.text  # The command would time it as decoding.
     assert "".join(pieces) == deep and len(pieces) > 1
     assert stream.result().status == Status.EOS
 
