@@ -192,11 +192,8 @@ class _Planner:
         listed = (
             dict.fromkeys(name for own in given(parts, "properties") for name in own) | required
         )
-        described = given(parts, "patternProperties") or any(
-            schema.rules for schema in given(parts, "additionalProperties")
-        )
         entries: list[tuple[String, Location]] = []
-        if not listed and (described or least or not given(parts, "properties")):
+        if not listed and (least or not given(parts, "properties") or _describes_others(parts)):
             for branch in self._keywords.branches(naming):
                 if branch.rivals:
                     naming[0].refuse("'oneOf' cannot be enforced within 'propertyNames'")
@@ -234,6 +231,13 @@ class _Planner:
                 if self._keywords.both(own, self._keywords.expression(other, rival, True)).edges:
                     location += (schema,)
             yield from ((name, location) for name in self._string(naming, own))
+
+
+def _describes_others(parts: Location) -> bool:
+    """Whether an object's schema says what the properties that it does not name hold."""
+    return bool(given(parts, "patternProperties")) or any(
+        schema.rules for schema in given(parts, "additionalProperties")
+    )
 
 
 def _innermost(location: Location, shapes: Shapes, possible: set[Location]) -> Location:

@@ -67,6 +67,7 @@ SCHEMAS = [
     (obj(["c"], a=NULL, b=NULL, c=NULL, d=NULL), {"b": None, "c": None}),
     (obj([], a=NULL, b=NULL, c=NULL), {"a": None, "c": None}),
     (obj(["b"], a=NULL), {"b": 1}),
+    (obj(a=NULL) | {"additionalProperties": {"not": NULL}}, {"a": None}),
     (obj([], a=NULL, b=NULL, c=NULL) | {"maxProperties": 1}, {"b": None}),
     (obj([], a=NULL, b=NULL) | {"dependentRequired": {"a": ["b"]}}, {"b": None}),
     (obj(**{'q"\\é\n': {"const": {'k"': [1, 10**30]}}}), {'q"\\é\n': {'k"': [1, 10**30]}}),
