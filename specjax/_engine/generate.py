@@ -140,7 +140,10 @@ def init_with_matchers(
     """`init`, for a loop that can match grammars on the host. None if no request has one."""
     given = options.get("constraint")
     each = list(given) if isinstance(given, list | tuple) else [given]
-    if not any(map(host_grammars.grammar_of, each)) or is_traced((target, prompts, options)):
+    # Under `jit` a new array is traced, even if every argument is a constant.
+    if not any(map(host_grammars.grammar_of, each)) or is_traced(
+        (target, drafter, prompts, options, jax.device_put(0))
+    ):
         return init(target, drafter, prompts, **options), None
     _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)

@@ -1,6 +1,7 @@
 """A constraint that no automaton holds, and the masks that llguidance makes of it on the host."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ class Grammar:
     last_text_token: int
     why: str  # it is no automaton
     thinking: Thinking | None
+    compile_again: Callable[[], "Grammar"]
+
+    def __reduce__(self) -> tuple[Callable[[], "Grammar"], tuple[()]]:
+        return self.compile_again, ()  # The parser cannot be pickled.
 
     def __repr__(self) -> str:
         return f"Grammar(matched on the host: {self.why})"

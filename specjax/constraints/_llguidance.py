@@ -59,7 +59,8 @@ def from_text(text: str, vocabulary: Vocabulary, force: bool, why: str) -> Gramm
     last = next(
         token for token in reversed(range(len(vocabulary.pieces))) if vocabulary.pieces[token]
     )
-    return Grammar(matcher, len(vocabulary.pieces), last, why, vocabulary.thinking)
+    again = functools.partial(from_text, text, vocabulary, force, why)
+    return Grammar(matcher, len(vocabulary.pieces), last, why, vocabulary.thinking, again)
 
 
 def _new_parser(tokenizer: llguidance.LLTokenizer, lark: str) -> llguidance.LLMatcher:

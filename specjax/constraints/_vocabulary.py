@@ -27,10 +27,15 @@ _TURN_START = 3  # tokens, as in `<|im_start|>assistant` and a line break
 class Vocabulary:
     """`pieces[token]` is a token's bytes; empty for a special token, which is never text."""
 
-    def __init__(self, tokenizer: Tokenizer, pieces: list[bytes]) -> None:
+    def __init__(
+        self, name: str, revision: str | None, tokenizer: Tokenizer, pieces: list[bytes]
+    ) -> None:
         self.pieces = pieces
-        self._tokenizer = tokenizer
+        self._source, self._tokenizer = (name, revision), tokenizer
         self._tokens = {piece: token for token, piece in enumerate(pieces) if piece}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read_vocabulary, self._source  # A compiled chat template cannot be pickled.
 
     def first_token(self, text: bytes) -> int:
         """The token that a model is likeliest to begin `text` with, in mid-output; or -1."""
@@ -92,7 +97,8 @@ def _read(name: str, revision: str | None, file: Path, modified: int) -> Vocabul
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))
     tokens = range(1 + max([*ids, *tokenizer._added.values()]))
-    return Vocabulary(tokenizer, _pieces(tokenizer, tokens, layout.get("decoder") or {}, file))
+    pieces = _pieces(tokenizer, tokens, layout.get("decoder") or {}, file)
+    return Vocabulary(name, revision, tokenizer, pieces)
 
 
 def _pieces(

@@ -1,6 +1,7 @@
 """Grammars on the host, counted strings and thinking, through each way of generating."""
 
 import json
+import pickle
 import re
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import tiny_text
-from support.constraint_walks import PIECES, VOCAB, write_tokenizer
+from support.constraint_walks import PIECES, VOCAB, accepts, write_tokenizer
 from support.tiny_text import EOS, byte_ids
 from support.toys import BUSHY, Scripted, Toy, decode, outputs
 
@@ -127,6 +128,19 @@ def test_any_json_is_streamed_at_any_depth(model, caplog):
     assert "XLA compilation" not in caplog.text  # The command would time it as decoding.
     assert "".join(pieces) == deep and len(pieces) > 1
     assert stream.result().status == Status.EOS
+
+
+def test_any_json_is_an_automaton_under_a_jit_whose_inputs_are_constants(model, target):
+    options = OPTIONS | {"constraint": constraints.json_schema({"type": "object"}, model)}
+    tokens = jax.eval_shape(lambda: specjax.generate(target, None, PROMPTS, **options).tokens)
+    assert tokens.shape == (3, 40)
+
+
+def test_any_json_can_be_pickled_with_its_grammar(tmp_path):
+    constraint = constraints.json_schema({"type": "object"}, write_tokenizer(tmp_path))
+    copy = pickle.loads(pickle.dumps(constraint))
+    assert accepts(copy, '{"a": 1}')
+    assert accepts(copy.unbounded, '{"a": [[[1]]]}') and not accepts(copy.unbounded, "[]")
 
 
 @pytest.mark.parametrize(
