@@ -3,7 +3,7 @@
     python benchmarks/json_schemas.py SCHEMAS.jsonl HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each line of the file has a `schema` and a `name`, as in JSONSchemaBench. Only the model's tokenizer
-is read: the samples come from a target with random logits, and jsonschema judges them. It exits
+is read: the samples come from a target with random logits, and jsonschema checks them. It exits
 with 1 if one is invalid. Needs the `constraints` extra and `jsonschema[format-nongpl]`.
 """
 

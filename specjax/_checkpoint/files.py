@@ -38,10 +38,10 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(name, str | os.PathLike):
-            raise TypeError(f"a model's name must be a hub id or a folder, got {name!r}")
+            raise TypeError(f"the model must be a GGUF file, a hub id or a folder, got {name!r}")
         self.name = os.fspath(name)
         if not self.name:
-            raise ValueError("a model's name must be a hub id or a folder, got ''")
+            raise ValueError("the model must be a GGUF file, a hub id or a folder, got ''")
         if revision is not None and not (isinstance(revision, str) and revision):
             raise TypeError(f"revision must name a branch, a tag or a commit, got {revision!r}")
         path = Path(os.path.expanduser(self.name))

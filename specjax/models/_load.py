@@ -43,8 +43,8 @@ def from_pretrained(
             On a GPU without bfloat16 it is float32 if that fits, else float16. Quantized
             matrices stay quantized, and this is the dtype of the KV cache and of "xla"'s products.
         implementation: for its matmuls and attention. The weights are laid out for it, so it is
-            chosen now: by default "ffi" on a CPU, else "xla". Under "pallas", they stay on XLA
-            and a kernel moves the KV cache's entries.
+            chosen now: by default "ffi" on a CPU, else "xla". Under "pallas", matmuls stay on XLA,
+            and kernels run attention and move the KV cache's entries.
         mesh: with axes "data", over which requests are sharded, and "model", for tensor
             parallelism over heads and the MLP's width. Either may be absent.
         quantize: "q8_0" or "q4_0", to round the matrices to llama.cpp's blocks as they load. The
