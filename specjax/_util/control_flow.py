@@ -54,12 +54,12 @@ def order_after(logits: jax.Array, path: jax.Array) -> jax.Array:
     XLA orders by data alone, and copies a cache whose commit could run before attention has read
     it.
     """
-    if not _copies_caches():
+    if not on_cpu():
         return jax.lax.optimization_barrier((logits, path))[1]
-    # The path's padding means nothing, so it can be computed from the logits.
+    # A CPU drops a barrier too early. The path's padding means nothing, so the logits can set it.
     return jnp.where(path >= 0, path, -1 - jnp.isnan(logits[:, :1, 0]).astype(jnp.int32))
 
 
 def _copies_caches() -> bool:
-    """On a CPU, jax 0.10 copies a cache around a `cond`, and drops a barrier too early."""
+    """On a CPU, jax 0.10 copies a cache around a `cond`."""
     return on_cpu() and jax.__version_info__ < _FIRST_JAX_WITHOUT_COPIES

@@ -6,19 +6,20 @@ import pytest
 
 import specjax
 from specjax._cli import _costs
+from specjax._engine import generate
 
 KEY = {"model": "a/b", "cores": 2}
 COST = specjax.Cost(np.array([1.0, 8.0]), np.array([0.25, 0.5]))
 
 
 def test_generate_uses_what_tune_measured(command, monkeypatch):
-    costs, init = [], specjax.init
+    costs, init = [], generate.init_with_matchers
 
     def spy(*arguments, cost, **options):
         costs.append(cost)
         return init(*arguments, cost=cost, **options)
 
-    monkeypatch.setattr(specjax, "init", spy)
+    monkeypatch.setattr(generate, "init_with_matchers", spy)
     command("generate", "hi", "--max-new-tokens", 24)
     table = command("tune").out.splitlines()[1:]
     assert command("generate", "hi", "--max-new-tokens", 24).status == 0

@@ -117,8 +117,8 @@ def quantized_and_float(folder, types, width=256):
             floats[name] = stored.astype(np.float32)
         return stored
 
-    quantized = tiny_gguf.write(folder / "q.gguf", *tiny_gguf.llama(width, 40, matrix))
-    plain = tiny_gguf.llama(width, 40, lambda name, rows: floats[name])
+    quantized = tiny_gguf.write(folder / "q.gguf", *tiny_gguf.llama(width, 60, matrix))
+    plain = tiny_gguf.llama(width, 60, lambda name, rows: floats[name])
     return quantized, tiny_gguf.write(folder / "f.gguf", *plain)
 
 

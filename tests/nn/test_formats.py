@@ -29,7 +29,7 @@ def test_matrices_of_one_layer_may_differ_in_format(implementation, monkeypatch)
     def load(*names):
         cycle = itertools.cycle(names)
 
-        def choose(dtype, inputs, implementation):
+        def choose(dtype, inputs, implementation, parts):
             return "compressed" if names[1:] and inputs == 64 else next(cycle)
 
         monkeypatch.setattr("specjax._checkpoint.reader.choose_format", choose)
