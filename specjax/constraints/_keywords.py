@@ -78,7 +78,14 @@ class Keywords:
 
     def finds(self, schema: Subschema, pattern: str, text: str, lenient: bool = False) -> bool:
         self.budget.spend(1 + 2 * len(text))
-        return self._dfa(schema, pattern, lenient).matches(text)
+        try:
+            return self._dfa(schema, pattern, lenient).matches(text)
+        except NoAutomaton:
+            raise
+        except ValueError:  # Lookaround and the like can still be checked on a given text.
+            if (found := _pattern.backtracking_search(pattern, text, self.budget)) is None:
+                raise
+            return found
 
     def both(self, *expressions: Expression) -> Dfa:
         return intersect(expressions, self.budget)

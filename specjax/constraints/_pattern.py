@@ -4,7 +4,10 @@ Python's own parser reads it, so that a pattern means what it means to `re` and 
 """
 
 import functools
+import json
 import re
+import subprocess
+import sys
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -42,6 +45,7 @@ _UNSUPPORTED = {
 _STARTS, _ENDS = ("AT_BEGINNING", "AT_BEGINNING_STRING"), ("AT_END", "AT_END_STRING")
 _ANY_TEXT = Repeat(Characters(EVERY_CHARACTER))
 _LAST_CASED = 0x1FFFF  # No later character has a case.
+_PROCESS_STEPS, _PROCESS_SECONDS = 5_000, 2
 
 
 def whole_text(pattern: str, budget: Budget) -> Expression:
@@ -54,6 +58,25 @@ def search(pattern: str, budget: Budget, *, lenient: bool = False) -> Expression
     found = _Translator(pattern, budget, _ANY_TEXT, lenient).translate()
     # Python's `$` also matches before a last line break.
     return Concat([found, Repeat("\n", 0, 1)]) if lenient else found
+
+
+def backtracking_search(pattern: str, text: str, budget: Budget) -> bool | None:
+    """Whether `re` finds `pattern`. None if it is not valid, or if `re` takes too long.
+
+    `re` has no time limit of its own, so it runs in a child process.
+    """
+    budget.spend(_PROCESS_STEPS)
+    code = "import json, re, sys; print(bool(re.search(*json.load(sys.stdin))))"
+    try:
+        answer = subprocess.check_output(
+            [sys.executable, "-I", "-S", "-c", code],
+            input=json.dumps([pattern, text]).encode(),
+            stderr=subprocess.DEVNULL,
+            timeout=_PROCESS_SECONDS,
+        )
+    except subprocess.SubprocessError:
+        return None
+    return answer.strip() == b"True"
 
 
 class _Translator:

@@ -269,6 +269,8 @@ def nested(levels):
         ({"enum": [1], "type": "string"}, "no value is valid"),
         ({"pattern": "^abc$", "maxLength": 2}, "no value is valid"),
         ({"enum": ["a" * 40 + "!"], "pattern": "^(a+)+$"}, "no value is valid"),
+        ({"enum": ["a" * 40 + "!"], "pattern": "^(?=a)(a+)+$"}, "lookaround"),
+        ({"enum": ["a"], "pattern": "("}, "not valid"),
         (nested(150), "limit of 128 levels"),
         ("[" * 100_000, "limit of 128 levels"),
         ({"const": "a" * 3_000_000}, "limit of 2,097,152 characters"),
@@ -279,6 +281,11 @@ def nested(levels):
 def test_a_schema_that_cannot_be_enforced_is_refused(model, schema, message):
     with pytest.raises(ValueError, match=message):
         constraints.json_schema(schema, model)
+
+
+def test_any_pattern_filters_listed_values(compiled):
+    constraint = compiled({"enum": ["ab", "ac", "bb"], "pattern": r"^(?!ac)\ba"})
+    assert [accepts(constraint, f'"{text}"') for text in ("ab", "ac", "bb")] == [True, False, False]
 
 
 WORDS = [f"{n * 7919 % 100_003:x} {n}" for n in range(20_000)]
