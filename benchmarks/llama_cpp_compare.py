@@ -13,6 +13,7 @@ import contextlib
 import functools
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -162,18 +163,18 @@ def main() -> None:
             print("KL divergence from float32:", record["kl"])
     if "startup" in arguments.parts:
         save(startup=measure_startup(start_peer(), file, encode(startup.PROMPT)))
-        print(f"Seconds to the first token, and peak bytes ({file.stat().st_size} in the file):")
-        print(record["startup"])
+        print(f"The file has {file.stat().st_size / 1e9:.2f} GB.", *record["startup"], sep="\n")
 
 
-def measure_startup(peer: Peer, file: Path, prompt: list[int]) -> dict[str, tuple[float, int]]:
+def measure_startup(peer: Peer, file: Path, prompt: list[int]) -> list[str]:
     """Of a new process on each side. llama.cpp maps the file, which is its quickest start."""
     with contextlib.closing(peer):
         began = time.perf_counter()
         peer.prefill(Setting(huge_pages=False), prompt)
-        llama = time.perf_counter() - began, peer.peak_bytes()
-    first, later = startup.start_command(str(file), runs=2)
-    return {"llama.cpp": llama, "specjax, first run": first, "specjax, later run": later}
+        llama = startup.describe("llama.cpp", time.perf_counter() - began, peer.peak_bytes())
+    # Linux counts a parent's memory in its child's peak, so a small process starts the command.
+    own = subprocess.check_output([sys.executable, startup.__file__, file], text=True)
+    return [llama, *own.splitlines()]
 
 
 def measure_llama(peer: Peer, settings: dict[str, Setting], mode: str, prompt: list[int]) -> Run:

@@ -1,9 +1,8 @@
 """How a round's time grows with the batch, the context and the capacity.
 
-    python benchmarks/scaling.py PLOT.svg
+    python benchmarks/scaling.py [--model MODEL]
 
 A round's time does not depend on what the cache holds, so long contexts are set, not prefilled.
-Needs matplotlib.
 """
 
 import argparse
@@ -16,7 +15,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 
 import specjax
@@ -43,9 +41,8 @@ def round_timer(target: Any, drafter: Any, batch: int, context: int) -> Callable
     state = specjax.init(target, drafter, [[1]] * batch, adaptive=False, **options)
     tokens = np.random.default_rng(0).integers(100, 10_000, state.text.shape, np.int32)
     lengths = jnp.full(batch, context, jnp.int32)
-    state = dataclasses.replace(
-        state, text=jnp.asarray(tokens), lengths=lengths, committed=lengths - 1
-    )
+    state = dataclasses.replace(state, text=jnp.asarray(tokens), lengths=lengths)
+    state = state.with_progress(committed=lengths - 1)
 
     def seconds() -> float:
         nonlocal state
@@ -59,9 +56,8 @@ def round_timer(target: Any, drafter: Any, batch: int, context: int) -> Callable
     return seconds
 
 
-def capacity_ratio(target: Any, drafter: Any) -> float:
+def capacity_ratio(target: Any, drafter: Any, prompt: list[int]) -> float:
     """The time to decode one text with a capacity of 5,120, over that with 512."""
-    prompt = text.Tokenizer(DEFAULT_MODEL).encode_chat([{"role": "user", "content": PROMPT}])
     seconds: dict[int, list[float]] = {512: [], 5120: []}
     outputs = set()
     for _, capacity in itertools.product(range(1 + REPEATS), seconds):
@@ -77,27 +73,18 @@ def capacity_ratio(target: Any, drafter: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("plot")
-    plot, target = parser.parse_args().plot, models.from_pretrained(DEFAULT_MODEL)
-    ways = {"plain": None, f"{NODES} nodes": Full(NODES)}
-    figure, axes = plt.subplots(1, 2, figsize=(8, 3), sharey=True, layout="constrained")
-    for context, panel in zip(CONTEXTS, axes, strict=True):
-        table = []
-        for batch in BATCHES:
-            timers = [round_timer(target, drafter, batch, context) for drafter in ways.values()]
-            table.append(1e3 * np.median([[t() for t in timers] for _ in range(REPEATS)], axis=0))
-            print(f"context {context}, batch {batch}: {table[-1].round(1)} ms for {list(ways)}")
-            del timers
-        panel.loglog(BATCHES, table, "o-", label=list(ways))
-        panel.set(title=f"{context:,} tokens of context", xlabel="requests")
-        panel.set_xticks(BATCHES, map(str, BATCHES))
-        panel.set_yticks(ticks := [20, 50, 100, 200, 500], map(str, ticks))
-        panel.minorticks_off()
-    axes[0].set_ylabel("ms a round")
-    axes[0].legend()
-    figure.savefig(plot)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    model = parser.parse_args().model
+    target, ways = models.from_pretrained(model), {"plain": None, f"{NODES} nodes": Full(NODES)}
+    for context, batch in itertools.product(CONTEXTS, BATCHES):
+        timers = [round_timer(target, drafter, batch, context) for drafter in ways.values()]
+        times = 1e3 * np.median([[t() for t in timers] for _ in range(REPEATS)], axis=0)
+        print(f"context {context}, batch {batch}: {times.round(1)} ms for {list(ways)}")
+        del timers
+    prompt = text.Tokenizer(model).encode_chat([{"role": "user", "content": PROMPT}])
     for drafter in (drafters.Recycle(), drafters.Lookup()):
-        print(f"ten times the capacity, {drafter}: {capacity_ratio(target, drafter):.3f}x the time")
+        ratio = capacity_ratio(target, drafter, prompt)
+        print(f"ten times the capacity, {drafter}: {ratio:.3f}x the time")
 
 
 if __name__ == "__main__":

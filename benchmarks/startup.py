@@ -41,10 +41,13 @@ def start_command(model: str, runs: int) -> Iterator[tuple[float, int]]:
             yield seconds, usage.ru_maxrss * 1024
 
 
+def describe(name: str, seconds: float, peak_bytes: int) -> str:
+    return f"{name}: first token after {seconds:.1f} s; peak memory {peak_bytes / 1e9:.2f} GB"
+
+
 def main() -> None:
     for i, (seconds, peak) in enumerate(start_command(*sys.argv[1:] or [DEFAULT_MODEL], runs=4)):
-        name = "later run" if i else "first run"
-        print(f"{name}: first token after {seconds:.1f} s; peak memory {peak / 1e9:.2f} GB")
+        print(describe("later run" if i else "first run", seconds, peak))
 
 
 if __name__ == "__main__":
