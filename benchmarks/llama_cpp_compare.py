@@ -27,7 +27,6 @@ import openvino_peer
 import startup
 from llama_cpp_peer import Peer, Setting
 from llama_cpp_sweep import sweep
-from recycle_variants import Corrupted
 
 from specjax import drafters
 from specjax._cli import _arguments, _costs, _inputs, _loading, _prompts
@@ -46,7 +45,6 @@ SPECJAX_MODES = {
     "recycle": (drafters.Recycle(), True),
     "recycle-fresh": (drafters.Recycle(), False),
     "lookup": (drafters.Lookup(), False),
-    "corrupted": (Corrupted(), True),
 }
 PARTS = "speed", "accuracy", "startup"
 BUDGET = 128
@@ -64,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("prompts", type=Path, help="a file that `specjax bench` reads")
     parser.add_argument("--model", default=_arguments.DEFAULT_MODEL)
     parser.add_argument("--type", choices=llama_cpp_setup.TYPES, default="q4_0")
-    parser.add_argument("--modes", nargs="+", choices=modes, default=modes[:-2])
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes[:-1])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--limit", type=int, help="use this many prompts, evenly spaced")
     parser.add_argument("--budget", type=int, default=BUDGET, help="new tokens for each prompt")
@@ -111,7 +109,7 @@ def main() -> None:
     settings |= {mode: Setting(**fields) for mode, fields in swept.get("chosen", {}).items()}
     if not swept:
         print("No --sweep has been run for this file: llama.cpp may be slow.", file=sys.stderr)
-    cost = _costs.load(setup, target)
+    cost = _costs.load(setup)
     record: dict[str, Any] = {
         "setup": setup | {"jax": jax.__version__, "tuned": cost is not None, "budget": budget},
         "llama_cpp": {

@@ -45,8 +45,8 @@ class TargetCapabilities(Capabilities):
     skips_padding = Capability(False, static=True)
     cost = Capability[Any](None)
     reserve = Capability[Callable[..., Any] | None](None)
-    # With `skips_padding`: what a padding node's logits cost, relative to a pass of one node.
-    _padding_cost = Capability(0.0)
+    # Whether a pass costs what `Block._mean_nodes` a request cost, however wide the block is.
+    _packs_nodes = Capability(False)
     # Whether one request's part of the cache can be run as a batch of one. Each of the cache's
     # arrays must then have the requests on axis 0, or be shared: a scalar, or of size 1 there.
     _separable_rows = Capability(False)
@@ -73,6 +73,10 @@ class DrafterCapabilities(Capabilities):
     reset = Capability[Callable[..., Any] | None](None)
     # Whether it still drafts, only less well, if it is not shown the prompt's logits.
     _can_spare_prompt_logits = Capability(False)
+    # Whether it never reads the logits of padding, which a target can then leave unwritten.
+    _ignores_padding = Capability(False)
+    # What it costs in time, if that is known: a `DrafterCost`.
+    _cost = Capability[Any](None)
     # As for a target's cache: whether `observe` takes one request's part of its state.
     _separable_rows = Capability(False)
 

@@ -1,7 +1,7 @@
 """Calls any drafter, and checks that it and its proposals keep to the protocol."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,19 @@ from specjax._targets import check_pytree
 from specjax._util.checks import MAX_NODES, Arguments, static_int
 from specjax._util.indexing import select
 from specjax._util.records import rebuild
+
+
+class DrafterCost(NamedTuple):
+    """What a draft model or head does in a round."""
+
+    weight_bytes: int  # that one of its passes reads
+    nodes: int  # that such a pass runs for each request
+    for_each_level: bool  # whether each level of the tree takes a pass
+
+
+def weight_bytes(model: Any) -> int:
+    leaves = jax.tree.leaves(model)
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if hasattr(leaf, "dtype"))
 
 
 def tree_shape(drafter: Drafter) -> tuple[int, int]:

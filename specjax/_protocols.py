@@ -41,6 +41,9 @@ class Block:
     visible: jax.Array
     scored: jax.Array | None = None
     taps: tuple[int, ...] = static(())
+    # For built-in models: a bound on the valid nodes over B, and whether padding's logits are read.
+    _mean_nodes: int | None = static(None)
+    _reads_padding: bool = static(True)
 
     @classmethod
     def from_tree(
@@ -193,6 +196,9 @@ class Context:
     wanted: jax.Array
     noise: Noise | None = None
     wants_probs: bool = static(False)
+    # For built-in drafters: no draft that is deeper, or less likely, will be run.
+    _max_depth: jax.Array | None = None  # int32 []
+    _min_chance: jax.Array | None = None  # float32 [B]
 
     def last(self, count: int) -> jax.Array:
         """int32 [B, count]: the newest tokens, ending with the root; -1 before the text begins."""

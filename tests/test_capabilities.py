@@ -31,7 +31,7 @@ def test_a_model_on_a_mesh_states_what_the_model_does():
     mesh = jax.make_mesh((1, 1), ("data", "model"))
     sharded = models.from_pretrained(GOLDEN / "llama", mesh=mesh).paged(pages=4)
     stated = [name for name in TargetCapabilities.declared() if hasattr(sharded.tree, name)]
-    assert {"_padding_cost", "reserve"} <= set(stated)
+    assert {"_packs_nodes", "reserve"} <= set(stated)
     assert all(hasattr(sharded, name) for name in stated)
 
 

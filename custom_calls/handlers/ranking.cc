@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "algorithms/candidates.h"
 #include "algorithms/kernels.h"
 #include "handlers/handler.h"
 
@@ -41,25 +40,7 @@ ffi::Error top_k(ffi::ThreadPool pool, Floats logits, Bools live, Out<Floats> va
   return ffi::Error::Success();
 }
 
-ffi::Error merge_each(ffi::ThreadPool pool, Ints tokens, Floats scores, Out<Ints> candidates,
-                      Out<Floats> totals) {
-  const auto shape = tokens.dimensions();
-  SPECJAX_REQUIRE(shape.size() >= 2);
-  const int64_t sources = shape[shape.size() - 2], each = shape.back(), size = sources * each;
-  const size_t count = tokens.element_count();
-  SPECJAX_REQUIRE(size > 0 && scores.element_count() == count);
-  SPECJAX_REQUIRE(candidates->element_count() == count && totals->element_count() == count * sources);
-  parallel_for(workers_of(pool), count / size, count * size / 4, [&](int64_t i) {
-    merge_candidates(tokens.typed_data() + i * size, scores.typed_data() + i * size, sources, each,
-                     candidates->typed_data() + i * size, totals->typed_data() + i * sources * size);
-  });
-  return ffi::Error::Success();
-}
-
 }  // namespace
-
-SPECJAX_HANDLER(merge_candidates, merge_each,
-                threaded().Arg<Ints>().Arg<Floats>().Ret<Ints>().Ret<Floats>());
 
 SPECJAX_HANDLER(argmax, argmax,
                 threaded().Arg<Floats>().Arg<Bools>().Ret<Ints>());

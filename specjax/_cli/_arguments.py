@@ -87,6 +87,12 @@ def parser() -> argparse.ArgumentParser:
         help="share a cache of N pages of 16 tokens (default: room for the longest in every row)",
     )
     _add_decoding(generate, default_budget=256, least_budget=0)
+    generate.add_argument(
+        "--memory",
+        metavar="FILE",
+        type=Path,
+        help="keep what the drafter learns, traces of your text included, for the next run",
+    )
     _add_sampling(generate, default_seed="a new one, which is printed; 0 with --prompts")
     generate.add_argument(
         "--stop",

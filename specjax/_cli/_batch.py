@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from specjax._cli import _answers, _constraint, _inputs, _prompts, _terminal
+from specjax._cli import _answers, _constraint, _inputs, _memory, _prompts, _terminal
 from specjax._cli._jobs import Job, JobParser
 from specjax.text._sandbox import TemplateTimeout
 
@@ -20,13 +20,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--prompts needs --output, the file to write the answers to")
     if arguments.compare:
         raise ValueError("--compare is for a single prompt; for a file, use specjax bench")
+    if arguments.memory is not None and arguments.memory.resolve() == arguments.output.resolve():
+        raise ValueError("--memory and --output must be different files")
     _inputs.check_drafter_name(arguments.drafter)
     lines = _prompts.numbered_lines(arguments.prompts)
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw, arguments.revision)
     parse = JobParser(arguments, encode)
     jobs = _read_jobs(lines, parse, arguments)
     _inputs.check_sampling(arguments, any("temperature" in job.settings for job in jobs.values()))
-    constraint = _constraint.load(arguments)
+    constraint, memory = _constraint.load(arguments), _memory.load(arguments, encode.tokenizer)
 
     with _answers.open_answers(arguments.output, jobs) as answers:
         left = [job for job in jobs.values() if job.place not in answers.done]
@@ -35,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         if left := [job for job in left if _has_sound_budget(job, arguments)]:
             from specjax._cli._runner import Runner
 
-            runner = Runner(arguments, encode.tokenizer, constraint)
+            runner = Runner(arguments, encode.tokenizer, constraint, memory)
             encode.announce()
             if parse.unread:
                 names = ", ".join(f'"{name}"' for name in parse.unread)
@@ -49,6 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
                     else:
                         answers.add(job, **outcome)
                         emitted += len(outcome["tokens"])
+            _memory.save(arguments, runner.memory, encode.tokenizer)
             count, seconds = len(answers.done) - done, time.perf_counter() - began
             _terminal.note(f"{count} answered: {emitted} tokens in {seconds:.1f} s")
     # What failed has no line in the output, so the next run tries it again.

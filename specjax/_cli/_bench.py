@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     encode.announce()
     eos = find_eos(target, encode.tokenizer, encode.is_chat(prompts[0].text))
     setup = _costs.setup(arguments.model, target)
-    cost = None if arguments.fixed else _costs.load(setup, target)
+    cost = None if arguments.fixed else _costs.load(setup)
     sampling, seed = _loading.load_sampling(options), arguments.seed or 0
     greedy = _decoder.Decoder(target, None, arguments.max_new_tokens, eos_token_ids=eos)
     plain = dataclasses.replace(greedy, sampling=sampling)

@@ -1,22 +1,17 @@
-"""The user's cache folder, and JAX's compiled programs in it."""
+"""Keeps JAX's compiled programs in the user's cache folder."""
 
 import contextlib
 import os
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from specjax._util.files import cache_folder
+
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
-
-
-def folder() -> Path:
-    if os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")):
-        return Path(base, "specjax")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "specjax"
 
 
 def keep_compiled_programs() -> None:
@@ -25,7 +20,7 @@ def keep_compiled_programs() -> None:
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     try:
-        programs = folder() / "programs"
+        programs = cache_folder() / "programs"
         # JAX runs what it finds here, so nobody else may write to it.
         programs.mkdir(mode=0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # RuntimeError: the user has no home.

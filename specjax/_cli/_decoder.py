@@ -30,7 +30,7 @@ class Decoder:
     sampling: specjax.Sampling | None = None
     constraint: Any = None
     eos_token_ids: Sequence[int] | None = None
-    _memory: Any = None
+    memory: Any = None
 
     def measure(self, prompt: list[int], seed: int = 0) -> Run:
         """Times the prefill, and then the whole compiled decode loop."""
@@ -92,7 +92,7 @@ class Decoder:
             key=key,
             constraint=self.constraint,
             graft=self.drafter is not None,  # the plain baseline has no jump-forward either
-            memory=self._memory,
+            memory=self.memory,
             cost=self.cost,
             adaptive=self.adaptive,
         )
@@ -106,7 +106,7 @@ class Decoder:
         decode_seconds: float,
     ) -> Run:
         if self.carry:
-            self._memory = result.memory
+            self.memory = result.memory
         # Indexed on the host: indexing a JAX array would compile a program of its own.
         status = specjax.Status(np.asarray(result.status)[0])
         # Like max_new_tokens, a full context is no error: the text so far is valid.

@@ -5,7 +5,7 @@ import dataclasses
 import random
 import sys
 
-from specjax._cli import _batch, _constraint, _inputs, _prompts, _terminal
+from specjax._cli import _batch, _constraint, _inputs, _memory, _prompts, _terminal
 from specjax._cli._run import Difference, Run, ratio, speed
 from specjax.text._answer import Answer, parse_stop_strings
 from specjax.text._messages import Message, is_chat
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--system has no effect: {arguments.messages} has a system message")
     encode = _inputs.PromptEncoder(arguments.model, arguments.raw, arguments.revision)
     prompt, stops = encode(given, **options), parse_stop_strings(arguments.stop)
-    constraint = _constraint.load(arguments)
+    constraint, memory = _constraint.load(arguments), _memory.load(arguments, encode.tokenizer)
 
     from specjax._cli import _costs, _decoder, _loading
     from specjax.text._generate import find_eos
@@ -53,11 +53,12 @@ def run(arguments: argparse.Namespace) -> None:
         target,
         drafter,
         arguments.max_new_tokens,
-        _costs.load(_costs.setup(arguments.model, target), target),
-        carry=False,
+        _costs.load(_costs.setup(arguments.model, target)),
+        carry=arguments.memory is not None,
         sampling=_loading.load_sampling(sampling),
         constraint=constraint,
         eos_token_ids=eos,
+        memory=memory,
     )
 
     skip_special_tokens = not arguments.keep_special_tokens
@@ -70,6 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         answer = decoder.stream(*request, _terminal.write)
     finally:
         _terminal.write("\n")
+    _memory.save(arguments, decoder.memory, encode.tokenizer)
     _terminal.note(_format_speed("plain" if drafter is None else "speculative", answer))
     if constraint is not None and answer.status != "EOS":
         what = _constraint.flag(arguments)
@@ -77,7 +79,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.compare:
         _terminal.progress("Decoding again without speculation...")
-        plain = dataclasses.replace(decoder, drafter=None).stream(*request, lambda piece: None)
+        without = dataclasses.replace(decoder, drafter=None, memory=None)
+        plain = without.stream(*request, lambda piece: None)
         _terminal.note(_format_speed("plain", plain))
         difference = decoder.first_difference(prompt, plain, answer)
         _terminal.note(_compare(plain, answer, difference, encode.tokenizer))

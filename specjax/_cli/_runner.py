@@ -29,15 +29,15 @@ class Runner:
     """Loads the target and the drafter. `constraint` is the one that the flags ask for."""
 
     def __init__(
-        self, arguments: argparse.Namespace, tokenizer: Tokenizer, constraint: Any
+        self, arguments: argparse.Namespace, tokenizer: Tokenizer, constraint: Any, memory: Any
     ) -> None:
         self._arguments, self._tokenizer, self._constraint = arguments, tokenizer, constraint
         self._target = target = _loading.load_target(arguments)
         self._drafter = _loading.load_drafter(
             arguments.drafter, target, arguments.model, revision=arguments.revision
         )
-        self._cost = _costs.load(_costs.setup(arguments.model, target), target)
-        self._memory: Any = None
+        self._cost = _costs.load(_costs.setup(arguments.model, target))
+        self.memory = memory
         self._eos = functools.cache(functools.partial(find_eos, target, tokenizer))
         self._compile = functools.lru_cache(_KEPT_SCHEMAS)(self._try_to_compile)
 
@@ -86,14 +86,14 @@ class Runner:
             rows=min(self._arguments.rows or DEFAULT_ROWS, len(jobs)),
             poll_every=_POLL_EVERY,
             cost=self._cost,
-            memory=self._memory,
+            memory=self.memory,
         )
         for completion in completions:
             while refused:
                 yield refused.pop(0)
             yield completion.id, self._outcome(completion)
         yield from refused
-        self._memory = completions.memory
+        self.memory = completions.memory
 
     def _capacity(self, job: Job) -> int:
         needed = len(job.tokens) + job.settings["max_new_tokens"]

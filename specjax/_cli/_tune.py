@@ -6,6 +6,7 @@ import numpy as np
 
 import specjax
 from specjax._cli import _costs, _loading, _terminal
+from specjax._state import cost_file
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -17,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     for count, time in zip(nodes, seconds, strict=True):
         _terminal.write(f"{count:5.0f}  {time * 1e3:9.2f}  {time / seconds[0]:8.2f}\n")
     try:
-        path = _costs.save(_costs.setup(arguments.model, target), cost)
+        path = cost_file.save(_costs.setup(arguments.model, target), cost)
     except OSError as error:
         raise OSError(f"cannot save the costs ({error}); set XDG_CACHE_HOME") from error
     _terminal.note(f"Saved to {path}; generate and bench will use it.")

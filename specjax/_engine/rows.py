@@ -63,6 +63,7 @@ def init_rows(
         adaptive=adaptive,
         cost=cost,
         implementation=implementation,
+        refilled=True,
     )
     return dataclasses.replace(state, status=jnp.full_like(state.status, int(Status.EMPTY)))
 
@@ -118,6 +119,8 @@ def place(
     text, requests, invalid = start.validate_prompts(new.text, new.requests, state.vocab_size)
     state = _release(target, drafter, state, which)
     state = _write_rows(state, which, Status.RUNNING, text, requests)
+    budget = state.tree_budget and state.tree_budget.drop_unprofitable(state.running)
+    state = dataclasses.replace(state, tree_budget=budget)
     return finish_requests(state, {Status.INVALID_INPUT: which & invalid})
 
 
@@ -129,6 +132,8 @@ def _release(target: Target, drafter: Drafter | None, state: State, which: jax.A
         shape = len(which), state.text.shape[1], state.nodes, state.vocab_size
         setup = start.setup_for(target, drafter, *shape, state.requests.rule, state.implementation)
         state = dataclasses.replace(state, draft=reset(drafter, state.draft, which, setup))
+    if state.tree_budget is not None:
+        state = dataclasses.replace(state, tree_budget=state.tree_budget.reset(which))
     progress = jax.tree.map(lambda old: select(which, old.dtype.type(0), old), state.progress)
     empty = state.with_requests(prompt_lengths=np.int32(0), budgets=np.int32(0)).requests
     state = _write_rows(state, which, Status.EMPTY, np.int32(-1), empty)

@@ -22,9 +22,10 @@ from specjax._sampling import options
 from specjax._sharding.mesh import local_batch, mesh_of, per_shard
 from specjax._state.cost import Cost, cost_table
 from specjax._state.logprobs import Logprobs, parse_logprobs
+from specjax._state.pass_shapes import PassShape, compiled_shapes
 from specjax._state.requests import Progress, Requests
 from specjax._state.state import State
-from specjax._state.tree_budget import TreeBudget, compiled_widths
+from specjax._state.tree_budget import TreeBudget
 from specjax._status import Status
 from specjax._util.checks import MAX_NODES
 from specjax._util.indexing import within
@@ -38,7 +39,8 @@ class _Layout(NamedTuple):
     logprobs: int | None
     processed_logprobs: bool
     jumps_forward: bool
-    widths: tuple[int, ...] | None  # those that a tree budget chooses among, if there is one
+    shapes: tuple[PassShape, ...] | None  # those that a tree budget chooses among, if there is one
+    refilled: bool
 
 
 def start(
@@ -55,6 +57,7 @@ def start(
     adaptive: bool,
     cost: Cost | None,
     implementation: Implementation,
+    refilled: bool = False,
 ) -> State:
     """Checks the options that all requests share, sizes the round, and allocates its state."""
     check_implementation(implementation)
@@ -72,8 +75,8 @@ def start(
     batch, capacity = text.shape
     requests = dataclasses.replace(requests, rule=rule._validate(batch, depth, vocab_size))
     batch = local_batch(batch, mesh_of(target, drafter, memory))
-    widths = _adaptive_widths(target, costs, batch, nodes)
-    layout = _Layout(nodes, depth, logprobs, processed_logprobs, jumps_forward, widths)
+    shapes = _adaptive_shapes(target, costs, batch, nodes)
+    layout = _Layout(nodes, depth, logprobs, processed_logprobs, jumps_forward, shapes, refilled)
     shape = batch, capacity, nodes, vocab_size
     setup = setup_for(target, drafter, *shape, rule, implementation, memory)
     state = _allocate(target, drafter, setup, text, requests, costs, layout)
@@ -109,12 +112,15 @@ def _parse_costs(target: Target, rule: Rule, adaptive: bool, cost: Cost | None) 
     return None
 
 
-def _adaptive_widths(target: Target, costs: Any, batch: int, nodes: int) -> tuple[int, ...] | None:
+def _adaptive_shapes(
+    target: Target, costs: Any, batch: int, nodes: int
+) -> tuple[PassShape, ...] | None:
     """None where every round runs the whole tree, because a smaller one would save nothing."""
     if costs is None or nodes == 1:
         return None
-    widths = compiled_widths(target, costs, batch, nodes)
-    return widths if widths != (nodes,) or TargetCapabilities(target).skips_padding else None
+    shapes = compiled_shapes(target, costs, batch, nodes)
+    whole = shapes == (PassShape(nodes, nodes),) and not TargetCapabilities(target).skips_padding
+    return None if whole else shapes
 
 
 def _parse_jump_forward(graft: bool | None, rule: Rule) -> bool:
@@ -162,8 +168,10 @@ def _allocate(
         logprobs=logprobs,
     )
     budget = None
-    if costs is not None and layout.widths is not None:
-        budget = TreeBudget.start(target, costs, batch, layout.nodes, layout.widths)
+    if costs is not None and layout.shapes is not None:
+        budget = TreeBudget.start(target, drafter, costs, batch, layout.nodes, layout.shapes)
+        budget = dataclasses.replace(budget, refilled=layout.refilled)
+        budget = budget.drop_unprofitable(requests.budgets > 0)
     state = State(
         status=zeros + int(Status.RUNNING),
         text=text,

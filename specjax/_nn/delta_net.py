@@ -15,6 +15,7 @@ from specjax._backends.dispatch import Implementation
 from specjax._nn import delta_rule
 from specjax._nn.layer import LayerConfig
 from specjax._nn.linear import Linear, rms_norm
+from specjax._nn.packing import Packing
 from specjax._nn.recurrent import Walk, states_held
 from specjax._protocols import Block
 from specjax._util.checks import Arguments
@@ -160,8 +161,15 @@ class DeltaMixer:
     out: Linear
 
     def __call__(
-        self, x: Any, residual: Any, cache: DeltaCache, _: Any, block: Block, config: LayerConfig
+        self,
+        x: jax.Array,
+        residual: jax.Array,
+        cache: DeltaCache,
+        _: Any,
+        block: Block,
+        packing: Packing,
+        config: LayerConfig,
     ) -> tuple[jax.Array, DeltaCache]:
-        inputs = config.project(x, self.into, block.valid, norm=self.norm)
+        inputs = packing.unpack(config.project(x, self.into, packing.live, norm=self.norm))
         cache, mixed = self.net.forward(cache.state, inputs, block, config.implementation)
-        return config.add(residual, mixed, self.out, block.valid), cache
+        return config.add(residual, packing.pack(mixed), self.out, packing.live), cache

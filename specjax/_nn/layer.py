@@ -12,6 +12,7 @@ from specjax._backends.dispatch import Implementation
 from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import Linear, add_normed, linear
+from specjax._nn.packing import Packing
 from specjax._protocols import Block
 from specjax._util.records import record
 
@@ -64,20 +65,22 @@ class Attention:
         cache: KvCache,
         index: jax.Array,
         metadata: AttentionMetadata,
+        packing: Packing,
         config: LayerConfig,
     ) -> tuple[jax.Array, KvCache]:
         """`residual + attention(x)`, and the cache, of whose layers this is number `index`."""
-        live = metadata.valid
+        live = packing.live
         qkv = config.project(x, self.qkv, live, norm=self.norm)
         cache, attended = cache.attend(
             index,
-            qkv.reshape(*live.shape, -1, cache.head_dim),
+            packing.unpack(qkv.reshape(*live.shape, -1, cache.head_dim)),
             metadata,
             query_norm=self.query_norm,
             key_norm=self.key_norm,
             epsilon=config.epsilon,
             scale=config.score_scale,
         )
+        attended = packing.pack(attended)
         if self.gate is not None:
             gate = config.project(x, self.gate, live, norm=self.norm)
             attended *= jax.nn.sigmoid(gate).reshape(attended.shape)
@@ -113,17 +116,21 @@ def run_layers(
     inv_freqs: Sequence[tuple[float, ...]],
     config: LayerConfig,
     residual: jax.Array | None = None,
+    packing: Packing | None = None,
 ) -> tuple[list[jax.Array], tuple[Any, ...]]:
     """Returns `x`, float32 [B, T, H], followed by each layer's output; and the caches.
 
     Layer i uses `caches[groups[i]]`, `blocks[groups[i]]` and RoPE's `inv_freqs[i]`. The first
-    mixer's result is added to `residual`, by default `x`.
+    mixer's result is added to `residual`, by default `x`. A `packing` applies to all of these.
     """
     caches, states = list(caches), [x]
     metadata_for = functools.cache(lambda g, inv_freq: caches[g].place(blocks[g], inv_freq))
     for i, (layer, group, inv_freq) in enumerate(zip(layers, groups, inv_freqs, strict=True)):
         index, metadata = np.int32(groups[:i].count(group)), metadata_for(group, inv_freq)
-        x, caches[group] = _run_layer(layer, x, residual, caches[group], index, metadata, config)
+        nodes = packing or Packing(metadata.valid)
+        x, caches[group] = _run_layer(
+            layer, x, residual, caches[group], index, metadata, nodes, config
+        )
         states.append(x)
         residual = None
     return states, tuple(caches)
@@ -132,7 +139,15 @@ def run_layers(
 # Under `jit`, a model's layers share one trace.
 @functools.partial(jax.jit, static_argnames="config")
 def _run_layer(
-    layer: Layer, x: Any, residual: Any, cache: Any, index: Any, metadata: Any, config: LayerConfig
+    layer: Layer,
+    x: jax.Array,
+    residual: jax.Array | None,
+    cache: Any,
+    index: jax.Array,
+    metadata: Any,
+    packing: Packing,
+    config: LayerConfig,
 ) -> tuple[jax.Array, Any]:
-    x, cache = layer.mixer(x, x if residual is None else residual, cache, index, metadata, config)
-    return layer.mlp(x, metadata.valid, config), cache
+    residual = x if residual is None else residual
+    x, cache = layer.mixer(x, residual, cache, index, metadata, packing, config)
+    return layer.mlp(x, packing.live, config), cache

@@ -19,7 +19,8 @@ def accept_and_append(logits: NodeLogits, tree: Block) -> tuple[State, Acceptanc
     fused = logits.state.implementation == "pallas" and type(logits.rule) is SameTokens
     state, acceptance = (kernels.accept_and_append if fused else _accept_and_append)(logits, tree)
     state = update_constraint_and_logprobs(logits, state, acceptance.kept)
-    budget = state.tree_budget and state.tree_budget.calibrate(acceptance.kept.tokens[:, 0])
+    emitted = acceptance.kept.tokens[:, 0]
+    budget = state.tree_budget and state.tree_budget.calibrate(emitted, state.running)
     return dataclasses.replace(state, tree_budget=budget), acceptance
 
 

@@ -1,16 +1,20 @@
-"""Runs only as much of a tree as is expected to pay. `TreeBudget` holds the policy."""
+"""Runs only as much of each tree as is expected to pay. `TreeBudget` holds the policy."""
 
 import dataclasses
 
 from specjax._protocols import Target
+from specjax._round.stopping import tokens_left
 from specjax._round.tree import DraftTree
+from specjax._state.pass_shapes import narrowed
 from specjax._state.state import State
 
 
 def apply_budget(target: Target, state: State, tree: DraftTree) -> tuple[State, DraftTree]:
-    """Prunes the tree to the size that gives the most expected tokens for its cost."""
+    """Prunes the trees to the nodes that give the most expected tokens for their cost."""
     if state.tree_budget is None:
         return state, tree
-    budget, size = state.tree_budget.choose_size(target, tree.block, tree.chances)
-    tree = dataclasses.replace(tree.prune(size), widths=budget.widths_up_to(tree.widths[-1]))
-    return dataclasses.replace(state, tree_budget=budget.note_declined(tree.block)), tree
+    values = state.tree_budget.token_values(state.running, tokens_left(state))
+    budget, sizes = state.tree_budget.choose_sizes(target, tree.block, tree.chances, values)
+    shapes = narrowed(budget.shapes, tree.shapes[-1].width)
+    tree = dataclasses.replace(tree.prune(sizes), shapes=shapes)
+    return dataclasses.replace(state, tree_budget=budget), tree

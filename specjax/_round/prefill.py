@@ -12,14 +12,15 @@ from specjax._capabilities import DrafterCapabilities, TargetCapabilities
 from specjax._drafting import taps_of
 from specjax._protocols import Drafter, Pass, Target, text_at
 from specjax._round.append import append_tokens, update_constraint_and_logprobs
+from specjax._round.draft import observe
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_prompt_pages, free_pages
 from specjax._sharding.mesh import per_shard, to_host
+from specjax._state.pass_shapes import is_compute_bound
 from specjax._state.state import State
 from specjax._status import Status
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 from specjax._util.devices import on_cpu
-from specjax._util.records import rebuild
 
 # Every request's cache ends in a chunk's worth of spare slots: at most this part of its capacity.
 _CAPACITY_PER_ROW_CHUNK = 4
@@ -159,17 +160,17 @@ def _feed_prompts(
         functools.partial(_after_chunk, drafter, bitmask),
         dataclasses.replace(state, cache=None),
         taps=taps_of(drafter),
-        all_logits=_needs_prompt_logits(drafter, state),
+        all_logits=_needs_prompt_logits(target, drafter, state),
     )
     return dataclasses.replace(state, cache=cache)
 
 
-def _needs_prompt_logits(drafter: Drafter | None, state: State) -> bool:
+def _needs_prompt_logits(target: Target, drafter: Drafter | None, state: State) -> bool:
     """Prompt logits cost more than a large batch's small trees save. Skip them where allowed."""
     stated = DrafterCapabilities(drafter)
     if drafter is None or not stated.reads_prompt_logits:
         return False
-    compute_bound = state.tree_budget is not None and state.tree_budget.declined is not None
+    compute_bound = state.tree_budget is not None and is_compute_bound(target, len(state.status))
     return not (compute_bound and stated._can_spare_prompt_logits)
 
 
@@ -188,4 +189,4 @@ def _after_chunk(
         return state
     tokens = jnp.where(block.valid, text_at(state.text, block.start + 1, block.valid.shape[1]), -1)
     seen = Pass(block, chunk.output, whole_path(block), count, tokens, state.text, prompt=True)
-    return dataclasses.replace(state, draft=rebuild(drafter).observe(state.draft, seen))
+    return observe(drafter, state, seen)

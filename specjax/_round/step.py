@@ -3,24 +3,22 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from specjax._drafting import check_proposal, request_taps
+from specjax._drafting import check_proposal
 from specjax._protocols import Drafter, Pass, Proposal, Target
 from specjax._round.accept import accept_and_append
 from specjax._round.budget import apply_budget
-from specjax._round.draft import add_jump_forward, draft
+from specjax._round.draft import add_jump_forward, draft, observe
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_pages, free_pages
+from specjax._round.run_target import block_to_run, branch_on_cpu, run_target
 from specjax._round.tree import DraftTree, validate_tree
-from specjax._round.widths import branch_on_cpu, run_target
 from specjax._sampling.processors import parse_bitmask
 from specjax._sharding.mesh import per_shard
 from specjax._state.outputs import Info
 from specjax._state.state import State, require_same_drafter
 from specjax._targets import logits_at
-from specjax._util.records import rebuild
 
 
 @per_shard()
@@ -85,10 +83,10 @@ def verify_tree(
     target: Target, drafter: Drafter | None, state: State, tree: DraftTree
 ) -> tuple[State, Info]:
     """Forward, accept and append, commit, observe."""
-    width = tree.widths[-1]
+    width = tree.shapes[-1].width
     run = tree.first_nodes(width)
-    block = request_taps(run.block, drafter)
-    output, commit = run_target(target, state.cache, block, tree.widths)
+    block = block_to_run(drafter, state, run.block)
+    output, commit = run_target(target, state.cache, block, tree.shapes)
 
     logits = NodeLogits(state, block, output.logits, bitmask=run.bitmask, draft_probs=run.probs)
     state, ((tokens, count, path), commit_path, last_node, own_token) = accept_and_append(
@@ -99,8 +97,8 @@ def verify_tree(
 
     if drafter is not None:
         seen = Pass(block, output, commit_path, count, tokens[:, :width], state.text, prompt=False)
-        with jax.named_scope("drafter"):
-            state = dataclasses.replace(state, draft=rebuild(drafter).observe(state.draft, seen))
+        state = observe(drafter, state, seen)
 
     last_logits = logits_at(output.logits, last_node)[:, 0].astype(jnp.float32)
+    last_logits = jnp.where(block.valid[:, :1], last_logits, 0)
     return state, Info(tokens, count, path, tree.as_proposal(), last_logits, own_token)

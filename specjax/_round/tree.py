@@ -10,6 +10,7 @@ from specjax._capabilities import TargetCapabilities
 from specjax._protocols import Block, Proposal, Target, text_at
 from specjax._round import kernels
 from specjax._round.stopping import tokens_left
+from specjax._state.pass_shapes import PassShape, narrowed
 from specjax._state.state import State
 from specjax._util.indexing import first_true, follow, within
 from specjax._util.records import record, static
@@ -23,7 +24,7 @@ class DraftTree:
     chances: jax.Array | None  # [B, N], as in `Proposal`
     probs: jax.Array | None  # [B, N, V], as in `Proposal`
     bitmask: jax.Array | None  # [B, N, W], as in `verify`
-    widths: tuple[int, ...] = static()  # to run it at, ascending; the last holds every valid node
+    shapes: tuple[PassShape, ...] = static()  # to run it in, ascending; the last holds every node
 
     def as_proposal(self) -> Proposal:
         block = self.block
@@ -38,7 +39,7 @@ class DraftTree:
         """The same tree in narrower arrays."""
         rest = self.chances, self.probs, self.bitmask
         chances, probs, bitmask = jax.tree.map(lambda field: field[:, :width], rest)
-        return DraftTree(narrow_block(self.block, width), chances, probs, bitmask, (width,))
+        return DraftTree(narrow_block(self.block, width), chances, probs, bitmask, self.shapes)
 
 
 def narrow_block(block: Block, width: int) -> Block:
@@ -56,10 +57,10 @@ def validate_tree(
         proposal, bitmask = _first_children(proposal, bitmask, nodes)
     else:
         proposal, bitmask = jax.tree.map(lambda field: field[:, :nodes], (proposal, bitmask))
-    compiled = () if state.tree_budget is None else state.tree_budget.widths
-    widths = (*(width for width in compiled if width < nodes), nodes)
+    compiled = () if state.tree_budget is None else state.tree_budget.shapes
+    shapes = narrowed((*compiled, PassShape(nodes, nodes)), nodes)
     block = build_block(state, proposal)
-    return DraftTree(block, proposal.chances, proposal.probs, bitmask, widths)
+    return DraftTree(block, proposal.chances, proposal.probs, bitmask, shapes)
 
 
 def build_block(state: State, proposal: Proposal) -> Block:

@@ -27,8 +27,12 @@ class Noise:
 
     def gumbel(self, positions: jax.Array, tokens: jax.Array) -> jax.Array:
         """float32 [B, R, K], for `tokens` [B, R, K] (or [1, 1, K]) at `positions` [B, R]."""
-        # Small uniforms give the largest noise, and `log1p` keeps their precision.
-        return -jnp.log(-jnp.log1p(-uniform(self, positions, tokens)))
+        return gumbel_of(uniform(self, positions, tokens))
+
+
+def gumbel_of(uniforms: jax.Array) -> jax.Array:
+    # Small uniforms give the largest noise, and `log1p` keeps their precision.
+    return -jnp.log(-jnp.log1p(-uniforms))
 
 
 def uniform(noise: Noise, positions: jax.Array, tokens: jax.Array) -> jax.Array:

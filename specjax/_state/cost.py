@@ -32,6 +32,12 @@ class Cost:
 _XLA_ON_CPU = Cost((1, 4, 8, 16, 32), (1.0, 1.2, 1.4, 1.8, 2.7))
 _ACCELERATOR = Cost((1, 16, 64, 128, 256), (1.0, 1.05, 1.15, 1.4, 2.4))
 MAX_COSTED_NODES = 2048
+SMALLEST_COSTED_MODEL = 1 << 25  # bytes; a smaller model's time does not follow its size
+
+
+def pass_cost(costs: Any, nodes: Any) -> Any:
+    """Of passes of so many `nodes` in all, by a `cost_table`. NumPy arrays give a NumPy array."""
+    return costs[nodes.clip(max=MAX_COSTED_NODES)] * (nodes / MAX_COSTED_NODES).clip(1)
 
 
 def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
@@ -40,6 +46,14 @@ def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
         cost = TargetCapabilities(target).cost
     if cost is None:
         cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    nodes, seconds = parse_cost(cost)
+    every = np.arange(MAX_COSTED_NODES + 1)
+    slope = max(0, (seconds[-1] - seconds[-2]) / (nodes[-1] - nodes[-2]))
+    table = np.interp(every, nodes, seconds) + slope * (every - nodes[-1]).clip(0)
+    return (table / seconds[0]).astype(np.float32)
+
+
+def parse_cost(cost: Cost) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(cost, Cost):
         raise TypeError(f"cost must be a specjax.Cost, got {type(cost).__name__}")
     if is_traced(cost):
@@ -52,7 +66,4 @@ def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
         raise ValueError(f"cost.nodes must be two or more ascending counts, got {nodes.tolist()}")
     if not (np.isfinite(seconds) & (seconds > 0)).all():
         raise ValueError(f"cost.seconds must be positive and finite, got {seconds.tolist()}")
-    every = np.arange(MAX_COSTED_NODES + 1)
-    slope = max(0, (seconds[-1] - seconds[-2]) / (nodes[-1] - nodes[-2]))
-    table = np.interp(every, nodes, seconds) + slope * (every - nodes[-1]).clip(0)
-    return (table / seconds[0]).astype(np.float32)
+    return nodes, seconds

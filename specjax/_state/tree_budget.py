@@ -1,170 +1,209 @@
-"""The policy for a tree's size: the most expected tokens for a pass's cost."""
+"""The policy for the trees' sizes: the most expected tokens for the time of a round."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax._capabilities import TargetCapabilities
-from specjax._drafting import chances_or_shares
-from specjax._protocols import Block, Target
-from specjax._state.cost import MAX_COSTED_NODES
+from specjax._capabilities import DrafterCapabilities, TargetCapabilities
+from specjax._drafting import DrafterCost, chances_or_shares, tree_shape, weight_bytes
+from specjax._protocols import Block, Drafter, Target
+from specjax._state.acceptance_rate import AcceptanceRate
+from specjax._state.cost import SMALLEST_COSTED_MODEL, pass_cost
+from specjax._state.pass_shapes import PassShape, narrowed
 from specjax._util.devices import on_cpu
 from specjax._util.records import record, static
 
-_DECAY = 0.9  # of the acceptance counts, each round
-_PRIOR_HITS = 0.25  # accepted drafts that a drafter is credited with at the start
 _MIN_CALIBRATION = 0.05  # below this the drafter is asked only in probing rounds
 _PROBE_EVERY = 8
-_COMPUTE_BOUND_BATCH = 8  # requests
-_COMPUTE_BOUND_PROBE_EVERY = 16
-_COMPUTE_BOUND_WIDTH = 8  # nodes
-_DRAFTING_COST = 8  # nodes of padding that cost as much as drafting for one request
-_WORTH_COMPILING = 1.25  # the least speed-up for which an accelerator compiles one more width
+_FEW_NODES = 8  # over which the cost of one more node is averaged
+_TOKENS_IN_DOUBT = 8  # requests with so few tokens between their ends may finish in either order
 
 
-def is_compute_bound(target: Target, batch: int) -> bool:
-    """Whether the batch is so large that each further node costs time, so its trees stay small."""
-    return TargetCapabilities(target).skips_padding and batch >= _COMPUTE_BOUND_BATCH
+class _Drafting(NamedTuple):
+    """What a draft model or head costs, beside the target."""
 
-
-def compiled_widths(target: Target, costs: np.ndarray, batch: int, nodes: int) -> tuple[int, ...]:
-    """The widths of block for which a round compiles the target's pass, ascending."""
-    smaller: tuple[int, ...] = (1, 4, 16, 64, 256)
-    if skips_padding := TargetCapabilities(target).skips_padding:
-        # Padding costs no arithmetic, but in a large batch its logits are most of a pass's memory.
-        smaller = (1, _COMPUTE_BOUND_WIDTH) if is_compute_bound(target, batch) else ()
-    widths = (*(width for width in smaller if width < nodes), nodes)
-    return widths if skips_padding or on_cpu() else _worth_compiling(widths, costs, batch)
-
-
-def _worth_compiling(widths: tuple[int, ...], costs: np.ndarray, batch: int) -> tuple[int, ...]:
-    """Leaves out each width that another nearly matches, however many drafts are accepted."""
-    cost = {width: _pass_cost(costs, np.array(batch * width)) for width in widths}
-    # A width must be able to beat the narrower ones, when all its drafts are accepted...
-    useful = [widths[0]]
-    for width in widths[1:]:
-        if width / cost[width] >= _WORTH_COMPILING * useful[-1] / cost[useful[-1]]:
-            useful.append(width)
-        elif cost[width] < _WORTH_COMPILING * cost[useful[-1]]:
-            useful[-1] = width
-    # ...and the wider ones, when none is.
-    kept = [useful.pop()]
-    for width in reversed(useful):
-        if cost[kept[0]] >= _WORTH_COMPILING * cost[width]:
-            kept.insert(0, width)
-    return tuple(kept)
-
-
-def _pass_cost(costs: Any, nodes: Any) -> Any:
-    """Of passes of so many `nodes` in all. NumPy arrays give a NumPy array."""
-    return costs[nodes.clip(max=MAX_COSTED_NODES)] * (nodes / MAX_COSTED_NODES).clip(1)
+    share: float  # of the time that the target takes for as many nodes
+    nodes: int  # in each pass, for each request
+    passes: tuple[int, ...]  # for a tree of depth 1, 2 and so on
 
 
 @record
 class TreeBudget:
-    """Chooses each round's tree size, from the costs and the drafter's recent acceptance rate.
-
-    That rate is measured on the depth-1 drafts. Checking them needs only the emitted token, so it
-    goes on while no draft is run.
-    """
+    """Chooses which drafts a round makes and runs, from their costs and their acceptance rates."""
 
     costs: jax.Array  # float32, by node count
-    hits: jax.Array  # float32 []: a decaying count of rounds in which a depth-1 draft was right
-    expected_hits: jax.Array  # float32 []: the same, as the drafter's chances predicted it
+    acceptance: AcceptanceRate
+    dropped: jax.Array  # bool [B]: the draft model or head cannot pay here, and no longer runs
     step: jax.Array  # int32 []: rounds so far
-    first_drafts: jax.Array  # int32 [B, N]: the last proposal's depth-1 tokens, else -1
-    first_chance: jax.Array  # float32 [B]: the chance that one of them is right
-    declined: jax.Array | None  # bool [], if compute-bound: no draft of the last proposal was run
-    widths: tuple[int, ...] = static()  # from `compiled_widths`
-    padding_cost: float = static(0.0)  # if compute-bound: the cost of a block one node wider
+    shapes: tuple[PassShape, ...] = static()  # from `compiled_shapes`
+    drafting: _Drafting | None = static()  # None for a drafter that is cheap, or states no cost
+    refilled: bool = static(False)  # whether a new request takes the row of one that has ended
 
     @classmethod
     def start(
-        cls, target: Target, costs: jax.Array, batch: int, nodes: int, widths: tuple[int, ...]
+        cls,
+        target: Target,
+        drafter: Drafter | None,
+        costs: jax.Array,
+        batch: int,
+        nodes: int,
+        shapes: tuple[PassShape, ...],
     ) -> "TreeBudget":
-        prior, drafts = jnp.float32(_PRIOR_HITS), jnp.full((batch, nodes), -1, jnp.int32)
-        declined, padding = None, 0.0
-        if is_compute_bound(target, batch):
-            declined, padding = jnp.bool(False), batch * TargetCapabilities(target)._padding_cost
-        chance = jnp.zeros(batch, jnp.float32)
-        return cls(costs, prior, prior, jnp.int32(0), drafts, chance, declined, widths, padding)
+        acceptance, dropped = AcceptanceRate.start(batch, nodes), jnp.zeros(batch, bool)
+        return cls(costs, acceptance, dropped, jnp.int32(0), shapes, _drafting(target, drafter))
 
-    def widths_up_to(self, nodes: int) -> tuple[int, ...]:
-        """The compiled widths, for a tree of `nodes` nodes."""
-        return tuple(sorted({min(width, nodes) for width in self.widths}))
+    def reset(self, rows: jax.Array) -> "TreeBudget":
+        """For new requests in `rows`, bool [B]."""
+        acceptance = self.acceptance.reset(rows)
+        return dataclasses.replace(self, acceptance=acceptance, dropped=self.dropped & ~rows)
 
     @property
-    def calibration(self) -> jax.Array:
-        """The measured acceptance rate over the predicted one, at most 1."""
-        return jnp.minimum(self.hits / self.expected_hits, 1)
+    def may_drop(self) -> bool:
+        """Whether drafting less saves time. An accelerator grows every level in every round."""
+        return self.drafting is not None and on_cpu()
 
     @property
     def wants_drafts(self) -> jax.Array:
-        """False while the drafter has long been wrong, or is `declined`, except in a probe."""
-        wanted = (self.calibration >= _MIN_CALIBRATION) | (self.step % _PROBE_EVERY == 0)
-        if self.declined is not None:
-            wanted &= ~self.declined | (self.step % _COMPUTE_BOUND_PROBE_EVERY == 0)
-        return wanted
+        """bool [B]. Where the drafter has long been wrong, it is asked only in a probe."""
+        probing = self.step % _PROBE_EVERY == 0
+        return ~self.dropped & (probing | (self.acceptance.calibration >= _MIN_CALIBRATION))
 
-    def choose_size(
-        self, target: Target, block: Block, chances: jax.Array | None
-    ) -> tuple["TreeBudget", jax.Array]:
-        """Notes the depth-1 drafts, and returns how many leading nodes the batch should run."""
-        depths, (batch, nodes) = block.depths, block.valid.shape
-        # For a drafter that states no chances, the calibration is the chance of each step down.
-        discount = self.calibration ** (depths.astype(jnp.float32) if chances is None else 1)
-        chances = chances_or_shares(chances, depths, block.valid)
-        gains = jnp.where(block.valid, jnp.where(depths == 0, 1, chances * discount), 0)
+    def token_values(self, running: jax.Array, tokens_left: jax.Array) -> jax.Array:
+        """float32 [B], with a mean of 1: the time that a token of each request saves.
 
-        if TargetCapabilities(target).skips_padding:
-            sizes = np.arange(1, nodes + 1, dtype=np.int32)
-            totals = block.valid.sum(0, dtype=jnp.int32).cumsum(dtype=jnp.int32)
-        else:
-            sizes = np.array(self.widths_up_to(nodes), np.int32)
-            totals = jnp.asarray(batch * sizes)
-        best = jnp.argmax(gains.sum(0).cumsum()[sizes - 1] / self._cost(totals, sizes))
-        # A probing round runs at least the second smallest size.
-        probing = (self.calibration < _MIN_CALIBRATION) & (self.step % _PROBE_EVERY == 0)
-        best = jnp.where(probing, best.clip(1), best).clip(max=len(sizes) - 1)
+        A fixed batch runs until its last request ends. That one's tokens save whole rounds, and the
+        others' only the cost of one more root.
+        """
+        if self.refilled or len(running) == 1:
+            return jnp.ones(running.shape, jnp.float32)
+        roots = running.sum(dtype=jnp.int32).clip(1)
+        plain = pass_cost(self.costs, roots)
+        per_root = (plain - self.costs[1]) / (roots - 1).clip(1)
+        is_last = jax.nn.softmax(jnp.where(running, tokens_left / _TOKENS_IN_DOUBT, -1e9))
+        return (per_root + is_last * (plain - roots * per_root).clip(0)) * roots / plain
 
-        first = block.parents == 0
-        return dataclasses.replace(
-            self,
-            first_drafts=jnp.where(first, block.tokens, -1),
-            first_chance=jnp.where(first, chances, 0).sum(1).clip(max=1),
-        ), jnp.asarray(sizes)[best]
+    def min_chance(self, running: jax.Array, values: jax.Array) -> jax.Array:
+        """float32 [B]: about the least chance, as the drafter states it, that pays for a node."""
+        roots = running.sum(dtype=jnp.int32).clip(1)
+        plain = pass_cost(self.costs, roots)
+        per_node = (pass_cost(self.costs, roots + _FEW_NODES) - plain) / _FEW_NODES
+        return per_node * roots / plain / (values * self.acceptance.calibration).clip(1e-3)
 
-    def note_declined(self, pruned: Block) -> "TreeBudget":
-        """Notes whether `pruned` kept any of the drafts that `choose_size` was offered."""
-        if self.declined is None:
+    def max_depth(self, running: jax.Array) -> jax.Array | None:
+        """int32 []: how many levels of a draft model or head give the most tokens for the time."""
+        if not self.may_drop:
+            return None
+        rates = jnp.where(running & self.wants_drafts, self.acceptance.rate(), 0)
+        tokens = running.sum() + self._accepted_by_depth(rates).sum(0)
+        return jnp.argmax(tokens / self._cost_by_depth(running)).astype(jnp.int32) + 1
+
+    def drop_unprofitable(self, running: jax.Array) -> "TreeBudget":
+        """Ends drafting where even a hopeful estimate is slower than plain decoding.
+
+        It ends for good, since a draft model or head must see every token to go on.
+        """
+        if not self.may_drop:
             return self
-        offered, kept = (self.first_drafts >= 0).any(), pruned.valid[:, 1:].any()
-        declined = jnp.where(self.wants_drafts, offered & ~kept, self.declined)
-        return dataclasses.replace(self, declined=declined)
+        tokens = 1 + self._accepted_by_depth(self.acceptance.rate(hopeful=True))
+        plain = pass_cost(self.costs, running.sum(dtype=jnp.int32))
+        pays = (tokens * plain > self._cost_by_depth(running)[None]).any(1)
+        return dataclasses.replace(self, dropped=self.dropped | (running & ~pays))
 
-    def calibrate(self, emitted: jax.Array) -> "TreeBudget":
-        """Learns from the first token [B] that each request emitted, or -1."""
-        known = (emitted >= 0) & (self.first_chance > 0)
-        hits = (known & (self.first_drafts == emitted[:, None]).any(1)).sum(dtype=jnp.float32)
-        expected = jnp.where(known, self.first_chance, 0).sum()
-        decay = jnp.where(expected > 0, jnp.float32(_DECAY), 1)
-        return dataclasses.replace(
-            self,
-            hits=decay * self.hits + hits,
-            expected_hits=decay * self.expected_hits + expected + 1e-9,
-            step=self.step + 1,
-            first_chance=jnp.zeros_like(self.first_chance),
+    def choose_sizes(
+        self, target: Target, block: Block, chances: jax.Array | None, values: jax.Array
+    ) -> tuple["TreeBudget", jax.Array]:
+        """Notes the depth-1 drafts, and returns how many leading nodes each request should run."""
+        depths, valid = block.depths, block.valid
+        # For a drafter that states no chances, the calibration is the chance of each step down.
+        steps = depths.astype(jnp.float32) if chances is None else 1
+        discount = self.acceptance.calibration[:, None] ** steps
+        chances = chances_or_shares(chances, depths, valid)
+        gains = jnp.where(valid, values[:, None] * jnp.where(depths == 0, 1, chances * discount), 0)
+        budget = dataclasses.replace(self, acceptance=self.acceptance.note_drafts(block, chances))
+
+        stated, overhead = (
+            TargetCapabilities(target),
+            self._drafting_cost(valid[:, 0], depths.max()),
         )
+        shapes = narrowed(self.shapes, valid.shape[1])
+        if stated.skips_padding:
+            return budget, self._any_total(gains, valid, overhead)
+        widths, means = np.array(shapes, np.int32).T
+        costs = pass_cost(self.costs, jnp.asarray(len(valid) * means)) + overhead
+        if not stated._packs_nodes:
+            return budget, jnp.asarray(widths)[
+                jnp.argmax(gains.sum(0).cumsum()[widths - 1] / costs)
+            ]
+        order = _by_gain(gains, valid)
+        fits = valid.T.ravel()[order][None] & ((order // len(valid))[None] < widths[:, None])
+        fits &= fits.cumsum(1, dtype=jnp.int32) <= len(valid) * means[:, None]
+        best = jnp.argmax(jnp.where(fits, gains.T.ravel()[order][None], 0).sum(1) / costs)
+        return budget, _sizes(order, fits[best], len(valid))
 
-    def _cost(self, totals: jax.Array, sizes: np.ndarray) -> jax.Array:
-        """Of rounds that run `totals` nodes in all, from the first `sizes` of each tree."""
-        cost = _pass_cost(self.costs, totals)
-        if not self.padding_cost:
-            return cost
-        # Finished requests pay for padding too, which matters once most have finished.
-        narrow, nodes = _COMPUTE_BOUND_WIDTH, self.first_drafts.shape[1]
-        padding = (sizes > 1) * (_DRAFTING_COST + narrow) + (sizes > narrow) * (nodes - narrow)
-        return cost + np.float32(self.padding_cost) * padding.astype(np.float32)
+    def calibrate(self, emitted: jax.Array, running: jax.Array) -> "TreeBudget":
+        """Learns from the first token [B] that each request emitted, or -1."""
+        budget = dataclasses.replace(
+            self, acceptance=self.acceptance.update(emitted), step=self.step + 1
+        )
+        return budget.drop_unprofitable(running)
+
+    def _any_total(self, gains: jax.Array, valid: jax.Array, overhead: jax.Array) -> jax.Array:
+        """The sizes, for a target whose pass costs what its valid nodes cost."""
+        order = _by_gain(gains, valid)
+        totals = valid.T.ravel()[order].cumsum(dtype=jnp.int32)
+        rates = gains.T.ravel()[order].cumsum() / (pass_cost(self.costs, totals) + overhead)
+        best = jnp.argmax(jnp.where(totals >= valid[:, 0].sum(), rates, 0))
+        return _sizes(order, jnp.arange(order.size) <= best, len(valid))
+
+    def _accepted_by_depth(self, rates: jax.Array) -> jax.Array:
+        """float32 [B, D]: the drafts that a chain of each depth is expected to have accepted."""
+        assert self.drafting is not None
+        depths = np.arange(1, len(self.drafting.passes) + 1, dtype=np.float32)
+        return (rates[:, None] ** depths[None]).cumsum(1)
+
+    def _cost_by_depth(self, running: jax.Array) -> jax.Array:
+        """float32 [D]: of a round in which each request that is drafted for runs such a chain."""
+        assert self.drafting is not None
+        depths = jnp.arange(1, len(self.drafting.passes) + 1, dtype=jnp.int32)
+        nodes = (
+            running.sum(dtype=jnp.int32) + (running & ~self.dropped).sum(dtype=jnp.int32) * depths
+        )
+        return pass_cost(self.costs, nodes) + self._drafting_cost(running, depths)
+
+    def _drafting_cost(self, running: jax.Array, depth: jax.Array) -> jax.Array:
+        if self.drafting is None:
+            return jnp.float32(0)
+        share, nodes, passes = self.drafting
+        drafted = (running & ~self.dropped).sum(dtype=jnp.int32)
+        count = jnp.array(passes, jnp.float32)[(depth - 1).clip(0, len(passes) - 1)]
+        return share * count * pass_cost(self.costs, drafted * nodes) * (drafted > 0)
+
+
+def _drafting(target: Target, drafter: Drafter | None) -> _Drafting | None:
+    cost: DrafterCost | None = DrafterCapabilities(drafter)._cost
+    if drafter is None or cost is None or weight_bytes(target) < SMALLEST_COSTED_MODEL:
+        return None
+    depths = range(1, max(1, tree_shape(drafter)[1]) + 1)
+    passes = tuple(depth if cost.for_each_level else 1 for depth in depths)
+    return _Drafting(cost.weight_bytes / weight_bytes(target), cost.nodes, passes)
+
+
+def _by_gain(gains: jax.Array, valid: jax.Array) -> jax.Array:
+    """The batch's nodes, as indices into `gains.T.ravel()`: roots first, then the likeliest.
+
+    A request runs a prefix of its tree, so no node outranks one before it.
+    """
+    if len(gains) == 1:
+        return jnp.arange(gains.size, dtype=jnp.int32)
+    rank = jax.lax.cummin(jnp.where(valid, gains, jnp.inf).at[:, 0].set(jnp.inf), 1)
+    return jnp.argsort(rank.T.ravel(), descending=True, stable=True).astype(jnp.int32)
+
+
+def _sizes(order: jax.Array, chosen: jax.Array, batch: int) -> jax.Array:
+    """int32 [B]: the prefix of each tree that holds its nodes among `order[chosen]`."""
+    return (
+        jnp.ones(batch, jnp.int32).at[order % batch].max(jnp.where(chosen, order // batch + 1, 1))
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from specjax import _targets
 from specjax._checkpoint.config import fields
 from specjax._checkpoint.families.base import read_layer
+from specjax._drafting import DrafterCost
 from specjax._nn.linear import embed
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
@@ -35,6 +36,10 @@ class DFlash(Head):
     embedding_scale: float = static()
     logit_scale: float = static()
     logit_cap: float | None = static()
+
+    @property
+    def _cost(self) -> DrafterCost:
+        return super()._cost._replace(nodes=self.block_size, for_each_level=False)
 
     def with_tree(
         self, *, width: int | None = None, depth: int | None = None, nodes: int | None = None

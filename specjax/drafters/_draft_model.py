@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._capabilities import TargetCapabilities
+from specjax._drafting import DrafterCost, weight_bytes
 from specjax._protocols import Block, Context, Pass, Proposal, Setup, Target
 from specjax._util.control_flow import order_after
 from specjax._util.indexing import within
@@ -38,6 +39,7 @@ class DraftModel:
     """
 
     reads_prompt_logits = False
+    _ignores_padding = True
 
     def __init__(
         self, model: Target, *, width: int = 1, depth: int = 4, nodes: int | None = None
@@ -65,6 +67,11 @@ class DraftModel:
     def _separable_rows(self) -> bool:
         # `observe` allocates a paged model's pages, for which it must see every request's.
         return TargetCapabilities(self.model)._separable_rows and not _targets.is_paged(self.model)
+
+    @property
+    def _cost(self) -> DrafterCost:
+        # A pass also runs the frontier's ancestors, or the tokens that were accepted.
+        return DrafterCost(weight_bytes(self.model), self.width + 1, for_each_level=True)
 
     def init(self, setup: Setup) -> _State:
         vocab_size = _targets.vocab_size(self.model)

@@ -1,5 +1,6 @@
 """Grows the likeliest tree under any source of logits, a level at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -112,8 +113,11 @@ def grow_tree(
     probs = jnp.zeros((*beam.tokens.shape, vocab_size), jnp.float32) if sampled_chain else None
     tree = grow(_PartialTree(jnp.int32(0), beam, probs, carry), logits[:, None])
     if shape.depth > 1:
+        depth = (
+            shape.depth if context._max_depth is None else context._max_depth.clip(max=shape.depth)
+        )
         tree = while_or_repeat(
-            lambda tree: (tree.depth < shape.depth) & (tree.beam.frontier >= 0).any(),
+            lambda tree: (tree.depth < depth) & (tree.beam.frontier >= 0).any(),
             next_level,
             tree,
             gpu_turns=shape.depth - 1,
@@ -134,7 +138,12 @@ def _top_children(
     """Tokens and probabilities [B, R, width]; a sampled request ranks with Gumbel noise."""
     count = min(width, logits.shape[-1])
     best, tokens = top_k(logits, count, live, implementation=implementation)
-    probs = jnp.exp(best - jax.nn.logsumexp(logits, -1, keepdims=True))
+    normalizer = functools.partial(jax.nn.logsumexp, logits, -1, keepdims=True)
+    # A drafter that has been dropped is still asked, and should cost next to nothing.
+    unwanted = functools.partial(jnp.zeros_like, best[..., :1])
+    probs = jnp.exp(
+        best - (normalizer() if on_gpu() else jax.lax.cond(live.any(), normalizer, unwanted))
+    )
     if noise is None:
         return tokens, probs
     sampled = live & (noise.sampling.temperature > 0)[:, None]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
+from specjax._drafting import DrafterCost, weight_bytes
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.layer import Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, rms_norm
@@ -114,7 +115,13 @@ class Head:
     nodes: int = static()
 
     reads_prompt_logits = False
+    _ignores_padding = True
     _separable_rows = True
+
+    @property
+    def _cost(self) -> DrafterCost:
+        read = weight_bytes((self.stack.layers, self.stack.output))
+        return DrafterCost(read, self.width, for_each_level=True)
 
     def with_tree(
         self, *, width: int | None = None, depth: int | None = None, nodes: int | None = None

@@ -23,6 +23,7 @@ class Lookup:
 
     nodes: int = static(12)
     reads_prompt_logits = False
+    _ignores_padding = True
     _separable_rows = True
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from specjax import _drafting, ops
 from specjax._capabilities import DrafterCapabilities, memory_of
-from specjax._drafting import reset
+from specjax._drafting import DrafterCost, reset
 from specjax._protocols import Context, Drafter, Pass, Proposal, Setup
 from specjax._util.checks import MAX_NODES, static_int
 from specjax._util.indexing import first_true, take, within
@@ -68,6 +68,19 @@ class Merge:
     def _can_spare_prompt_logits(self) -> bool:
         parts = map(DrafterCapabilities, self.drafters)
         return all(part._can_spare_prompt_logits for part in parts if part.reads_prompt_logits)
+
+    @property
+    def _ignores_padding(self) -> bool:
+        return all(DrafterCapabilities(drafter)._ignores_padding for drafter in self.drafters)
+
+    @property
+    def _cost(self) -> DrafterCost | None:
+        """Unknown if any part is cheap, since dropping a Merge would drop that part too."""
+        costs = [DrafterCapabilities(drafter)._cost for drafter in self.drafters]
+        if None in costs:
+            return None
+        sizes, nodes, for_each_level = zip(*costs, strict=True)
+        return DrafterCost(sum(sizes), max(nodes), any(for_each_level))
 
     @property
     def _separable_rows(self) -> bool:

@@ -16,8 +16,8 @@ from specjax._util.control_flow import while_or_repeat
 from specjax._util.indexing import take
 from specjax._util.records import record, static
 from specjax.drafters import _successors
-from specjax.drafters._chances import chances, gather_evidence
-from specjax.drafters._successors import RECYCLED, SUCCESSORS, TOKEN_BITS, WINDOW
+from specjax.drafters._chances import Contexts, likeliest_successors
+from specjax.drafters._successors import SUCCESSORS, TOKEN_BITS, WINDOW
 
 _WIDTH = 6  # nodes expanded at each depth
 _CHILDREN = 10  # candidate children of each expanded node
@@ -27,20 +27,20 @@ _WARM_UP_ROWS = 128
 
 
 @record
-class _Memory:
+class Memory:
     table: jax.Array
     requests: jax.Array  # int32 []: how many requests it has seen
 
 
 @record
 class _State:
-    tables: _Memory
+    tables: Memory
     request: jax.Array  # int32 [B]: a serial number, which keys the request's own entries
     implementation: Implementation = static()
     isolated: bool = static()
 
     @property
-    def memory(self) -> _Memory | None:
+    def memory(self) -> Memory | None:
         return None if self.isolated else self.tables
 
 
@@ -60,6 +60,7 @@ class Recycle:
     nodes: int = static(28)
 
     _can_spare_prompt_logits = True
+    _ignores_padding = True
     _separable_rows = True
 
     def __post_init__(self) -> None:
@@ -81,8 +82,8 @@ class Recycle:
         if setup.isolated:
             memory, shape = None, (setup.batch, _ISOLATED_ENTRIES, shape[2])
         if memory is None:
-            memory = _Memory(jnp.zeros(shape, jnp.int32), jnp.int32(0))
-        if not isinstance(memory, _Memory):
+            memory = Memory(jnp.zeros(shape, jnp.int32), jnp.int32(0))
+        if not isinstance(memory, Memory):
             raise TypeError(
                 f"memory must be a Recycle's result.memory, got {type(memory).__name__}"
             )
@@ -91,18 +92,8 @@ class Recycle:
         return _State(memory, request, setup.implementation, setup.isolated)
 
     def observe(self, state: _State, seen: Pass) -> _State:
-        block, memory = seen.block, state.tables
-        request, requests = state.request, memory.requests
-        if seen.prompt:
-            fresh = (block.start == 0) & (seen.count > 0)
-            number = 1 if state.isolated else requests + fresh.cumsum(dtype=jnp.int32)
-            request = jnp.where(fresh, number, request)
-            requests += fresh.sum(dtype=jnp.int32)
-        windows = context_windows(block, seen.text)
-        old = _successors.look_up(memory.table, windows, block.positions, request)
-        updates = _table_updates(seen, state.implementation)
-        table = _successors.update_entries(memory.table, old, *updates)
-        return dataclasses.replace(state, tables=_Memory(table, requests), request=request)
+        predictions = top_predictions(seen.output.logits, seen.block.valid, state.implementation)
+        return learn(state, seen, *predictions)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         noise = None if context.wants_probs else context.noise
@@ -111,13 +102,17 @@ class Recycle:
             carry: tuple[ops.Beam, jax.Array, jax.Array],
         ) -> tuple[ops.Beam, jax.Array, jax.Array]:
             beam, windows, positions = carry
-            entries = _successors.look_up(state.tables.table, windows, positions, state.request)
-            evidence = gather_evidence(entries, noise, positions, state.implementation)
-            live = beam.frontier >= 0
-            probs, best = top_k(
-                chances(evidence), _CHILDREN, live, implementation=state.implementation
+            contexts, live = (
+                Contexts.of(windows, positions, state.request, noise),
+                beam.frontier >= 0,
             )
-            beam = ops.grow_beam(beam, take(evidence.tokens, best), probs)
+            children = likeliest_successors(
+                state.tables.table, contexts, live, _CHILDREN, state.implementation
+            )
+            beam = ops.grow_beam(beam, *children)
+            if context._min_chance is not None:  # no child is likelier than its parent
+                pays = take(beam.chances, beam.frontier) > context._min_chance[:, None]
+                beam = beam._replace(frontier=jnp.where(pays, beam.frontier, -1))
             older = jnp.take_along_axis(windows[..., :-1], beam.origins[..., None], 1, mode="clip")
             newest = take(beam.tokens, beam.frontier)[..., None]
             return beam, jnp.concatenate([newest, older], -1), positions + 1
@@ -138,9 +133,27 @@ class Recycle:
         return state, Proposal(beam.tokens, beam.parents, beam.chances > 0, beam.chances)
 
 
+def learn(state: _State, seen: Pass, predicted: jax.Array, probs: jax.Array) -> _State:
+    """Adds a pass to the tables: the text that followed its nodes, and their `top_predictions`."""
+    block, memory = seen.block, state.tables
+    request, requests = state.request, memory.requests
+    if seen.prompt:
+        fresh = (block.start == 0) & (seen.count > 0)
+        number = 1 if state.isolated else requests + fresh.cumsum(dtype=jnp.int32)
+        request = jnp.where(fresh, number, request)
+        requests += fresh.sum(dtype=jnp.int32)
+    node = jnp.arange(block.valid.shape[1], dtype=jnp.int32)[None, :, None]
+    followed = jnp.where(seen.path[:, None] == node, seen.tokens[:, None], -1).max(-1)
+    windows = context_windows(block, seen.text)
+    keys = _successors.context_keys(windows, block.positions, request, learning=True)
+    told = _successors.Observations(followed, predicted, probs)
+    table = _successors.update_entries(memory.table, keys, told, state.implementation)
+    return dataclasses.replace(state, tables=Memory(table, requests), request=request)
+
+
 @jax.jit
 @per_shard(shared=("return",))
-def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> _Memory:
+def _warm_up(drafter: Recycle, target: Target, setup: Setup, tokens: int) -> Memory:
     """Runs the target on each token id as a one-token prompt, and records its predictions."""
     rows = _WARM_UP_ROWS
     zeros = jnp.zeros(rows, jnp.int32)
@@ -177,7 +190,7 @@ def context_windows(block: Block, text: jax.Array) -> jax.Array:
     return jnp.stack(columns, -1)
 
 
-def _top_predictions(
+def top_predictions(
     logits: jax.Array | None, valid: jax.Array, implementation: Implementation
 ) -> tuple[jax.Array, jax.Array]:
     """The target's best tokens [B, T, K] after each node, and their shares of the probability."""
@@ -189,22 +202,3 @@ def _top_predictions(
     probs = jax.nn.softmax(best)
     spare = (0, 0), (0, 0), (0, SUCCESSORS - known)
     return jnp.pad(predicted, spare), jnp.pad(jnp.where(probs > 0, probs, 0), spare)
-
-
-def _table_updates(
-    seen: Pass, implementation: Implementation
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """What each node adds to each source: tokens and probabilities [B, T, S, K], and priority."""
-    valid = seen.block.valid
-    predicted, probs = _top_predictions(seen.output.logits, valid, implementation)
-    node = jnp.arange(valid.shape[1], dtype=jnp.int32)[None]
-    on_path = seen.path[:, None] == node[..., None]
-    followed = jnp.where(on_path, seen.tokens[:, None], -1).max(-1, keepdims=True)
-    certain = (followed >= 0) & (jnp.arange(SUCCESSORS)[None, None] == 0)
-    recycled = RECYCLED[None, None, :, None]
-    return (
-        jnp.where(recycled, predicted[:, :, None], followed[:, :, None]).clip(0),
-        jnp.where(recycled, probs[:, :, None], certain[:, :, None].astype(jnp.float32)),
-        # Among nodes with the same key the last accepted wins, or else the likeliest rejected.
-        node.size + jnp.where(followed[..., 0] >= 0, node + 1, -node),
-    )

@@ -18,10 +18,12 @@ from specjax._nn.delta_net import DeltaCache, DeltaMixer, DeltaNet
 from specjax._nn.kv_cache import RING_BLOCK, KvCache, Paging
 from specjax._nn.layer import Attention, Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
+from specjax._nn.packing import Packing
 from specjax._protocols import Block, Output
 from specjax._state.cost import Cost
-from specjax._util.checks import INT32, static_int
-from specjax.models._costs import cpu_cost
+from specjax._util.checks import INT32, is_traced, static_int
+from specjax.models._default_costs import default_cost
+from specjax.models._measured_costs import load_or_measure, measured_cost
 
 # Under `jit`, a model's layers share one trace.
 _commit_delta = jax.jit(DeltaNet.commit, static_argnames="implementation")
@@ -98,13 +100,17 @@ class Decoder(nnx.Module):
     def cost(self) -> Cost | None:
         if self.implementation != "ffi":
             return None
-        return cpu_cost(cpu.instruction_set(), self.dtype, self.layers[-1].mlp.down.quantized)
+        mlps = [layer.mlp for layer in self.layers]
+        quantized = mlps[-1].down.quantized
+        return measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
+
+    def _measure_cost(self) -> None:
+        if self.implementation == "ffi" and not is_traced(self):
+            load_or_measure([layer.mlp for layer in self.layers], self._layer_config)
 
     @property
-    def _padding_cost(self) -> float:
-        """A padding node still gets logits, which cost as much as reading 1 MB of weights."""
-        weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
-        return 1e6 / max(weights, 5e8)
+    def _packs_nodes(self) -> bool:
+        return not self.skips_padding
 
     @property
     def _layer_config(self) -> LayerConfig:
@@ -127,20 +133,24 @@ class Decoder(nnx.Module):
         return tuple(self._init_group(g, batch, slots) for g in range(max(self._cache_groups) + 1))
 
     def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
-        x, valid = embed(self.embedding, block.tokens), block.valid
+        packing = Packing.of(block.valid, block._mean_nodes if self._packs_nodes else None)
+        x, valid = embed(self.embedding, packing.pack(block.tokens)), packing.live
         if (scale := self.config.embedding_scale) is not None:
             x *= np.float32(self.dtype.type(scale))  # Gemma rounds it like a weight
         blocks, inv_freqs = [block] * len(cache), self.config.layer_inv_freqs
+        groups, config = self._cache_groups, self._layer_config
         states, cache = run_layers(
-            self.layers, x, cache, blocks, self._cache_groups, inv_freqs, self._layer_config
+            self.layers, x, cache, blocks, groups, inv_freqs, config, packing=packing
         )
         x, norm = states[-1], _refuse_nnx_grad(self.norm.get_value(), states[-1])
+        features = self._features(states, norm, packing, block)
         if block.scored is not None:
-            x = jnp.take_along_axis(x, block.scored[..., None], 1, mode="clip")
-            valid = jnp.take_along_axis(valid, block.scored, 1, mode="clip")
+            x = jnp.take_along_axis(packing.unpack(x), block.scored[..., None], 1, mode="clip")
+            valid = jnp.take_along_axis(block.valid, block.scored, 1, mode="clip")
+            packing = Packing(valid)
         head = self.embedding if self.head is None else self.head
-        logits = self._layer_config.project(x, head, valid, norm=norm, zero_rest=True)
-        return Output(logits, self._features(states, norm, block)), cache
+        logits = config.project(x, head, valid, norm=norm, zero_rest=block._reads_padding)
+        return Output(packing.unpack(logits), features), cache
 
     def commit(self, cache: Any, block: Block, path: jax.Array, count: jax.Array) -> Any:
         def commit_group(group: int, part: Any) -> Any:
@@ -179,12 +189,14 @@ class Decoder(nnx.Module):
             paging=self.paging,
         )
 
-    def _features(self, states: list[jax.Array], norm: jax.Array, block: Block) -> jax.Array | None:
+    def _features(
+        self, states: list[jax.Array], norm: jax.Array, packing: Packing, block: Block
+    ) -> jax.Array | None:
         if not block.taps:
             return None
         last = len(states) - 1
         if not all(0 <= tap <= last for tap in block.taps):
             raise ValueError(f"taps must be from 0 to the model's {last} layers, got {block.taps}")
         states = [*states[:last], rms_norm(states[last], norm, self.config.norm_eps)]
-        features = jnp.stack([states[tap] for tap in block.taps], 2)
+        features = packing.unpack(jnp.stack([states[tap] for tap in block.taps], 2))
         return jnp.where(block.valid[..., None, None], features, 0)

@@ -60,7 +60,10 @@ def from_pretrained(
     reader = Reader(checkpoint, dtype, implementation, mesh, quantize)
     model: Any = _read_decoder(reader, max_context)
     model.sources = reader.sources(model)
-    return model if mesh is None else Sharded.of(model, mesh)
+    if mesh is not None:
+        return Sharded.of(model, mesh)
+    model._measure_cost()
+    return model
 
 
 def recommended_sampling(name: str | os.PathLike[str], *, revision: str | None = None) -> Sampling:

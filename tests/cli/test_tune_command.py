@@ -7,6 +7,7 @@ import pytest
 import specjax
 from specjax._cli import _costs
 from specjax._engine import generate
+from specjax._state import cost_file
 
 KEY = {"model": "a/b", "cores": 2}
 COST = specjax.Cost(np.array([1.0, 8.0]), np.array([0.25, 0.5]))
@@ -30,12 +31,12 @@ def test_generate_uses_what_tune_measured(command, monkeypatch):
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return _costs.save(KEY, COST)
+    return cost_file.save(KEY, COST)
 
 
 def test_costs_belong_to_one_setup(saved):
-    assert _costs.load(KEY, None).seconds.tolist() == [0.25, 0.5]
-    assert _costs.load(KEY | {"cores": 4}, None) is None
+    assert _costs.load(KEY).seconds.tolist() == [0.25, 0.5]
+    assert _costs.load(KEY | {"cores": 4}) is None
     assert list(saved.parent.iterdir()) == [saved]
 
 
@@ -43,7 +44,7 @@ def test_version_1_is_still_found_and_read(monkeypatch):
     # Never regenerate this folder: it stands for the caches that people have.
     cache = Path(__file__).resolve().with_name("cache_version_1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    cost = _costs.load(KEY, None)
+    cost = _costs.load(KEY)
     assert (cost.nodes.tolist(), cost.seconds.tolist()) == ([1, 8], [0.25, 0.5])
 
 
@@ -61,5 +62,5 @@ def test_version_1_is_still_found_and_read(monkeypatch):
 def test_a_bad_file_is_reported_and_not_used(saved, capsys, change, problem):
     text = saved.read_text()
     saved.write_text(json.dumps(json.loads(text) | change) if change else text[:-9])
-    assert _costs.load(KEY, None) is None
+    assert _costs.load(KEY) is None
     assert f"{saved}: {problem}" in capsys.readouterr().err

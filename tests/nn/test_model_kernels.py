@@ -20,7 +20,6 @@ from specjax._nn.formats import FORMATS, compressed
 from specjax._nn.formats.arena import Arena
 from specjax._nn.linear import Linear, add_normed, embed, linear
 from specjax._sampling.ranking import argmax, top_k
-from specjax.drafters._candidates import merge_candidates
 
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 
@@ -269,10 +268,3 @@ def test_ranking_with_ties_and_values_that_are_not_finite(kernels, vocab):
     values, ids = top_k(jnp.asarray(logits), 5, jnp.asarray(live), implementation=kernels)
     np.testing.assert_array_equal(ids, np.where(live[:, None], order, -1))
     np.testing.assert_array_equal(values[live], np.take_along_axis(plain, order, 1)[live])
-
-
-def test_merge_candidates(implementation):
-    tokens, votes = jnp.array([[[4, 7], [7, -1], [-5, 4]]]), jnp.arange(1.0, 7).reshape(1, 3, 2)
-    candidates, totals = merge_candidates(tokens, votes, implementation=implementation)
-    assert candidates.tolist() == [[4, 7, -1, -1, -1, -1]]
-    assert totals.tolist() == [[[1, 2, 0, 0, 0, 0], [0, 3, 0, 0, 0, 0], [6, 0, 0, 0, 0, 0]]]

@@ -19,7 +19,7 @@ from specjax import Cost, Request, Sampling, drafters, models
 from specjax._engine.generate import decode_loop
 from specjax._nn import block_table
 from specjax._state.cost import cost_table
-from specjax._state.tree_budget import compiled_widths
+from specjax._state.pass_shapes import compiled_shapes
 from specjax._util.records import record
 from specjax.constraints import Automaton
 from specjax.models._decoder import Decoder
@@ -71,7 +71,7 @@ def test_only_the_targets_pass_is_compiled_for_each_width():
         while state.running.any():
             state, _ = step(Counting(toy), drafter, state)
     assert outputs(state.result()) == plain
-    assert state.tree_budget.widths == (1, 4, 16)
+    assert [shape.width for shape in state.tree_budget.shapes] == [1, 4, 16]
     assert state.cache[1][np.array([1, 4, 16])].all()
     assert observed == [16]
 
@@ -81,7 +81,7 @@ def test_a_width_is_compiled_only_if_it_can_be_much_faster(batch, widths):
     target = Toy.make(skips_padding=False)
     with tracing_for("gpu"):
         costs = cost_table(Cost((1, 16, 64, 128, 256), (1.0, 1.05, 1.15, 1.4, 2.4)), target)
-        assert compiled_widths(target, costs, batch, 28) == widths
+        assert compiled_shapes(target, costs, batch, 28) == tuple((w, w) for w in widths)
 
 
 @pytest.mark.long
@@ -145,7 +145,7 @@ def test_generate_with_draft_models_a_constraint_and_two_widths_has_only_its_own
     with tracing_for("gpu"):
         init = functools.partial(specjax.init, prompts=[[1, 2]], implementation="xla", **options)
         state = jax.eval_shape(init, target, drafter)
-        assert len(state.tree_budget.widths) == 2
+        assert len(state.tree_budget.shapes) == 2
         assert while_loops(decode_loop.trace(target, drafter, state).jaxpr) == 1
 
 

@@ -109,17 +109,20 @@ def test_a_request_that_a_traced_negative_budget_made_invalid_stays_empty():
 
 def with_calibration(hits, turn):
     def change(state):
+        counts = {"rounds": 20, "hits": hits, "expected_hits": 20}
+        counts = {
+            name: jnp.full(len(PROMPTS), value, jnp.float32) for name, value in counts.items()
+        }
+        acceptance = dataclasses.replace(state.tree_budget.acceptance, **counts)
         tree_budget = dataclasses.replace(
-            state.tree_budget, hits=jnp.float32(hits), step=jnp.int32(turn)
+            state.tree_budget, acceptance=acceptance, step=jnp.int32(turn)
         )
         return dataclasses.replace(state, tree_budget=tree_budget)
 
     return change
 
 
-@pytest.mark.parametrize(
-    ("hits", "turn", "nodes"), [(0.25, 1, 5), (0.001, 1, 1), (0.001, 8, 4)], ids=str
-)
+@pytest.mark.parametrize(("hits", "turn", "nodes"), [(20, 1, 5), (0.9, 1, 1), (0.9, 8, 4)], ids=str)
 def test_the_size_follows_the_calibration_and_probes(hits, turn, nodes):
     cost = specjax.Cost([1, 15], [1, 1.1])
     _, (info,) = rounds(SIZED, 1, 1, change=with_calibration(hits, turn), cost=cost, **ENDLESS)

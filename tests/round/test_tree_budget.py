@@ -1,11 +1,14 @@
 """The tree's size follows the cost of a pass and recent acceptance."""
 
 import dataclasses
+import itertools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.toys import Scripted, Toy, decode, outputs
+from support.toys import Fixed, Scripted, Toy, decode, outputs
 
 import specjax
 from specjax import drafters
@@ -33,10 +36,13 @@ def sizes(target, scripts, **options):
 @pytest.mark.parametrize("skips_padding", [True, False])
 def test_the_tree_shrinks_to_the_root_probes_and_grows_again(skips_padding):
     wrong, right = (Scripted.knowing([TEXT], wrong, **CHAIN) for wrong in (1, 0))
-    run = sizes(dataclasses.replace(TOY, skips_padding=skips_padding), [wrong] * 32 + [right] * 30)
-    assert run[0] == 8
-    assert run[5:32].count(1) == 24  # all but three probes
-    assert run[-1] == 8
+    target, cost = (
+        dataclasses.replace(TOY, skips_padding=skips_padding),
+        specjax.Cost([1, 8], [1, 2]),
+    )
+    run = sizes(target, [wrong] * 32 + [right] * 40, cost=cost)
+    assert run[0] == run[-1] == 8
+    assert run[5:32] == [1] * 27
 
 
 def test_a_dearer_pass_gets_a_smaller_tree():
@@ -54,31 +60,92 @@ def test_tune_gives_a_cost_that_generate_takes():
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
-def test_a_compute_bound_batch_only_probes_until_most_have_ended(implementation):
-    """Eight requests use up the cheap nodes. Seven end in round 9, but the next probe is in 16."""
-    drafter, knee = Scripted.knowing([TEXT] * 8, **CHAIN), specjax.Cost([1, 8, 16], [1, 1, 3])
+def test_a_compute_bound_batch_drafts_once_most_have_ended(implementation):
+    drafter, knee = Scripted.knowing([TEXT] * 8, **CHAIN), specjax.Cost([1, 8, 9], [1, 1, 2])
     options = {"cost": knee, "implementation": implementation}
-    state = specjax.init(TOY, drafter, [[7]] * 8, max_new_tokens=[99] + [11] * 7, **options)
-    asked, run = [], []
-    for _ in range(18):
-        asked.append(bool(state.tree_budget.wants_drafts))
+    state = specjax.init(TOY, drafter, [[7]] * 8, max_new_tokens=[11] * 7 + [19], **options)
+    run = []
+    while state.running.any():
         state, info = step(TOY, drafter, state)
-        run.append(int(info.tree.valid.sum()))
-    assert np.flatnonzero(asked).tolist() == [0, 16, 17]
-    assert run == [8] * 10 + [1] * 6 + [8] * 2
-    assert outputs(state.result()) == [TEXT[1:34]] + [TEXT[1:12]] * 7
+        run.append(info.tree.valid.sum(1).tolist())
+    assert run == [[1] * 8] * 10 + [[0] * 7 + [8]]
+    assert outputs(state.result()) == [TEXT[1:12]] * 7 + [TEXT[1:20]]
 
 
-@pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
-@pytest.mark.parametrize(("padding", "size"), [(0.01, 12), (0.04, 1)])
-def test_a_large_batch_pays_for_the_rows_that_have_ended(padding, size, implementation):
-    """One request of 16 runs. 1, 8 and 12 right nodes cost 1, 1 + 256 p and 1 + 320 p."""
-    target = record(type("Padded", (type(TOY),), {"_padding_cost": padding}))(TOY.table)
-    drafter = Scripted.knowing([TEXT] * 16, **CHAIN | {"parents": tuple(range(-1, 11))})
-    cost = specjax.Cost([1, 2], [1, 1])
-    options = {"cost": cost, "implementation": implementation}
-    state = specjax.init(target, drafter, [[7]] * 16, max_new_tokens=[99] + [1] * 15, **options)
-    assert step(target, drafter, state)[1].tree.valid.sum() == size
+def test_each_request_is_calibrated_apart_and_a_new_one_starts_afresh():
+    drafter, knee = (
+        Scripted.knowing([TEXT, [0] * 400], **CHAIN),
+        specjax.Cost([1, 9, 10], [1, 1, 2]),
+    )
+    state, request = (
+        specjax.init_rows(TOY, drafter, 2, capacity=420, cost=knee),
+        specjax.Request([7], 99),
+    )
+    for row in range(2):
+        state = specjax.admit(TOY, drafter, state, row, request)
+    for _ in range(2):
+        state, info = step(TOY, drafter, state)
+    assert info.tree.valid.sum(1).tolist() == [8, 1]
+    state, info = step(TOY, drafter, specjax.admit(TOY, drafter, state, 1, request))
+    assert info.tree.valid.sum(1).tolist() == [5, 4]
+
+
+def test_a_fixed_batch_drafts_for_the_request_that_will_end_last():
+    drafter, knee = Scripted.knowing([TEXT] * 2, **CHAIN), specjax.Cost([1, 9, 10], [1, 1, 2])
+    state = specjax.init(TOY, drafter, [[7]] * 2, max_new_tokens=[20, 99], cost=knee)
+    assert step(TOY, drafter, state)[1].tree.valid.sum(1).tolist() == [1, 8]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_sizes_are_the_best_of_all(seed):
+    rng, cost = np.random.default_rng(seed), specjax.Cost([1, 4, 15], [1, 1.1, 3.5])
+    chances = -np.sort(-rng.random((3, 5), np.float32))
+    drafter = Fixed(np.zeros((3, 5), int), np.tile(np.arange(-1, 4), (3, 1)), chances=chances)
+    state = specjax.init(TOY, drafter, [[7]] * 3, max_new_tokens=9, cost=cost)
+
+    def rate(sizes):
+        tokens = sum(1 + own[1:size].sum() for own, size in zip(chances, sizes, strict=True))
+        return tokens / np.interp(sum(sizes), cost.nodes, cost.seconds)
+
+    best = max(itertools.product(range(1, 6), repeat=3), key=rate)
+    assert tuple(step(TOY, drafter, state)[1].tree.valid.sum(1).tolist()) == best
+
+
+@record
+class Heavy(Toy):
+    """A toy with weights that it never reads."""
+
+    ballast: Any = None
+
+
+def heavy(toy, megabytes):
+    return Heavy(toy.table, ballast=jnp.zeros(megabytes << 20, jnp.int8))
+
+
+@pytest.mark.parametrize(
+    ("right", "megabytes", "last"), [(True, 4, 5), (True, 40, 1), (False, 16, 1)], ids=str
+)
+def test_a_draft_model_runs_only_where_it_pays_for_its_own_time(right, megabytes, last):
+    model = TOY if right else dataclasses.replace(TOY, table=TOY.table[::-1])
+    target, drafter = heavy(TOY, 40), drafters.DraftModel(heavy(model, megabytes))
+    cost = specjax.Cost([1, 8], [1, 1.01])
+    state = specjax.init(target, drafter, [[7]], max_new_tokens=99, cost=cost)
+    for _ in range(8):
+        before, (state, info) = state, step(target, drafter, state)
+    assert info.tree.valid.sum() == last
+    assert np.array_equal(before.draft.logits, state.draft.logits) == (last == 1)
+    (emitted,) = outputs(state.result())
+    assert emitted == TEXT[1 : 1 + len(emitted)]
+
+
+def test_a_dearer_draft_model_goes_less_deep():
+    def first_size(megabytes):
+        target, drafter = heavy(TOY, 40), drafters.DraftModel(heavy(TOY, megabytes))
+        cost = specjax.Cost([1, 8], [1, 1.01])
+        state = specjax.init(target, drafter, [[7]], max_new_tokens=99, cost=cost)
+        return step(target, drafter, state)[1].tree.valid.sum()
+
+    assert first_size(4) > first_size(16) > 1
 
 
 @pytest.mark.parametrize("adaptive", [True, False])

@@ -1,4 +1,4 @@
-"""A built-in model's default `Cost` on a CPU, by its kernels and the format of its weights.
+"""A built-in model's `Cost` on a CPU where none was measured, by its kernels and weights' format.
 
 Nodes are nearly free until arithmetic takes longer than reading the weights. The tables are rounded
 from `specjax tune` on SmolLM2, and from timings of the matmuls alone where noted.
@@ -28,7 +28,7 @@ _QUANTIZED = {
 }
 
 
-def cpu_cost(instruction_set: str, dtype: np.dtype, quantized: bool) -> Cost:
+def default_cost(instruction_set: str, dtype: np.dtype, quantized: bool) -> Cost:
     if quantized:
         return _QUANTIZED.get(instruction_set, _PORTABLE)
     if instruction_set == "amx" and dtype != jnp.bfloat16:  # AMX multiplies no other float

@@ -1,0 +1,88 @@
+"""Measures a built-in model's `Cost` on this CPU as it first loads, in under a second.
+
+Compiling a whole pass would take longer than that, so only some of its MLPs are timed. They tell
+how many nodes it takes for arithmetic to outlast reading the weights, which differs most between
+machines.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax._backends import cpu
+from specjax._drafting import weight_bytes
+from specjax._nn.layer import LayerConfig, Mlp
+from specjax._state import cost_file
+from specjax._state.cost import SMALLEST_COSTED_MODEL, Cost
+
+_NODES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32])
+_BYTES = 128 << 20  # to time: more than most CPUs' caches hold
+_SECONDS, _MOST_TURNS = 0.6, 9
+# The rest of a round, as shares of the matmuls' time: of a pass of one node, and of each node's
+# arithmetic. The second is mostly attention, at a few hundred tokens of context.
+_FIXED_SHARE, _SHARE_OF_EACH_NODE = 0.15, 0.1
+
+_known: dict[str, Cost] = {}
+
+
+def measured_cost(mlps: Sequence[Mlp]) -> Cost | None:
+    """What `load_or_measure` found for MLPs of these shapes. They may be traced."""
+    return _known.get(json.dumps(_setup(mlps)))
+
+
+def load_or_measure(mlps: Sequence[Mlp], config: LayerConfig) -> None:
+    if weight_bytes(mlps) < SMALLEST_COSTED_MODEL or measured_cost(mlps) is not None:
+        return
+    setup, cost = _setup(mlps), None
+    with contextlib.suppress(ValueError):  # A bad file is measured again.
+        cost = cost_file.load(setup)
+    if cost is None and (cost := _measure(mlps, config)) is not None:
+        with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: no home.
+            cost_file.save(setup, cost)
+    if cost is not None:
+        _known[json.dumps(setup)] = cost
+
+
+def _setup(mlps: Sequence[Mlp]) -> dict[str, Any]:
+    matrices = [matrix for mlp in mlps for matrix in (mlp.gate_up, mlp.down)]
+    return {
+        "mlps": [len(mlps), mlps[0].down.outputs, mlps[0].down.inputs],
+        "formats": sorted({f"{matrix.format} {matrix.dtype}" for matrix in matrices}),
+        "instruction_set": cpu.instruction_set(),
+        "cores": cost_file.usable_cores(),
+    }
+
+
+def _measure(mlps: Sequence[Mlp], config: LayerConfig) -> Cost | None:
+    """None if the machine is too slow to time enough sizes."""
+    deadline = time.perf_counter() + _SECONDS
+    timed = list(mlps[: -(-_BYTES // weight_bytes(mlps[0]))])
+    x = np.random.default_rng(0).normal(size=(_NODES[-1], mlps[0].down.outputs)).astype(np.float32)
+    least = np.full(len(_NODES), np.inf)
+    # Sizes take turns, so that a slow spell on the machine falls on all of them alike.
+    for _, (i, nodes) in itertools.product(range(_MOST_TURNS), enumerate(_NODES)):
+        if i == 0 and np.isinf(least[0]):
+            jax.block_until_ready(_run(timed, x, np.arange(len(x)) < 0, config))  # compiles
+        if (began := time.perf_counter()) > deadline:
+            break
+        jax.block_until_ready(_run(timed, x, np.arange(len(x)) < nodes, config))
+        least[i] = min(least[i], time.perf_counter() - began)
+    if np.isinf(least[-2]):
+        return None
+    nodes, least = _NODES[np.isfinite(least)], least[np.isfinite(least)]
+    # More nodes never take less time, whatever the noise says.
+    matmuls = np.minimum.accumulate(least[::-1])[::-1]
+    rest = _FIXED_SHARE * matmuls[0] + _SHARE_OF_EACH_NODE * matmuls[-1] * nodes / nodes[-1]
+    return Cost(nodes, (matmuls + rest) * len(mlps) / len(timed))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _run(mlps: list[Mlp], x: jax.Array, live: jax.Array, config: LayerConfig) -> jax.Array:
+    return functools.reduce(lambda x, mlp: mlp(x, live, config), mlps, x)
