@@ -45,7 +45,7 @@ class TargetCapabilities(Capabilities):
     skips_padding = Capability(False, static=True)
     cost = Capability[Any](None)
     reserve = Capability[Callable[..., Any] | None](None)
-    # Whether a pass costs what `Block._mean_nodes` a request cost, however wide the block is.
+    # Whether a pass's cost follows `Block._max_mean_nodes`, however wide the block is.
     _packs_nodes = Capability(False)
     # Whether one request's part of the cache can be run as a batch of one. Each of the cache's
     # arrays must then have the requests on axis 0, or be shared: a scalar, or of size 1 there.

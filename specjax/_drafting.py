@@ -20,6 +20,7 @@ class DrafterCost(NamedTuple):
     weight_bytes: int  # that one of its passes reads
     nodes: int  # that such a pass runs for each request
     for_each_level: bool  # whether each level of the tree takes a pass
+    droppable: bool = True  # false if a cheap drafter would stop with it
 
 
 def weight_bytes(model: Any) -> int:
@@ -41,6 +42,12 @@ def taps_of(drafter: Drafter | None) -> tuple[int, ...]:
     if not isinstance(taps, tuple):
         raise TypeError(f"the drafter's taps must be a tuple of integers, got {taps!r}")
     return tuple(static_int("each of the drafter's taps", tap, 0) for tap in taps)
+
+
+def ignores_padding(drafter: Drafter) -> bool:
+    """A subclass of a built-in drafter inherits the capability, but may have its own `observe`."""
+    built_in = getattr(drafter.observe, "__module__", "").startswith("specjax.")
+    return built_in and DrafterCapabilities(drafter)._ignores_padding
 
 
 def request_taps(block: Block, drafter: Drafter | None) -> Block:

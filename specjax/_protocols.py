@@ -41,9 +41,9 @@ class Block:
     visible: jax.Array
     scored: jax.Array | None = None
     taps: tuple[int, ...] = static(())
-    # For built-in models: a bound on the valid nodes over B, and whether padding's logits are read.
-    _mean_nodes: int | None = static(None)
-    _reads_padding: bool = static(True)
+    # These two are for built-in models.
+    _max_mean_nodes: int | None = static(None)  # at most B times so many nodes are valid
+    _reads_padding: bool = static(True)  # whether anything reads the logits of padding
 
     @classmethod
     def from_tree(

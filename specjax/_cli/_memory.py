@@ -13,7 +13,8 @@ def load(arguments: argparse.Namespace, tokenizer: Tokenizer) -> Any:
         return None
     if arguments.drafter != "recycle":
         raise ValueError(f"--memory is for --drafter recycle; {arguments.drafter} learns nothing")
-    if not os.access(folder := path.expanduser().resolve().parent, os.W_OK):
+    folder = path.expanduser().resolve().parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"--memory: cannot write to the folder {folder}")
     if not path.expanduser().exists():
         return None

@@ -12,13 +12,13 @@ class Packing:
 
     Attributes:
         live: bool [1, P], the packed entries that hold a node. Or [B, T], if nothing is packed.
-        sources: int32 [1, P]: each entry's node, as an index into the flattened block.
-        places: int32 [B, T]: each node's entry, or P for padding.
+        gather_indices: int32 [1, P]: each entry's node, as an index into the flattened block.
+        scatter_indices: int32 [B, T]: each node's entry, or P for padding.
     """
 
     live: jax.Array
-    sources: jax.Array | None = None
-    places: jax.Array | None = None
+    gather_indices: jax.Array | None = None
+    scatter_indices: jax.Array | None = None
 
     @classmethod
     def of(cls, valid: jax.Array, mean: int | None) -> "Packing":
@@ -27,16 +27,21 @@ class Packing:
             return cls(valid)
         total = len(valid) * mean
         ranks = jnp.cumsum(valid.ravel(), dtype=jnp.int32).reshape(valid.shape) - 1
-        places, nodes = jnp.where(valid, ranks, total), jnp.arange(valid.size, dtype=jnp.int32)
-        sources = jnp.full(total, -1, jnp.int32).at[places.ravel()].set(nodes, mode="drop")[None]
-        return cls(sources >= 0, sources.clip(0), places)
+        scatter_indices, nodes = (
+            jnp.where(valid, ranks, total),
+            jnp.arange(valid.size, dtype=jnp.int32),
+        )
+        gather_indices = (
+            jnp.full(total, -1, jnp.int32).at[scatter_indices.ravel()].set(nodes, mode="drop")[None]
+        )
+        return cls(gather_indices >= 0, gather_indices.clip(0), scatter_indices)
 
     def pack(self, nodes: jax.Array) -> jax.Array:
-        if self.sources is None:
+        if self.gather_indices is None:
             return nodes
-        return nodes.reshape(-1, *nodes.shape[2:]).at[self.sources].get(mode="clip")
+        return nodes.reshape(-1, *nodes.shape[2:]).at[self.gather_indices].get(mode="clip")
 
     def unpack(self, entries: jax.Array) -> jax.Array:
-        if self.places is None:
+        if self.scatter_indices is None:
             return entries
-        return entries[0].at[self.places].get(mode="fill", fill_value=0)
+        return entries[0].at[self.scatter_indices].get(mode="fill", fill_value=0)

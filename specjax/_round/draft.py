@@ -20,10 +20,10 @@ from specjax._util.records import rebuild
 def draft(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for a tree. Plain decoding's is the root alone."""
     require_same_drafter(drafter, state)
-    if drafter is None:
-        root = jnp.zeros((len(state.status), 1), jnp.int32)
-        return state, Proposal(root, root, root == 0)
     rule, budget = state.requests.rule, state.tree_budget
+    if drafter is None or (budget is not None and not budget.runs_drafts):
+        zeros = jnp.zeros((len(state.status), 1 if drafter is None else drafter.nodes), jnp.int32)
+        return state, Proposal(zeros, zeros, zeros != 0)
     wanted = state.running if budget is None else state.running & budget.wants_drafts
     noise = rule._drafter_noise(state)
     context = Context(state.text, state.lengths, wanted, noise, rule._verifies_chains)
@@ -46,6 +46,8 @@ def observe(drafter: Drafter, state: State, seen: Pass) -> State:
             return rebuild(drafter).observe(drafter_state, seen)
 
     budget = state.tree_budget
+    if budget is not None and budget.drafting is not None and not budget.runs_drafts:
+        return state
     if budget is None or not budget.may_drop:
         return dataclasses.replace(state, draft=update(state.draft))
     seen = dataclasses.replace(seen, count=jnp.where(budget.dropped, 0, seen.count))

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
-from specjax._capabilities import DrafterCapabilities
-from specjax._drafting import request_taps
+from specjax._drafting import ignores_padding, request_taps
 from specjax._protocols import Block, Drafter, Output, Target
 from specjax._round.rules import SameTokens
 from specjax._round.tree import DraftTree, narrow_block
@@ -55,12 +54,12 @@ def branch_on_cpu(verify: Verify) -> Verify:
 
 def block_to_run(drafter: Drafter | None, state: State, block: Block) -> Block:
     """The block, asking the target for the hidden states and the logits that will be read."""
-    ignores_padding = (
-        (drafter is None or DrafterCapabilities(drafter)._ignores_padding)
+    unread = (
+        (drafter is None or ignores_padding(drafter))
         and type(state.requests.rule) is SameTokens
         and state.progress.logprobs is None
     )
-    return dataclasses.replace(request_taps(block, drafter), _reads_padding=not ignores_padding)
+    return dataclasses.replace(request_taps(block, drafter), _reads_padding=not unread)
 
 
 def run_target(
@@ -69,7 +68,7 @@ def run_target(
     """The pass's output, as wide as `block`, and the function that commits that pass."""
 
     def block_of(shape: PassShape) -> Block:
-        return dataclasses.replace(narrow_block(block, shape.width), _mean_nodes=shape.mean)
+        return dataclasses.replace(narrow_block(block, shape.width), _max_mean_nodes=shape.mean)
 
     def run(shape: PassShape, cache: Any) -> tuple[Output, Any]:
         with jax.named_scope("target"):

@@ -11,7 +11,7 @@ from specjax._util.records import record
 
 _DECAY = 0.95  # of the counts, each round
 _PRIOR_HITS = 0.5  # for the calibration: predicted hits that a new request is credited with
-_PRIOR_ROUNDS, _PRIOR_RATE, _HOPEFUL_RATE = 2.0, 0.65, 0.95  # the same, for the rate
+_PRIOR_ROUNDS, _PRIOR_RATE, _HIGH_PRIOR_RATE = 2.0, 0.65, 0.95  # the same, for the rate
 
 
 @record
@@ -24,13 +24,17 @@ class AcceptanceRate:
     rounds: jax.Array  # that had a draft
     hits: jax.Array
     expected_hits: jax.Array  # as the drafter's chances predicted them
+    all_rounds: jax.Array  # these two do not decay
+    all_hits: jax.Array
     drafts: jax.Array  # int32 [B, N]: the last proposal's depth-1 tokens, else -1
     chance: jax.Array  # float32 [B]: that one of those is right
 
     @classmethod
     def start(cls, batch: int, nodes: int) -> "AcceptanceRate":
         zeros = jnp.zeros(batch, jnp.float32)
-        return cls(zeros, zeros, zeros, jnp.full((batch, nodes), -1, jnp.int32), zeros)
+        return cls(
+            zeros, zeros, zeros, zeros, zeros, jnp.full((batch, nodes), -1, jnp.int32), zeros
+        )
 
     def reset(self, rows: jax.Array) -> "AcceptanceRate":
         return jax.tree.map(lambda *both: select(rows, *both), self.start(*self.drafts.shape), self)
@@ -41,9 +45,16 @@ class AcceptanceRate:
         prior = _PRIOR_HITS * (1 - (1 - _DECAY) * self.rounds).clip(1e-6)  # it decays too
         return jnp.minimum((self.hits + prior) / (self.expected_hits + prior), 1)
 
-    def rate(self, *, hopeful: bool = False) -> jax.Array:
-        prior = _HOPEFUL_RATE if hopeful else _PRIOR_RATE
-        return (self.hits + prior * _PRIOR_ROUNDS) / (self.rounds + _PRIOR_ROUNDS)
+    @property
+    def recent(self) -> jax.Array:
+        return (self.hits + _PRIOR_RATE * _PRIOR_ROUNDS) / (self.rounds + _PRIOR_ROUNDS)
+
+    @property
+    def optimistic(self) -> jax.Array:
+        """Over the whole request and from a high prior, so that a run of bad luck counts little."""
+        return (self.all_hits + _HIGH_PRIOR_RATE * _PRIOR_ROUNDS) / (
+            self.all_rounds + _PRIOR_ROUNDS
+        )
 
     def note_drafts(self, block: Block, chances: jax.Array) -> "AcceptanceRate":
         first = block.parents == 0
@@ -61,4 +72,5 @@ class AcceptanceRate:
             return jnp.where(known, _DECAY * count + new, count)
 
         counts = add(self.rounds, 1), add(self.hits, hit), add(self.expected_hits, self.chance)
-        return AcceptanceRate(*counts, self.drafts, jnp.zeros_like(self.chance))
+        totals = self.all_rounds + known, self.all_hits + known * hit
+        return AcceptanceRate(*counts, *totals, self.drafts, jnp.zeros_like(self.chance))

@@ -17,7 +17,7 @@ _LARGEST_SHARE = 4  # in a packed pass, a request may have so many times the mea
 
 class PassShape(NamedTuple):
     width: int  # the most nodes of one request
-    mean: int  # the most nodes of the whole batch, for each of its requests
+    mean: int  # the whole batch has at most B times so many nodes
 
 
 def is_compute_bound(target: Target, batch: int) -> bool:

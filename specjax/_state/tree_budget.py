@@ -19,7 +19,7 @@ from specjax._util.records import record, static
 _MIN_CALIBRATION = 0.05  # below this the drafter is asked only in probing rounds
 _PROBE_EVERY = 8
 _FEW_NODES = 8  # over which the cost of one more node is averaged
-_TOKENS_IN_DOUBT = 8  # requests with so few tokens between their ends may finish in either order
+_END_UNCERTAINTY = 8  # tokens; requests whose ends are so close may finish in either order
 
 
 class _Drafting(NamedTuple):
@@ -28,6 +28,7 @@ class _Drafting(NamedTuple):
     share: float  # of the time that the target takes for as many nodes
     nodes: int  # in each pass, for each request
     passes: tuple[int, ...]  # for a tree of depth 1, 2 and so on
+    droppable: bool
 
 
 @record
@@ -40,7 +41,7 @@ class TreeBudget:
     step: jax.Array  # int32 []: rounds so far
     shapes: tuple[PassShape, ...] = static()  # from `compiled_shapes`
     drafting: _Drafting | None = static()  # None for a drafter that is cheap, or states no cost
-    refilled: bool = static(False)  # whether a new request takes the row of one that has ended
+    refilled: bool = static(False)  # as in continuous batching, where every row is reused
 
     @classmethod
     def start(
@@ -61,9 +62,14 @@ class TreeBudget:
         return dataclasses.replace(self, acceptance=acceptance, dropped=self.dropped & ~rows)
 
     @property
+    def runs_drafts(self) -> bool:
+        """False for a batch so large that no pass with drafts was worth compiling."""
+        return self.shapes[-1].width > 1
+
+    @property
     def may_drop(self) -> bool:
-        """Whether drafting less saves time. An accelerator grows every level in every round."""
-        return self.drafting is not None and on_cpu()
+        """Whether the drafter may stop running. On an accelerator that would save nothing."""
+        return self.drafting is not None and self.drafting.droppable and on_cpu()
 
     @property
     def wants_drafts(self) -> jax.Array:
@@ -82,7 +88,7 @@ class TreeBudget:
         roots = running.sum(dtype=jnp.int32).clip(1)
         plain = pass_cost(self.costs, roots)
         per_root = (plain - self.costs[1]) / (roots - 1).clip(1)
-        is_last = jax.nn.softmax(jnp.where(running, tokens_left / _TOKENS_IN_DOUBT, -1e9))
+        is_last = jax.nn.softmax(jnp.where(running, tokens_left / _END_UNCERTAINTY, -1e9))
         return (per_root + is_last * (plain - roots * per_root).clip(0)) * roots / plain
 
     def min_chance(self, running: jax.Array, values: jax.Array) -> jax.Array:
@@ -94,20 +100,20 @@ class TreeBudget:
 
     def max_depth(self, running: jax.Array) -> jax.Array | None:
         """int32 []: how many levels of a draft model or head give the most tokens for the time."""
-        if not self.may_drop:
+        if self.drafting is None or not on_cpu():  # a GPU grows every level in every round
             return None
-        rates = jnp.where(running & self.wants_drafts, self.acceptance.rate(), 0)
+        rates = jnp.where(running & self.wants_drafts, self.acceptance.recent, 0)
         tokens = running.sum() + self._accepted_by_depth(rates).sum(0)
         return jnp.argmax(tokens / self._cost_by_depth(running)).astype(jnp.int32) + 1
 
     def drop_unprofitable(self, running: jax.Array) -> "TreeBudget":
-        """Ends drafting where even a hopeful estimate is slower than plain decoding.
+        """Ends drafting where even an optimistic estimate is slower than plain decoding.
 
         It ends for good, since a draft model or head must see every token to go on.
         """
         if not self.may_drop:
             return self
-        tokens = 1 + self._accepted_by_depth(self.acceptance.rate(hopeful=True))
+        tokens = 1 + self._accepted_by_depth(self.acceptance.optimistic)
         plain = pass_cost(self.costs, running.sum(dtype=jnp.int32))
         pays = (tokens * plain > self._cost_by_depth(running)[None]).any(1)
         return dataclasses.replace(self, dropped=self.dropped | (running & ~pays))
@@ -130,7 +136,7 @@ class TreeBudget:
         )
         shapes = narrowed(self.shapes, valid.shape[1])
         if stated.skips_padding:
-            return budget, self._any_total(gains, valid, overhead)
+            return budget, self._best_sizes(gains, valid, overhead)
         widths, means = np.array(shapes, np.int32).T
         costs = pass_cost(self.costs, jnp.asarray(len(valid) * means)) + overhead
         if not stated._packs_nodes:
@@ -150,7 +156,7 @@ class TreeBudget:
         )
         return budget.drop_unprofitable(running)
 
-    def _any_total(self, gains: jax.Array, valid: jax.Array, overhead: jax.Array) -> jax.Array:
+    def _best_sizes(self, gains: jax.Array, valid: jax.Array, overhead: jax.Array) -> jax.Array:
         """The sizes, for a target whose pass costs what its valid nodes cost."""
         order = _by_gain(gains, valid)
         totals = valid.T.ravel()[order].cumsum(dtype=jnp.int32)
@@ -188,7 +194,7 @@ def _drafting(target: Target, drafter: Drafter | None) -> _Drafting | None:
         return None
     depths = range(1, max(1, tree_shape(drafter)[1]) + 1)
     passes = tuple(depth if cost.for_each_level else 1 for depth in depths)
-    return _Drafting(cost.weight_bytes / weight_bytes(target), cost.nodes, passes)
+    return _Drafting(cost.weight_bytes / weight_bytes(target), cost.nodes, passes, cost.droppable)
 
 
 def _by_gain(gains: jax.Array, valid: jax.Array) -> jax.Array:

@@ -15,11 +15,15 @@ def cache_folder() -> Path:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, never half of it. Only its owner may read it."""
-    path = path.resolve()
-    descriptor, partial = tempfile.mkstemp(".partial", path.name, path.parent)
+    target = path.resolve()
     try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as folder:
+            partial = Path(folder, target.name)
+            partial.touch(0o600)
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None

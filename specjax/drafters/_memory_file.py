@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._sharding.mesh import PerDevice, to_host
 from specjax._util.checks import is_traced
 from specjax._util.files import write_atomically
 from specjax.drafters._recycle import Memory
@@ -28,10 +29,15 @@ def save_memory(path: str | os.PathLike[str], memory: Any, tokenizer: Any) -> No
     """
     import safetensors.numpy
 
-    if not isinstance(memory, Memory):
-        raise TypeError(f"memory must be a Recycle's result.memory, got {type(memory).__name__}")
     if is_traced(memory):
         raise TypeError("memory must be concrete: save it outside jit")
+    if isinstance(memory, PerDevice):
+        memory = to_host(memory.tree)
+    if not isinstance(memory, Memory):
+        raise TypeError(
+            "memory must be a Recycle's result.memory, or its part of a Merge's,"
+            f" got {type(memory).__name__}"
+        )
     table = np.asarray(memory.table)[0]
     tensors = {name: table[rows][table[rows, 1] > 0] for name, rows in shared_tables().items()}
     name, vocabulary = _identify(tokenizer)

@@ -71,16 +71,17 @@ class Merge:
 
     @property
     def _ignores_padding(self) -> bool:
-        return all(DrafterCapabilities(drafter)._ignores_padding for drafter in self.drafters)
+        return all(map(_drafting.ignores_padding, self.drafters))
 
     @property
     def _cost(self) -> DrafterCost | None:
-        """Unknown if any part is cheap, since dropping a Merge would drop that part too."""
         costs = [DrafterCapabilities(drafter)._cost for drafter in self.drafters]
-        if None in costs:
+        if not any(costs):
             return None
-        sizes, nodes, for_each_level = zip(*costs, strict=True)
-        return DrafterCost(sum(sizes), max(nodes), any(for_each_level))
+        sizes, nodes, for_each_level, droppable = zip(*filter(None, costs), strict=True)
+        return DrafterCost(
+            sum(sizes), max(nodes), any(for_each_level), all(costs) and all(droppable)
+        )
 
     @property
     def _separable_rows(self) -> bool:

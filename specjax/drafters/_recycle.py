@@ -146,8 +146,8 @@ def learn(state: _State, seen: Pass, predicted: jax.Array, probs: jax.Array) -> 
     followed = jnp.where(seen.path[:, None] == node, seen.tokens[:, None], -1).max(-1)
     windows = context_windows(block, seen.text)
     keys = _successors.context_keys(windows, block.positions, request, learning=True)
-    told = _successors.Observations(followed, predicted, probs)
-    table = _successors.update_entries(memory.table, keys, told, state.implementation)
+    observed = _successors.Observations(followed, predicted, probs)
+    table = _successors.update_entries(memory.table, keys, observed, state.implementation)
     return dataclasses.replace(state, tables=Memory(table, requests), request=request)
 
 

@@ -51,7 +51,7 @@ SOURCES = (
     Source(False, (*_last(3), _REQUEST), 14, 0.4),
     Source(False, (*_last(4), _REQUEST), 15, 0.5),
     Source(False, (*_last(8), _REQUEST), 15, 0.5),
-    # The text of every request.
+    # The text of every request, which a saved memory therefore holds.
     Source(False, _last(2), 15, 0.1),
 )
 _SHIFTS = np.array([source.shift for source in SOURCES], np.int32)

@@ -133,7 +133,7 @@ class Decoder(nnx.Module):
         return tuple(self._init_group(g, batch, slots) for g in range(max(self._cache_groups) + 1))
 
     def forward(self, cache: Any, block: Block) -> tuple[Output, Any]:
-        packing = Packing.of(block.valid, block._mean_nodes if self._packs_nodes else None)
+        packing = Packing.of(block.valid, block._max_mean_nodes if self._packs_nodes else None)
         x, valid = embed(self.embedding, packing.pack(block.tokens)), packing.live
         if (scale := self.config.embedding_scale) is not None:
             x *= np.float32(self.dtype.type(scale))  # Gemma rounds it like a weight

@@ -11,6 +11,7 @@ import itertools
 import json
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,12 +25,12 @@ from specjax._state.cost import SMALLEST_COSTED_MODEL, Cost
 
 _NODES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32])
 _BYTES = 128 << 20  # to time: more than most CPUs' caches hold
-_SECONDS, _MOST_TURNS = 0.6, 9
+_SECONDS, _MOST_TURNS = 0.4, 9
 # The rest of a round, as shares of the matmuls' time: of a pass of one node, and of each node's
 # arithmetic. The second is mostly attention, at a few hundred tokens of context.
 _FIXED_SHARE, _SHARE_OF_EACH_NODE = 0.15, 0.1
 
-_known: dict[str, Cost] = {}
+_known: dict[str, Cost | None] = {}
 
 
 def measured_cost(mlps: Sequence[Mlp]) -> Cost | None:
@@ -38,7 +39,7 @@ def measured_cost(mlps: Sequence[Mlp]) -> Cost | None:
 
 
 def load_or_measure(mlps: Sequence[Mlp], config: LayerConfig) -> None:
-    if weight_bytes(mlps) < SMALLEST_COSTED_MODEL or measured_cost(mlps) is not None:
+    if weight_bytes(mlps) < SMALLEST_COSTED_MODEL or json.dumps(_setup(mlps)) in _known:
         return
     setup, cost = _setup(mlps), None
     with contextlib.suppress(ValueError):  # A bad file is measured again.
@@ -46,8 +47,7 @@ def load_or_measure(mlps: Sequence[Mlp], config: LayerConfig) -> None:
     if cost is None and (cost := _measure(mlps, config)) is not None:
         with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: no home.
             cost_file.save(setup, cost)
-    if cost is not None:
-        _known[json.dumps(setup)] = cost
+    _known[json.dumps(setup)] = cost
 
 
 def _setup(mlps: Sequence[Mlp]) -> dict[str, Any]:
@@ -55,24 +55,34 @@ def _setup(mlps: Sequence[Mlp]) -> dict[str, Any]:
     return {
         "mlps": [len(mlps), mlps[0].down.outputs, mlps[0].down.inputs],
         "formats": sorted({f"{matrix.format} {matrix.dtype}" for matrix in matrices}),
+        "cpu": _cpu_model(),
         "instruction_set": cpu.instruction_set(),
         "cores": cost_file.usable_cores(),
     }
 
 
+@functools.cache
+def _cpu_model() -> list[str]:
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return sorted(
+            {line for line in lines if line.startswith(("model", "cpu family", "CPU part"))}
+        )
+    return []
+
+
 def _measure(mlps: Sequence[Mlp], config: LayerConfig) -> Cost | None:
     """None if the machine is too slow to time enough sizes."""
-    deadline = time.perf_counter() + _SECONDS
     timed = list(mlps[: -(-_BYTES // weight_bytes(mlps[0]))])
     x = np.random.default_rng(0).normal(size=(_NODES[-1], mlps[0].down.outputs)).astype(np.float32)
-    least = np.full(len(_NODES), np.inf)
+    x, masks = jax.device_put((x, [np.arange(len(x)) < nodes for nodes in _NODES]))
+    jax.block_until_ready(_run(timed, x, masks[0], config))  # compiles
+    least, deadline = np.full(len(_NODES), np.inf), time.perf_counter() + _SECONDS
     # Sizes take turns, so that a slow spell on the machine falls on all of them alike.
-    for _, (i, nodes) in itertools.product(range(_MOST_TURNS), enumerate(_NODES)):
-        if i == 0 and np.isinf(least[0]):
-            jax.block_until_ready(_run(timed, x, np.arange(len(x)) < 0, config))  # compiles
+    for _, (i, live) in itertools.product(range(_MOST_TURNS), enumerate(masks)):
         if (began := time.perf_counter()) > deadline:
             break
-        jax.block_until_ready(_run(timed, x, np.arange(len(x)) < nodes, config))
+        jax.block_until_ready(_run(timed, x, live, config))
         least[i] = min(least[i], time.perf_counter() - began)
     if np.isinf(least[-2]):
         return None

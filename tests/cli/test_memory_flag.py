@@ -29,6 +29,7 @@ def test_a_file_of_prompts_adds_to_it(command, tmp_path):
     [
         ("notes", "recycle", "not a safetensors file"),
         ("absent/m", "recycle", "cannot write to the folder"),
+        ("notes/m", "recycle", "cannot write to the folder"),
         (".", "recycle", "Is a directory"),
         ("m", "lookup", "--memory is for --drafter recycle"),
     ],

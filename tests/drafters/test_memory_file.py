@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -9,7 +10,7 @@ from support.tiny_text import write_byte_level_tokenizer
 from support.toys import counting
 
 import specjax
-from specjax import drafters, text
+from specjax import drafters, models, text
 
 TARGET, DRAFTER = counting(), drafters.Recycle(4)
 # It was saved after `generate()`.
@@ -39,6 +40,15 @@ def test_a_small_file_drafts_as_well_as_the_memory_did(saved, tokenizer):
     assert loaded.tokens.tolist() == first.tokens.tolist()
     assert loaded.rounds == kept.rounds < first.rounds
     assert saved.stat().st_size < 10_000
+
+
+@pytest.mark.long
+def test_a_memory_from_a_mesh_is_saved(tmp_path, tokenizer):
+    golden = Path(__file__).parents[1] / "models" / "golden" / "llama"
+    target = models.from_pretrained(golden, mesh=jax.make_mesh((1, 1), ("data", "model")))
+    memory = specjax.init(target, DRAFTER, [[1, 2, 3]], max_new_tokens=2).result().memory
+    drafters.save_memory(tmp_path / "memory", memory, tokenizer)
+    assert len(safetensors.numpy.load_file(tmp_path / "memory")["logits_0"]) == 3
 
 
 def test_version_1_opens_whole(tmp_path, tokenizer):

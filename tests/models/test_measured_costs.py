@@ -26,7 +26,8 @@ def new_process(tmp_path, monkeypatch):
 
 
 def test_it_is_measured_once_for_each_format_and_known_under_jit(new_process, tmp_path):
-    first = new_process().cost
+    with jax.transfer_guard("disallow"):
+        first = new_process().cost
     assert first.seconds[0] < 0.5 and (np.diff(first.seconds) > 0).all()
     target, traced = new_process(), []
     jax.eval_shape(lambda target: traced.append(target.cost), target)

@@ -29,7 +29,10 @@ def test_a_packed_pass_gives_the_same_results_for_less_arithmetic(folder):
     block = specjax.Block.from_tree(tokens, parents, np.zeros(4, int), VALID)
     results, flops = [], []
     for mean in (None, 2):
-        arguments = target.init_cache(4, 8), dataclasses.replace(block, taps=(1,), _mean_nodes=mean)
+        arguments = (
+            target.init_cache(4, 8),
+            dataclasses.replace(block, taps=(1,), _max_mean_nodes=mean),
+        )
         program = jax.jit(type(target).forward).lower(target, *arguments).compile()
         output, _ = program(target, *arguments)
         results.append((output.logits, output.features))

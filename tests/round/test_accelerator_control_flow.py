@@ -84,6 +84,19 @@ def test_a_width_is_compiled_only_if_it_can_be_much_faster(batch, widths):
         assert compiled_shapes(target, costs, batch, 28) == tuple((w, w) for w in widths)
 
 
+def test_a_batch_that_is_too_large_for_drafts_does_not_make_them():
+    @record
+    class Unasked(Scripted):
+        def propose(self, state, context):
+            raise AssertionError
+
+    toy, drafter = Toy.make(skips_padding=False), Unasked.knowing(PROMPTS)
+    with tracing_for("gpu"):
+        options = {"max_new_tokens": 5, "cost": Cost((1, 2), (1.0, 2.0))}
+        result = specjax.generate(toy, drafter, PROMPTS, **options)
+    assert outputs(result) == [decode(toy, prompt, 5) for prompt in PROMPTS]
+
+
 @pytest.mark.long
 def test_a_loop_of_fixed_length_gives_the_same_drafts():
     target, drafter = Bigram(TOY.table[:VOCAB]), drafters.Recycle(6)
