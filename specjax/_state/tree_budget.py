@@ -78,10 +78,11 @@ class TreeBudget:
         return ~self.dropped & (probing | (self.acceptance.calibration >= _MIN_CALIBRATION))
 
     def token_values(self, running: jax.Array, tokens_left: jax.Array) -> jax.Array:
-        """float32 [B], with a mean of 1: the time that a token of each request saves.
+        """float32 [B], with a mean of 1: what a token of each request is worth.
 
         A fixed batch runs until its last request ends. That one's tokens save whole rounds, and the
-        others' only the cost of one more root.
+        others' only the cost of one more root. An EOS can end any request early, so the values
+        go only half of that way from equal.
         """
         if self.refilled or len(running) == 1:
             return jnp.ones(running.shape, jnp.float32)
@@ -89,7 +90,8 @@ class TreeBudget:
         plain = pass_cost(self.costs, roots)
         per_root = (plain - self.costs[1]) / (roots - 1).clip(1)
         is_last = jax.nn.softmax(jnp.where(running, tokens_left / _END_UNCERTAINTY, -1e9))
-        return (per_root + is_last * (plain - roots * per_root).clip(0)) * roots / plain
+        saved = per_root + is_last * (plain - roots * per_root).clip(0)
+        return (1 + saved * roots / plain) / 2
 
     def min_chance(self, running: jax.Array, values: jax.Array) -> jax.Array:
         """float32 [B]: about the least chance, as the drafter states it, that pays for a node."""
@@ -182,7 +184,7 @@ class TreeBudget:
     def _drafting_cost(self, running: jax.Array, depth: jax.Array) -> jax.Array:
         if self.drafting is None:
             return jnp.float32(0)
-        share, nodes, passes = self.drafting
+        share, nodes, passes, _ = self.drafting
         drafted = (running & ~self.dropped).sum(dtype=jnp.int32)
         count = jnp.array(passes, jnp.float32)[(depth - 1).clip(0, len(passes) - 1)]
         return share * count * pass_cost(self.costs, drafted * nodes) * (drafted > 0)

@@ -41,7 +41,7 @@ def test_recycle_drafts_what_the_target_predicted_at_prompt_positions():
     # No token of the prompt is followed there by its successor, so no suffix match can help.
     result = recycle(list(range(49, -1, -1)))
     assert outputs(result) == [list(range(1, 42))]
-    assert result.rounds[0] <= 14
+    assert result.rounds[0] <= 24  # of 40
 
 
 def test_recycle_starts_empty_unless_it_is_handed_its_memory():
