@@ -132,24 +132,11 @@ class TreeBudget:
         gains = jnp.where(valid, values[:, None] * jnp.where(depths == 0, 1, chances * discount), 0)
         budget = dataclasses.replace(self, acceptance=self.acceptance.note_drafts(block, chances))
 
-        stated, overhead = (
-            TargetCapabilities(target),
-            self._drafting_cost(valid[:, 0], depths.max()),
-        )
-        shapes = narrowed(self.shapes, valid.shape[1])
-        if stated.skips_padding:
+        overhead = self._drafting_cost(valid[:, 0], depths.max())
+        if TargetCapabilities(target).skips_padding:
             return budget, self._best_sizes(gains, valid, overhead)
-        widths, means = np.array(shapes, np.int32).T
-        costs = pass_cost(self.costs, jnp.asarray(len(valid) * means)) + overhead
-        if not stated._packs_nodes:
-            return budget, jnp.asarray(widths)[
-                jnp.argmax(gains.sum(0).cumsum()[widths - 1] / costs)
-            ]
-        order = _by_gain(gains, valid)
-        fits = valid.T.ravel()[order][None] & ((order // len(valid))[None] < widths[:, None])
-        fits &= fits.cumsum(1, dtype=jnp.int32) <= len(valid) * means[:, None]
-        best = jnp.argmax(jnp.where(fits, gains.T.ravel()[order][None], 0).sum(1) / costs)
-        return budget, _sizes(order, fits[best], len(valid))
+        packs = TargetCapabilities(target)._packs_nodes
+        return budget, self._best_compiled_sizes(gains, valid, overhead, packs)
 
     def calibrate(self, emitted: jax.Array, running: jax.Array) -> "TreeBudget":
         """Learns from the first token [B] that each request emitted, or -1."""
@@ -165,6 +152,21 @@ class TreeBudget:
         rates = gains.T.ravel()[order].cumsum() / (pass_cost(self.costs, totals) + overhead)
         best = jnp.argmax(jnp.where(totals >= valid[:, 0].sum(), rates, 0))
         return _sizes(order, jnp.arange(order.size) <= best, len(valid))
+
+    def _best_compiled_sizes(
+        self, gains: jax.Array, valid: jax.Array, overhead: jax.Array, packs: bool
+    ) -> jax.Array:
+        """The sizes that fill the best of the compiled shapes."""
+        batch, nodes = valid.shape
+        widths, means = np.array(narrowed(self.shapes, nodes), np.int32).T
+        costs = pass_cost(self.costs, jnp.asarray(batch * means)) + overhead
+        if not packs:
+            return jnp.asarray(widths)[jnp.argmax(gains.sum(0).cumsum()[widths - 1] / costs)]
+        order = _by_gain(gains, valid)
+        fits = valid.T.ravel()[order][None] & ((order // batch)[None] < widths[:, None])
+        fits &= fits.cumsum(1, dtype=jnp.int32) <= batch * means[:, None]
+        best = jnp.argmax(jnp.where(fits, gains.T.ravel()[order][None], 0).sum(1) / costs)
+        return _sizes(order, fits[best], batch)
 
     def _accepted_by_depth(self, rates: jax.Array) -> jax.Array:
         """float32 [B, D]: the drafts that a chain of each depth is expected to have accepted."""
@@ -206,12 +208,13 @@ def _by_gain(gains: jax.Array, valid: jax.Array) -> jax.Array:
     """
     if len(gains) == 1:
         return jnp.arange(gains.size, dtype=jnp.int32)
-    rank = jax.lax.cummin(jnp.where(valid, gains, jnp.inf).at[:, 0].set(jnp.inf), 1)
-    return jnp.argsort(rank.T.ravel(), descending=True, stable=True).astype(jnp.int32)
+    # Not `cummin`, nor a scatter below: each would take a GPU several launches.
+    own = jnp.where(valid & (np.arange(valid.shape[1]) > 0)[None], gains, jnp.inf)
+    rank = jnp.where(jnp.tri(valid.shape[1], dtype=bool)[..., None], own.T[None], jnp.inf).min(1)
+    return jnp.argsort(-rank.ravel(), stable=True, dtype=jnp.int32)
 
 
 def _sizes(order: jax.Array, chosen: jax.Array, batch: int) -> jax.Array:
     """int32 [B]: the prefix of each tree that holds its nodes among `order[chosen]`."""
-    return (
-        jnp.ones(batch, jnp.int32).at[order % batch].max(jnp.where(chosen, order // batch + 1, 1))
-    )
+    own = chosen[None] & ((order % batch)[None] == jnp.arange(batch)[:, None])
+    return jnp.where(own, order[None] // batch + 1, 1).max(1)

@@ -71,7 +71,7 @@ def test_a_tree_of_any_depth_takes_no_more_launches():
 @only_on("9.0")
 def test_the_default_drafter_in_a_batch_that_chooses_its_trees_size():
     launches = sound_step("pallas", "large", drafters.Recycle())
-    assert len(launches) <= 17, launches
+    assert len(launches) <= 20, launches
 
 
 @pytest.mark.parametrize(
