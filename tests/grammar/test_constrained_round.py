@@ -84,7 +84,8 @@ def test_greedy_and_sampled(name):
     for sampled in False, True:
         expected = masked_decoding(sampled)
         sampling = WARM if sampled else Sampling(temperature=0.0)
-        result = generate(DRAFTERS[name](expected), sampling=sampling, key=KEY)
+        cheap = specjax.Cost([1, 99], [1, 1.01])  # or the grafts would take every node
+        result = generate(DRAFTERS[name](expected), sampling=sampling, key=KEY, cost=cheap)
         assert outputs(result) == expected
         assert result.accepted.sum() > 10
         # The unconstrained request gets no graft, so its drafts are the drafter's.

@@ -122,9 +122,9 @@ def with_calibration(hits, turn):
     return change
 
 
-@pytest.mark.parametrize(("hits", "turn", "nodes"), [(20, 1, 5), (0.9, 1, 1), (0.9, 8, 4)], ids=str)
+@pytest.mark.parametrize(("hits", "turn", "nodes"), [(20, 1, 5), (0.9, 1, 1), (0.9, 8, 5)], ids=str)
 def test_the_size_follows_the_calibration_and_probes(hits, turn, nodes):
-    cost = specjax.Cost([1, 15], [1, 1.1])
+    cost = specjax.Cost([1, 15], [1, 1 + 1e-5])
     _, (info,) = rounds(SIZED, 1, 1, change=with_calibration(hits, turn), cost=cost, **ENDLESS)
     assert np.flatnonzero(info.tree.valid.any(0)).max() + 1 == nodes
 
