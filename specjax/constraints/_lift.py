@@ -61,7 +61,7 @@ def _token_classes(
     tokens in turn would take S x V.
     """
     dead = len(source.table)
-    limits = np.append(source.limits, UNCOUNTED)
+    limits = np.append(source.limits, [UNCOUNTED])
     counted, limits = limits != UNCOUNTED, np.minimum(limits, MAX_COST)
     counts = bool(counted.any())
     after = np.vstack([np.where(source.table < 0, dead, source.table), np.full(256, dead)])

@@ -32,7 +32,7 @@ def choose(total):
 def decode_plainly(text, length):
     text = np.array(text)
     while len(text) < length:
-        text = np.append(text, choose(kv(text, np.arange(len(text))).sum()))
+        text = np.append(text, [choose(kv(text, np.arange(len(text))).sum())])
     return text.tolist()
 
 
