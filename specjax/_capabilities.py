@@ -47,6 +47,8 @@ class TargetCapabilities(Capabilities):
     reserve = Capability[Callable[..., Any] | None](None)
     # Whether a pass's cost follows `Block._max_mean_nodes`, however wide the block is.
     _packs_nodes = Capability(False)
+    # Whether it is known to compute every node's logits, whatever `Block.scored` asks for.
+    _ignores_scored = Capability(False)
     # Whether one request's part of the cache can be run as a batch of one. Each of the cache's
     # arrays must then have the requests on axis 0, or be shared: a scalar, or of size 1 there.
     _separable_rows = Capability(False)

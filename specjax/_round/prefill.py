@@ -16,7 +16,6 @@ from specjax._round.draft import observe
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_prompt_pages, free_pages
 from specjax._sharding.mesh import per_shard, to_host
-from specjax._state.pass_shapes import is_compute_bound
 from specjax._state.state import State
 from specjax._status import Status
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
@@ -166,12 +165,13 @@ def _feed_prompts(
 
 
 def _needs_prompt_logits(target: Target, drafter: Drafter | None, state: State) -> bool:
-    """Prompt logits cost more than a large batch's small trees save. Skip them where allowed."""
+    """Where a pass pays for each token, they take longer than the few rounds that they save."""
     stated = DrafterCapabilities(drafter)
     if drafter is None or not stated.reads_prompt_logits:
         return False
-    compute_bound = state.tree_budget is not None and is_compute_bound(target, len(state.status))
-    return not (compute_bound and stated._can_spare_prompt_logits)
+    own = TargetCapabilities(target)
+    costly = state.tree_budget is not None and own.skips_padding and not own._ignores_scored
+    return not (costly and stated._can_spare_prompt_logits)
 
 
 def _after_chunk(

@@ -20,11 +20,6 @@ class PassShape(NamedTuple):
     mean: int  # the whole batch has at most B times so many nodes
 
 
-def is_compute_bound(target: Target, batch: int) -> bool:
-    """Whether the batch is so large that each further node costs time, so its trees stay small."""
-    return TargetCapabilities(target).skips_padding and batch >= _LARGE_BATCH
-
-
 def compiled_shapes(
     target: Target, costs: np.ndarray, batch: int, nodes: int
 ) -> tuple[PassShape, ...]:

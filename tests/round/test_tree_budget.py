@@ -11,7 +11,7 @@ import pytest
 from support.toys import Fixed, Scripted, Toy, decode, outputs
 
 import specjax
-from specjax import drafters
+from specjax import drafters, models
 from specjax._util.records import record
 from specjax.testing import BigramTarget
 
@@ -148,11 +148,19 @@ def test_a_dearer_draft_model_goes_less_deep():
     assert first_size(4) > first_size(16) > 1
 
 
+@pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("adaptive", [True, False])
-def test_recycle_does_without_the_prompts_logits_only_in_a_large_adaptive_batch(adaptive):
+def test_recycle_does_without_the_prompts_logits_only_if_adaptive(adaptive, batch):
     """After 3 comes 4, which the prompt's logits tell and its text does not."""
     target, drafter = BigramTarget.counting(), drafters.Recycle(2)
     options = {"adaptive": adaptive} | ({"cost": specjax.Cost([1, 2], [1, 1])} if adaptive else {})
-    state = specjax.init(target, drafter, [[3, 9, 2]] * 8, max_new_tokens=3, **options)
+    state = specjax.init(target, drafter, [[3, 9, 2]] * batch, max_new_tokens=3, **options)
     _, proposal = specjax.propose(target, drafter, state)
-    assert proposal.tokens.tolist() == [[3, 9 if adaptive else 4]] * 8
+    assert proposal.tokens.tolist() == [[3, 9 if adaptive else 4]] * batch
+
+
+def test_recycle_gets_the_prompts_logits_from_a_model_with_no_cache():
+    table, drafter = BigramTarget.counting().table, drafters.Recycle(2)
+    target = models.from_function(lambda table, tokens: table[tokens], table)
+    state = specjax.init(target, drafter, [[3, 9, 2]], max_new_tokens=3)
+    assert specjax.propose(target, drafter, state)[1].tokens.tolist() == [[3, 4]]

@@ -139,6 +139,7 @@ class UncachedModel(Wrapped):
     chains_only = True
     # A pass costs the same however many nodes it has.
     skips_padding = True
+    _ignores_scored = True
     cost = Cost((1, 2), (1.0, 1.0))
 
     def init_cache(self, batch: int, slots: int) -> jax.Array:
