@@ -8,7 +8,7 @@ from gpu_jobs import Job
 from gpu_shapes import Sizes
 
 # `Recycle`'s tokens a round with a fixed tree of 16 nodes, from docs/performance.md.
-CPU_ACCEPTANCE = 2.44
+CPU_ACCEPTANCE = 2.54
 
 
 class Case(NamedTuple):
