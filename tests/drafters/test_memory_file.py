@@ -46,8 +46,8 @@ def test_a_small_file_drafts_as_well_as_the_memory_did(saved, tokenizer):
 def test_a_memory_from_a_mesh_is_saved(tmp_path, tokenizer):
     golden = Path(__file__).parents[1] / "models" / "golden" / "llama"
     target = models.from_pretrained(golden, mesh=jax.make_mesh((1, 1), ("data", "model")))
-    memory = specjax.init(target, DRAFTER, [[1, 2, 3]], max_new_tokens=2).result().memory
-    drafters.save_memory(tmp_path / "memory", memory, tokenizer)
+    state = specjax.init(target, DRAFTER, [[1, 2, 3]], max_new_tokens=2, adaptive=False)
+    drafters.save_memory(tmp_path / "memory", state.result().memory, tokenizer)
     assert len(safetensors.numpy.load_file(tmp_path / "memory")["logits_0"]) == 3
 
 
