@@ -60,6 +60,7 @@ def test_ctrl_c_ends_it_quietly(start):
     assert (process.communicate()[1], process.returncode) == ("", -signal.SIGINT)
 
 
+@pytest.mark.long
 def test_compiled_programs_are_kept(start, tmp_path):
     start("-c", WITH_CACHE).communicate()
     files = list((tmp_path / "specjax" / "programs").iterdir())

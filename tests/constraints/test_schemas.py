@@ -307,6 +307,7 @@ LARGE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", LARGE)
 def test_a_huge_schema_compiles_within_the_limit(model, name):
     (schema, example), start = LARGE[name], time.process_time()

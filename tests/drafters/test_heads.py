@@ -116,6 +116,7 @@ def test_drafts_equal_the_references_round_after_round(case, implementation, mon
         text, features, expected = text[::-1], features[::-1], expected[::-1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["speculators_qwen3", "qwen3_5"])
 def test_training_equals_the_reference_and_each_path_of_a_tree_equals_training(case):
     head, text, features, expected = load(case, "xla", width=3, depth=DEPTH, nodes=28)
@@ -336,6 +337,7 @@ def test_a_target_may_share_its_output_matrix_alone(tmp_path):
         drafters.from_pretrained(folder, sharing(48))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["specforge", "dflash_options", "qwen3_5"])
 def test_a_round_traces_with_x64_and_no_rank_promotion(case):
     target = target_for(case)

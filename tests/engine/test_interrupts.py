@@ -155,6 +155,7 @@ def test_a_long_generation_stops_within_a_second(prompt, budget, many):
         run([1] * prompt, budget)
 
 
+@pytest.mark.long
 @pytest.mark.thorough
 def test_where_the_slices_end_changes_no_token(monkeypatch):
     monkeypatch.setattr(generate, "time_slices", lambda: itertools.repeat(1))

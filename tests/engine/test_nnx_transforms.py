@@ -30,6 +30,7 @@ def scanning(inner, methods, **settings):
     return type("Mine", (Scanning,), {name: method(name) for name in methods} | settings)(inner)
 
 
+@pytest.mark.long
 def test_every_method_of_a_target_and_a_drafter_may_scan():
     methods = "init_cache", "forward", "commit", "reserve"
     target = scanning(PagedToy.make(192, 4), methods, max_block=8, vocab_size=VOCAB)

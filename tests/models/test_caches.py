@@ -174,6 +174,7 @@ def decode_plainly(model, prompts, length):
     return texts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "paged"), [("gemma3", True), ("mistral", False)])
 def test_speculation_gives_plain_decodings_tokens_far_past_the_window(name, paged):
     model, prompts = load(name), [[3, 1, 4, 1, 5] * 30, [9], [2, 7] * 4]

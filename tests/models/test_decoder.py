@@ -121,6 +121,7 @@ def test_speculation_gives_plain_decodings_tokens(implementation):
     assert (result.accepted > 10).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("implementation", "drafter", "name", "paged"),
     [

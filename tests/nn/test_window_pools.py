@@ -68,10 +68,11 @@ def free_pages(table, pages):
     return np.array(jax.jit(is_free, static_argnums=1)(table, pages)).sum()
 
 
-TestOnGemma = OnGemma.TestCase
+TestOnGemma = pytest.mark.long(OnGemma.TestCase)
 TestOnGemma.settings = SETTINGS
 
 
+@pytest.mark.long
 def test_window_layers_run_paged_and_continuously_batched():
     target, drafter, expected = gemma()
     ended, set_aside, _ = serve(target, drafter, REQUESTS * 2, rows=ROWS, **ROW_OPTIONS)

@@ -176,9 +176,8 @@ def paged_hybrid_with_heads():
     )
 
 
-@pytest.mark.parametrize(
-    "pair", [llama_with_recycle, pytest.param(paged_hybrid_with_heads, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("pair", [llama_with_recycle, paged_hybrid_with_heads])
 def test_admitting_a_request_runs_it_alone_and_leaves_the_same_state(pair, monkeypatch):
     target, drafter = pair()
     shapes, forward = set(), Decoder.forward

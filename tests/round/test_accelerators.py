@@ -72,6 +72,7 @@ def test_the_step_of_a_real_model_exports_for_tpu():
     assert not re.search("specjax_|callback", " ".join(re.findall(r"custom_call @\w+", module)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("drafter", "options", "allowed"),
     [

@@ -85,6 +85,7 @@ def test_a_request_that_the_whole_pool_cannot_hold_ends_alone(page_size):
         result.raise_for_status()
 
 
+@pytest.mark.long
 def test_generate_under_a_rule_that_lets_drafts_decide():
     def generate(slots):
         result = specjax.generate(

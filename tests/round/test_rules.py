@@ -43,6 +43,7 @@ def sample(drafter, rule, sampling=None):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("drafter", "rule"),
     [
@@ -75,6 +76,7 @@ def test_how_many_of_two_drafts_are_accepted(rule, mean):
     )
 
 
+@pytest.mark.long
 def test_under_a_rule_batch_mates_change_nothing_even_with_recycle():
     anything = specjax.constraints.Automaton.from_transitions({0: {0: 0, 1: 0}}, [0])
     keys = jax.random.split(jax.random.key(3, impl="rbg"), 3)

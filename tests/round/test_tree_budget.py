@@ -19,7 +19,7 @@ TOY = Toy.make(vocab_size=500)
 TEXT = [7, *decode(TOY, [7], 400)]
 CHAIN = {"parents": tuple(range(-1, 7)), "vocab_size": 500, "capacity": 420}
 SLOW_PALLAS = pytest.mark.pallas(slow=True)
-step = jax.jit(specjax.step)
+step, propose = jax.jit(specjax.step), jax.jit(specjax.propose)
 
 
 def sizes(target, scripts, **options):
@@ -155,7 +155,7 @@ def test_recycle_does_without_the_prompts_logits_only_if_adaptive(adaptive, batc
     target, drafter = BigramTarget.counting(), drafters.Recycle(2)
     options = {"adaptive": adaptive} | ({"cost": specjax.Cost([1, 2], [1, 1])} if adaptive else {})
     state = specjax.init(target, drafter, [[3, 9, 2]] * batch, max_new_tokens=3, **options)
-    _, proposal = specjax.propose(target, drafter, state)
+    _, proposal = propose(target, drafter, state)
     assert proposal.tokens.tolist() == [[3, 9 if adaptive else 4]] * batch
 
 
@@ -163,4 +163,4 @@ def test_recycle_gets_the_prompts_logits_from_a_model_with_no_cache():
     table, drafter = BigramTarget.counting().table, drafters.Recycle(2)
     target = models.from_function(lambda table, tokens: table[tokens], table)
     state = specjax.init(target, drafter, [[3, 9, 2]], max_new_tokens=3)
-    assert specjax.propose(target, drafter, state)[1].tokens.tolist() == [[3, 4]]
+    assert propose(target, drafter, state)[1].tokens.tolist() == [[3, 4]]

@@ -30,6 +30,7 @@ def grown(rng, topk, depth, nodes):
     return parent_list, selected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kernels", ["vnni", "portable"])
 @pytest.mark.parametrize(
     ("topk", "depth", "nodes"),

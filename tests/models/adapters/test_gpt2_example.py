@@ -72,6 +72,7 @@ def test_it_reads_the_checkpoint_as_gpt2(example, folder):
     assert_computes(example.wrap(*example.load(folder)), expected)
 
 
+@pytest.mark.long
 def test_it_gives_plain_decodings_text_in_fewer_passes(example, folder, capsys):
     example.main(folder, ["Hello"])
     out = capsys.readouterr().out
