@@ -14,6 +14,7 @@ def test_a_later_run_needs_fewer_rounds(command, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_file_of_prompts_adds_to_it(command, tmp_path):
     memory, prompts, sizes = tmp_path / "m", tmp_path / "prompts.jsonl", []
     for prompt in ("one", "two"):

@@ -37,6 +37,7 @@ def test_a_truncated_file_gets_one_line(command, model, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_answers_are_not_resumed_under_another_quantization(command, tmp_path):
     prompts, answers = tmp_path / "prompts.jsonl", tmp_path / "answers.jsonl"
     prompts.write_text('{"prompt": "hi"}\n')

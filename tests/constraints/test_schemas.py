@@ -309,6 +309,7 @@ LARGE = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.thorough
 def test_a_huge_schema_compiles_within_the_limit(model, name):
     (schema, example), start = LARGE[name], time.process_time()
     constraint = constraints.json_schema(schema, model)

@@ -67,6 +67,7 @@ def test_trees_under_a_grammar_give_the_tokens_of_masked_decoding(model, target,
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_generate_many_mixes_grammars_automata_and_free_requests(model, target):
     grammar, automaton = constraints.grammar(BRACKETS, model), constraints.regex("xyz", model)
     expected = [[*byte_ids(b"xyz"), EOS], decode(target, [7], 40, [EOS])]

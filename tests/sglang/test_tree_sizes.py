@@ -39,6 +39,7 @@ def grown(rng, topk, depth, nodes):
         *[(9, 8, 63), (10, 6, 65), (31, 2, 48), (32, 2, 48), (5, 1, 4)],
     ],
 )
+@pytest.mark.thorough
 def test_every_instruction_set_builds_xlas_tree(topk, depth, nodes, kernels):
     if not runnable_sets([kernels]):
         pytest.skip(f"this CPU lacks {kernels}")

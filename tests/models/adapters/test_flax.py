@@ -80,6 +80,7 @@ def test_a_linen_module(variables, expected, cache):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_linen_module_in_bfloat16_that_has_a_cache_of_flaxs(variables):
     target = cached(LinenModel(decode=True, dtype=jnp.bfloat16), variables)
     assert jax.eval_shape(lambda: target.init_cache(1, 4))[0][0].dtype == jnp.bfloat16
