@@ -123,7 +123,7 @@ def main(folder: Path, prompts: Sequence[str]) -> None:
         return result, time.perf_counter() - began
 
     for each in None, drafter:
-        generate(each, prompts[0], 0.0, budget=0)  # compiles, so that the timings do not
+        generate(each, prompts[0], 0.0, budget=2)  # compiles, so that the timings do not
     for temperature, prompt in itertools.product((0.0, 0.8), prompts):
         plain, slow = generate(None, prompt, temperature)
         result, fast = generate(drafter, prompt, temperature)
