@@ -60,6 +60,8 @@ def main() -> None:
     parser.add_argument("--checkout", type=Path, default=Path(__file__).parents[1])
     arguments = parser.parse_args()
     sys.path[:0] = str(arguments.checkout), str(arguments.checkout / "tests")
+    # An editable install's finder would come before that path.
+    sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in type(each).__module__]
     os.environ.setdefault("CAPABILITY", "9.0")
     jax.config.update("jax_platforms", "cpu")
 
