@@ -165,7 +165,7 @@ def _feed_prompts(
 
 
 def _needs_prompt_logits(target: Target, drafter: Drafter | None, state: State) -> bool:
-    """Where a pass pays for each token, they take longer than the few rounds that they save."""
+    """On a compute-bound target, prompt logits take longer than the few rounds that they save."""
     stated = DrafterCapabilities(drafter)
     if drafter is None or not stated.reads_prompt_logits:
         return False

@@ -49,7 +49,7 @@ class Recycle:
     """Drafts the likeliest tree from two sources that cost no model pass.
 
     One is what followed the same suffix earlier in the request. The other is what the target
-    predicted after the same few tokens, at any prompt position or tree node, rejected ones too
+    predicted after the same few tokens, at any node whose logits it computed, rejected ones too
     (Token Recycling, Luo et al., arXiv 2408.08696). Pass `result.memory` to the next call to keep
     those predictions.
 
