@@ -52,6 +52,8 @@ class TargetCapabilities(Capabilities):
     # Whether one request's part of the cache can be run as a batch of one. Each of the cache's
     # arrays must then have the requests on axis 0, or be shared: a scalar, or of size 1 there.
     _separable_rows = Capability(False)
+    # Whether its cache is made of `KvCache`s and `DeltaCache`s, which a `PrefixCache` can keep.
+    _has_kv_caches = Capability(False)
 
     # What a draft head shares with its target, or checks itself against.
     embedding = Capability[Any](None)  # [V, H]
@@ -81,6 +83,11 @@ class DrafterCapabilities(Capabilities):
     _cost = Capability[Any](None)
     # As for a target's cache: whether `observe` takes one request's part of its state.
     _separable_rows = Capability(False)
+    # Whether it can start a request after a cached prefix, of which it is shown no pass. The
+    # `KvCache`s and `DeltaCache`s in its state are then copied from the request that computed it.
+    _skips_prefixes = Capability(False)
+    # Like `observe`, for the chunks of such a prefix. They have no logits and no features.
+    _observe_text = Capability[Callable[..., Any] | None](None)
 
 
 def memory_of(drafter_state: Any) -> Any:

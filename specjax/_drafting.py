@@ -45,9 +45,17 @@ def taps_of(drafter: Drafter | None) -> tuple[int, ...]:
 
 
 def ignores_padding(drafter: Drafter) -> bool:
-    """A subclass of a built-in drafter inherits the capability, but may have its own `observe`."""
-    built_in = getattr(drafter.observe, "__module__", "").startswith("specjax.")
-    return built_in and DrafterCapabilities(drafter)._ignores_padding
+    return _is_built_in(drafter) and DrafterCapabilities(drafter)._ignores_padding
+
+
+def can_skip_prefixes(drafter: Drafter) -> bool:
+    return _is_built_in(drafter) and DrafterCapabilities(drafter)._skips_prefixes
+
+
+def _is_built_in(drafter: Drafter) -> bool:
+    """A user's subclass inherits a drafter's capabilities, but may have its own `observe`."""
+    observe = getattr(drafter, "observe", None)
+    return getattr(observe, "__module__", "").startswith("specjax.")
 
 
 def request_taps(block: Block, drafter: Drafter | None) -> Block:

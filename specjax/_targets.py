@@ -75,6 +75,19 @@ def is_paged(target: Target) -> bool:
     return TargetCapabilities(target).reserve is not None
 
 
+def can_copy_rows(target: Target) -> bool:
+    return _is_built_in(target) and TargetCapabilities(target)._separable_rows
+
+
+def has_kv_caches(target: Target) -> bool:
+    return _is_built_in(target) and TargetCapabilities(target)._has_kv_caches
+
+
+def _is_built_in(target: Target) -> bool:
+    """A user's wrapper may forward a model's capabilities, but has its own `forward`."""
+    return getattr(target.forward, "__module__", "").startswith("specjax.")
+
+
 def reserve(target: Any, cache: Any, slots: jax.Array) -> tuple[Any, jax.Array]:
     """`target.reserve`, with its result checked. Without pages, every slot is there already."""
     if not is_paged(target):

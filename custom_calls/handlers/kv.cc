@@ -31,6 +31,17 @@ ffi::Error WriteKv(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer n
   return ffi::Error::Success();
 }
 
+// Replaces one row of the first axis. A row out of range writes nothing.
+ffi::Error WriteRow(ffi::ThreadPool pool, ffi::AnyBuffer before, ffi::AnyBuffer own, Ints row,
+                    Out<ffi::AnyBuffer> after) {
+  SPECJAX_REQUIRE(updated_in_place(before, *after));
+  const int64_t rows = extent(*after, 0), bytes = own.size_bytes();
+  SPECJAX_REQUIRE(rows * bytes == static_cast<int64_t>(after->size_bytes()) && have_shape({1}, row));
+  write_kv(workers_of(pool), {static_cast<char*>(after->untyped_data()), 1, 1, rows, bytes},
+           {static_cast<char*>(own.untyped_data()), 1, 1, 1, bytes}, row.typed_data());
+  return ffi::Error::Success();
+}
+
 ffi::Error CommitKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints start, Ints path, Ints count,
                     Out<ffi::AnyBuffer> after, int64_t axis) {
   SPECJAX_REQUIRE(updated_in_place(before, *after));
@@ -60,6 +71,10 @@ ffi::Error MoveKv(ffi::ThreadPool pool, ffi::AnyBuffer before, Ints sources, Int
 SPECJAX_HANDLER(write_kv, WriteKv,
                 threaded().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
                     .Ret<ffi::AnyBuffer>().Attr<int64_t>("axis"));
+
+SPECJAX_HANDLER(write_row, WriteRow,
+                threaded().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
+                    .Ret<ffi::AnyBuffer>());
 
 SPECJAX_HANDLER(commit_kv, CommitKv,
                 threaded().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()

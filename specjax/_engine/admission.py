@@ -32,6 +32,11 @@ class NewRequest:
     text: jax.Array  # int32 [1, capacity]
     requests: Requests
 
+    @property
+    def prompt(self) -> Any:
+        """Without padding, so only for a request that is not traced."""
+        return np.asarray(self.text)[0, : self.requests.prompt_lengths[0]]
+
 
 def parse_new_request(target: Target, state: State, request: Request) -> NewRequest:
     if not isinstance(request, Request):

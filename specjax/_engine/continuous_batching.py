@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,25 @@ from specjax import _targets
 from specjax._engine import host_grammars
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
 from specjax._engine.generate import rounds_per_test, run_rounds
+from specjax._engine.prefill_loop import prefill_slice, waiting_rows
+from specjax._engine.prefix_cache import (
+    Hit,
+    PrefixCache,
+    PrefixStore,
+    cached_prefix,
+    index_and_free,
+    load_hit,
+    open_store,
+    why_not_cached,
+)
 from specjax._engine.request_source import RequestSource
 from specjax._engine.requests import Request
-from specjax._engine.rows import init_rows, place
+from specjax._engine.rows import empty_rows, init_rows, place
+from specjax._engine.sequence import Completion, Sequence, read_completion
 from specjax._engine.time_slices import time_slices
 from specjax._grammar.matcher import Matcher
+from specjax._nn.cache_rows import share_pages
 from specjax._protocols import Drafter, Target
-from specjax._round.prefill import any_waiting, prefill_admitted
 from specjax._round.stopping import tokens_left
 from specjax._sharding.mesh import (
     all_gather_rows,
@@ -31,8 +44,9 @@ from specjax._sharding.mesh import (
 )
 from specjax._state.outputs import Outputs
 from specjax._state.state import State, finish
-from specjax._status import Status, fault
+from specjax._status import Status
 from specjax._util.checks import static_int
+from specjax._util.padding import pad_to
 from specjax._util.records import copy_tree
 from specjax._util.signals import run_uninterrupted
 
@@ -40,42 +54,7 @@ from specjax._util.signals import run_uninterrupted
 _HEADROOM = 16
 # How long Ctrl-C waits for the caller's `requests` or `until`. An exception would end a generator.
 _CALLBACK_SECONDS = 0.5
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Completion:
-    """What one request produced: a row of a `Result`, unpadded. Get one from `Completions`.
-
-    Attributes:
-        id: the request's.
-        tokens: new tokens, EOS included.
-        status: why it ended. A bad request has `INVALID_INPUT`.
-        error: what went wrong, or None. It is set where `Result.raise_for_status` would raise.
-        rounds: target passes after the prompt.
-        proposed: drafts that the target ran.
-        drafted: bool [L], where L is `len(tokens)`; true for an accepted draft.
-        logprobs: float32 [L]. These three are None unless asked for.
-        top_tokens: int32 [L, k].
-        top_logprobs: float32 [L, k].
-        own_tokens: int32 [L] under teacher forcing, else None.
-    """
-
-    id: Any
-    tokens: list[int]
-    status: Status
-    error: str | None = None
-    rounds: int = 0
-    proposed: int = 0
-    drafted: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
-    logprobs: np.ndarray | None = None
-    top_tokens: np.ndarray | None = None
-    top_logprobs: np.ndarray | None = None
-    own_tokens: np.ndarray | None = None
-
-    @property
-    def accepted(self) -> int:
-        """Drafts that were emitted."""
-        return int(self.drafted.sum())
+_SNAPSHOTS_PER_ROW = 2  # a prompt's, and its answer's
 
 
 def generate_many(
@@ -86,6 +65,7 @@ def generate_many(
     capacity: int,
     rows: int = 8,
     poll_every: int = 32,
+    prefix_cache: PrefixCache | Literal[False] | None = None,
     **options: Any,
 ) -> "Completions":
     """Decodes any number of requests, and gives a `Completion` for each as soon as it ends.
@@ -98,28 +78,29 @@ def generate_many(
         capacity: the most tokens that a request may hold, prompt and output together.
         rows: how many run at once.
         poll_every: the most rounds between two looks at `cancel`, `Request.until` and `requests`.
+        prefix_cache: one to carry from call to call, or False for none. By default a paged
+            built-in model has one for this call alone.
         options: for `init_rows`.
     """
     if isinstance(requests, str) or not isinstance(requests, Iterable):
         raise TypeError(f"requests must be an iterable of Requests, got {type(requests).__name__}")
     poll_every = static_int("poll_every", poll_every, 1)
-    new_state = functools.partial(init_rows, target, drafter, rows, capacity=capacity, **options)
-    return Completions(target, drafter, new_state, iter(requests), options.get("rule"), poll_every)
-
-
-@dataclasses.dataclass(eq=False)
-class _Sequence:
-    """A request from its arrival until it is handed out. It waits, has a row, or has completed."""
-
-    id: Any
-    until: Any = None
-    parsed: NewRequest | None = None
-    matcher: Matcher | None = None
-    row: int | None = None
-    completion: Completion | None = None
-    cancelled: bool = False
-    shown: int = 0  # tokens that `until` has seen
-    stopped: bool = False
+    arguments = inspect.signature(init_rows).bind(
+        target, drafter, rows, capacity=capacity, **options
+    )
+    arguments.apply_defaults()
+    rule = options.get("rule")
+    if prefix_cache is None and _targets.is_paged(target):
+        _targets.require_target("target", target)
+        if not why_not_cached(target, drafter, rule):
+            prefix_cache = PrefixCache(
+                max_snapshots=_SNAPSHOTS_PER_ROW * static_int("rows", rows, 1)
+            )
+    store = None
+    if prefix_cache is not None and prefix_cache is not False:
+        store = open_store(prefix_cache, target, drafter, rule)
+    new_state = functools.partial(empty_rows, **arguments.arguments, store=store)
+    return Completions(target, drafter, new_state, store, iter(requests), rule, poll_every)
 
 
 class Completions:
@@ -136,14 +117,16 @@ class Completions:
         target: Target,
         drafter: Drafter | None,
         new_state: Callable[[], State],
+        store: PrefixStore | None,
         requests: Iterator[Request | None],
         rule: Any,
         poll_every: int,
     ) -> None:
         self._target, self._drafter, self._new_state = target, drafter, new_state
         self._state, self._state_is_lost = new_state(), False
-        self._rule, self._poll_every = rule, poll_every
-        self._source, self._sequences = RequestSource(requests), list[_Sequence]()
+        self._store, self._rule, self._poll_every = store, rule, poll_every
+        self._track(ended=False)
+        self._source, self._sequences = RequestSource(requests), list[Sequence]()
         # On a mesh, the order in which rows are filled must alternate devices.
         order = round_robin_order(len(self._state.status), mesh_of(self._state))
         self._rows: list[int] = order.argsort().tolist()
@@ -154,6 +137,8 @@ class Completions:
     def __next__(self) -> Completion:
         while not (ready := self._ready):
             if self._source.ended and not self._sequences:
+                self._track(ended=True)
+                self._store = None  # The next call may take the state's pool.
                 raise self._source.take_failure() or StopIteration
             self._run_once()
         before, completion = self._sequences, ready[0]
@@ -181,11 +166,11 @@ class Completions:
         return copy_tree(self._state.memory)
 
     @property
-    def _waiting(self) -> list[_Sequence]:
+    def _waiting(self) -> list[Sequence]:
         return [s for s in self._sequences if s.completion is None and s.row is None]
 
     @property
-    def _running(self) -> dict[int, _Sequence]:
+    def _running(self) -> dict[int, Sequence]:
         return {s.row: s for s in self._sequences if s.completion is None and s.row is not None}
 
     @property
@@ -204,7 +189,8 @@ class Completions:
             return
         run_uninterrupted(self._admit, _CALLBACK_SECONDS)
         # At least one round, or requests that end in prefill could stall the rest.
-        rounds = 1 if self._prefill() and self._collect() else self._poll_every
+        # One that is held back may fit now, by sharing the pages of a new prompt.
+        rounds = 1 if self._prefill() and (self._collect() or self._waiting) else self._poll_every
         if any(matchers := self._matchers):
             self._update(_step_with_matchers, matchers)
         elif self._running:
@@ -217,8 +203,20 @@ class Completions:
             self._state_is_lost = True
             self._state = program(self._target, self._drafter, self._state, *arguments)
             self._state_is_lost = False
+            self._track(ended=False)
 
         run_uninterrupted(update)
+
+    def _track(self, *, ended: bool) -> None:
+        if self._store is not None:
+            self._store.track(self._state, ended=ended)
+
+    def _save(self, rows: Iterable[int]) -> None:
+        """Puts the rows' texts in the prefix cache."""
+        if self._store is not None:
+            self._store.save_snapshots(self._state, rows)
+            if _targets.is_paged(self._target):
+                self._update(index_and_free)
 
     def _restart_if_lost(self) -> None:
         """Sends the running requests back to wait. Run again, they give the same tokens."""
@@ -237,23 +235,26 @@ class Completions:
                     continue
                 return
             row, new = next(row for row in self._rows if row not in running), waiting[0].parsed
-            which = np.arange(rows) == row
             assert new is not None
-            if running and _targets.is_paged(self._target) and not self._has_room(which, new):
+            hit = self._store.find(self._state, row, new.prompt) if self._store else Hit(0)
+            if running and _targets.is_paged(self._target) and not self._has_room(row, new, hit):
                 return
-            self._update(_place, which, new)
+            self._update(_place, row, new, hit)
             waiting[0].row = row
 
-    def _has_room(self, which: np.ndarray, new: NewRequest) -> bool:
-        granted = None
-
-        def reserve(target: Target, _: Drafter | None, state: State) -> State:
-            nonlocal granted
-            state, granted = _reserve_headroom(target, state, which, new.requests.prompt_lengths[0])
-            return state
-
-        self._update(reserve)
-        return bool(_on_host(granted).all())
+    def _has_room(self, row: int, new: NewRequest, hit: Hit) -> bool:
+        which, hit = np.arange(len(self._rows)) == row, hit._replace(copies=None)
+        return bool(
+            _on_host(
+                _grants(
+                    self._target,
+                    self._state,
+                    which,
+                    pad_to(new.prompt, self._state.text.shape[1]),
+                    hit,
+                )
+            ).all()
+        )
 
     def _take_next(self) -> bool:
         """Reads a request, if there is one. A bad one completes at once."""
@@ -263,10 +264,10 @@ class Completions:
         id = number if not isinstance(request, Request) or request.id is None else request.id
         try:
             parsed, matcher = self._parse(request)
-            sequence = _Sequence(id, request.until, parsed, matcher)
+            sequence = Sequence(id, request.until, parsed, matcher)
         except (TypeError, ValueError) as error:
             refusal = Completion(id, [], Status.INVALID_INPUT, str(error))
-            sequence = _Sequence(id, completion=refusal)
+            sequence = Sequence(id, completion=refusal)
         self._sequences, self._source.taken = [*self._sequences, sequence], number + 1
         return True
 
@@ -281,20 +282,21 @@ class Completions:
                 request = dataclasses.replace(request, constraint=None)
         parsed = parse_new_request(self._target, self._state, request)
         own, vocab_size = parsed.requests, self._state.vocab_size
-        prompt = parsed.text[0, : own.prompt_lengths[0]]
         return parsed, host_grammars.new_matcher(
-            grammar, prompt, own.eos_token_ids, vocab_size, own.rule
+            grammar, parsed.prompt, own.eos_token_ids, vocab_size, own.rule
         )
 
     def _prefill(self) -> bool:
         """Runs the prompts of newly admitted requests, and says whether there were any."""
-        slices, ran = time_slices(), False
-        while any_waiting(self._state):
-            bitmask = host_grammars.first_bitmask(self._matchers, self._state.vocab_size)
-            bitmask = None if bitmask is None else bitmask[:, None]
-            self._update(prefill_admitted, bitmask, next(slices))
-            ran = True
-        return ran
+        slices, rows = time_slices(), np.flatnonzero(waiting_rows(self._state)).tolist()
+        if not rows:
+            return False
+        bitmask = host_grammars.first_bitmask(self._matchers, self._state.vocab_size)
+        bitmask = None if bitmask is None else bitmask[:, None]
+        while waiting_rows(self._state).any():
+            self._update(functools.partial(prefill_slice, admitted=True), bitmask, next(slices))
+        self._save(rows)
+        return True
 
     def _decode(self, rounds: int) -> None:
         """Runs up to so many rounds, and stops once a request has ended."""
@@ -307,7 +309,7 @@ class Completions:
 
     def _collect(self) -> bool:
         """Completes the requests that have ended or must end, and says whether there were any."""
-        before = len(self._ready)
+        before, had_rows = len(self._ready), set(self._running)
         for sequence in self._waiting:
             if sequence.cancelled:
                 sequence.completion = Completion(sequence.id, [], Status.CANCELLED)
@@ -318,36 +320,15 @@ class Completions:
         ended = running & ~np.isin(np.arange(len(running)), list(self._running))
         if ended.any():
             self._state = finish(self._state, ended)
+        if freed := had_rows - set(self._running):
+            self._save(sorted(freed))
         return len(self._ready) > before
 
-    def _poll(self, sequence: _Sequence) -> None:
+    def _poll(self, sequence: Sequence) -> None:
         outputs = _read_row(self._state.outputs, sequence.row, mesh_of(self._state))
-        completion = _completion(sequence, jax.tree.map(_on_host, outputs))
+        completion = read_completion(sequence, jax.tree.map(_on_host, outputs))
         if completion.status != Status.RUNNING:
             sequence.completion = completion
-
-
-def _completion(sequence: _Sequence, row: Outputs) -> Completion:
-    """The request's output so far, up to where `until` stops it."""
-    first, status = int(row.prompt_lengths), Status(int(row.status))
-    tokens, error = row.text[first : row.lengths].tolist(), None
-    if sequence.until is not None:
-        whole = len(tokens)
-        try:
-            while sequence.shown < whole and not sequence.stopped:
-                stopped = bool(sequence.until(tokens[sequence.shown]))
-                sequence.shown, sequence.stopped = sequence.shown + 1, stopped
-        except Exception as raised:  # The caller's code: its fault is this request's alone.
-            status, error = Status.INVALID_INPUT, f"until raised {raised!r}"
-        tokens = tokens[: sequence.shown]
-        if sequence.stopped and not (status == Status.EOS and len(tokens) == whole):
-            status = Status.STOP
-    if status == Status.RUNNING and sequence.cancelled:
-        status = Status.CANCELLED
-    fields, span = row.by_position(), slice(first, first + len(tokens))
-    by_token: Any = {name: x[span].copy() for name, (x, _) in fields.items() if name != "tokens"}
-    counts = int(row.progress.rounds), int(row.progress.proposed)
-    return Completion(sequence.id, tokens, status, error or fault(status), *counts, **by_token)
 
 
 def _on_host(array: Any) -> np.ndarray:
@@ -361,10 +342,11 @@ def _step_with_matchers(
 
 
 def _place(
-    target: Target, drafter: Drafter | None, state: State, which: np.ndarray, new: NewRequest
+    target: Target, drafter: Drafter | None, state: State, row: int, new: NewRequest, hit: Hit
 ) -> State:
     state, new = match_shapes(state, new)
-    return place(target, drafter, state, which, new)
+    state = place(target, drafter, state, np.arange(len(state.status)) == row, new)
+    return load_hit(target, drafter, state, row, hit)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -389,13 +371,15 @@ def _advance(
     return jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1]
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-@per_shard()
-def _reserve_headroom(
-    target: Target, state: State, which: jax.Array, length: jax.Array
-) -> tuple[State, jax.Array]:
-    """All true if the pool holds a new prompt too. The next round releases what this takes."""
+@jax.jit
+@per_shard(shared=("prompt",))
+def _grants(
+    target: Target, state: State, which: jax.Array, prompt: jax.Array, hit: Hit
+) -> jax.Array:
+    """All true if the pool could hold a new `prompt` [C] too, given the pages that it shares."""
     slots = jnp.where(state.running, state.lengths + tokens_left(state).clip(max=_HEADROOM), 0)
-    slots = jnp.where(which, (length + _HEADROOM).clip(max=state.text.shape[1]), slots)
-    cache, granted = _targets.reserve(target, state.cache, slots)
-    return dataclasses.replace(state, cache=cache), granted
+    slots = jnp.where(which, ((prompt >= 0).sum() + _HEADROOM).clip(max=len(prompt)), slots)
+    cache = state.cache
+    if state.keeps_finished:
+        cache = share_pages(cache, which, *cached_prefix(state, prompt, hit))
+    return _targets.reserve(target, cache, slots.astype(jnp.int32))[1]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +12,8 @@ from specjax import _targets
 from specjax._backends.dispatch import Implementation
 from specjax._engine import host_grammars
 from specjax._engine.host_grammars import Matchers
+from specjax._engine.prefill_loop import run_prefill
+from specjax._engine.prefix_cache import PrefixCache, load_prompts, open_store, store_of
 from specjax._engine.requests import (
     Request,
     choose_capacity,
@@ -23,7 +24,6 @@ from specjax._engine.requests import (
 from specjax._engine.start import start
 from specjax._engine.time_slices import time_slices
 from specjax._protocols import Drafter, Target
-from specjax._round.prefill import any_waiting, prefill
 from specjax._round.rules import Rule
 from specjax._round.step import step
 from specjax._sampling.options import Sampling
@@ -65,6 +65,8 @@ def init(
     adaptive: bool = True,
     cost: Cost | None = None,
     implementation: Implementation = None,
+    logits_processor: Any = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> State:
     """Runs the prompts and emits each request's first token.
 
@@ -92,6 +94,10 @@ def init(
         adaptive: whether to run only as much of each tree as is expected to pay.
         cost: what a pass costs, from `tune`. By default the target's or the platform's.
         implementation: for the round's own operations; a model has its own.
+        logits_processor: a pure function, or a callable pytree, from one request's float32 logits
+            [V] and its `History` to new logits. It comes before constraints and the temperature.
+        prefix_cache: to reuse what earlier calls computed. Only `generate` and `specjax.text` can
+            hand the answers, and a paged target's pool, back to it.
     """
     _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
@@ -113,6 +119,7 @@ def init(
     if bitmask is not None:
         bitmask = parse_bitmask(bitmask, "B W", vocab_size, B=len(prompts))[:, None]
 
+    store = None if prefix_cache is None else open_store(prefix_cache, target, drafter, rule)
     state = start(
         target,
         drafter,
@@ -126,8 +133,14 @@ def init(
         adaptive=adaptive,
         cost=cost,
         implementation=implementation,
+        logits_processor=logits_processor,
+        store=store,
     )
-    state = run_prefill(functools.partial(prefill, bitmask=bitmask), target, drafter, state)
+    if store is not None:
+        state = load_prompts(target, drafter, state, store)
+    state = run_prefill(target, drafter, state, bitmask)
+    if store is not None:
+        store.save_prompts(state)
     if is_traced(state):
         width = capacity if is_traced(requests.budgets) else int(requests.budgets.max())
         state = dataclasses.replace(state, width=width)
@@ -175,25 +188,18 @@ def generate(target: Target, drafter: Drafter | None, prompts: Any, **options: A
     """
     refuse_bitmask(options)
     state, matchers = init_with_matchers(target, drafter, prompts, **options)
+    store = store_of(options.get("prefix_cache"))
     if matchers:
-        return host_grammars.run_with_matchers(target, drafter, state, matchers).result()
-    return run(target, drafter, state).result()
+        state = host_grammars.run_with_matchers(target, drafter, state, matchers)
+    else:
+        state = run(target, drafter, state)
+    if store is not None:
+        store.track(state, ended=True)
+    return state.result()
 
 
 # So that `help` and editors show the arguments.
 generate.__signature__ = inspect.signature(init).replace(return_annotation=Result)  # type: ignore[attr-defined]
-
-
-def run_prefill(
-    program: Callable[..., State], target: Target, drafter: Drafter | None, state: State
-) -> State:
-    """Runs `prefill` or `prefill_admitted` to the end of the prompts, and donates the state."""
-    slices = time_slices()
-    while not is_traced((target, drafter, state)):
-        if not any_waiting(state):
-            return state
-        state = program(target, drafter, state, chunks=next(slices))
-    return program(target, drafter, state)
 
 
 def run(target: Target, drafter: Drafter | None, state: State) -> State:

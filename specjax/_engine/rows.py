@@ -13,11 +13,11 @@ from specjax._backends.dispatch import Implementation
 from specjax._drafting import reset
 from specjax._engine import start
 from specjax._engine.admission import NewRequest, match_shapes, no_requests, parse_new_request
-from specjax._engine.generate import run_prefill
+from specjax._engine.prefill_loop import run_prefill
+from specjax._engine.prefix_cache import PrefixStore
 from specjax._engine.requests import Request, choose_capacity
 from specjax._protocols import Drafter, Target
 from specjax._round import paging
-from specjax._round.prefill import prefill_admitted
 from specjax._round.rules import Rule, parse_rule
 from specjax._round.stopping import finish_requests
 from specjax._sharding.mesh import per_shard
@@ -43,27 +43,45 @@ def init_rows(
     adaptive: bool = True,
     cost: Cost | None = None,
     implementation: Implementation = None,
+    logits_processor: Any = None,
 ) -> State:
     """A state of `rows` rows that are all `EMPTY`, for `admit`. The options are `init`'s."""
-    _targets.require_target("target", target)
-    rows, vocab_size = static_int("rows", rows, 1), _targets.vocab_size(target)
-    capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
-    rule = parse_rule(rule)._validate(1, MAX_NODES, vocab_size)
-    requests = no_requests(rows, vocab_size, jax.tree.map(lambda x: x.repeat(rows, 0), rule))
-    capacity = choose_capacity(capacity, 0, requests, context)
-    state = start.start(
+    return empty_rows(
         target,
         drafter,
-        vocab_size,
-        np.full((rows, capacity), -1, np.int32),
-        requests,
+        rows,
+        capacity,
+        rule,
+        store=None,
         logprobs=logprobs,
         processed_logprobs=processed_logprobs,
         memory=memory,
         adaptive=adaptive,
         cost=cost,
         implementation=implementation,
-        refilled=True,
+        logits_processor=logits_processor,
+    )
+
+
+def empty_rows(
+    target: Target,
+    drafter: Drafter | None,
+    rows: int,
+    capacity: int,
+    rule: Rule | None = None,
+    *,
+    store: PrefixStore | None,
+    **options: Any,
+) -> State:
+    """`init_rows`, with or without prefix caching."""
+    _targets.require_target("target", target)
+    rows, vocab_size = static_int("rows", rows, 1), _targets.vocab_size(target)
+    capacity, context = static_int("capacity", capacity, 1), _targets.limit(target, "max_context")
+    rule = parse_rule(rule)._validate(1, MAX_NODES, vocab_size)
+    requests = no_requests(rows, vocab_size, jax.tree.map(lambda x: x.repeat(rows, 0), rule))
+    text = np.full((rows, choose_capacity(capacity, 0, requests, context)), -1, np.int32)
+    state = start.start(
+        target, drafter, vocab_size, text, requests, refilled=True, store=store, **options
     )
     return dataclasses.replace(state, status=jnp.full_like(state.status, int(Status.EMPTY)))
 
@@ -94,7 +112,7 @@ def admit(
         raise ValueError("until is for generate_many; in a loop of your own, call finish")
     state, new = match_shapes(state if donate else copy_tree(state), new)
     state = place(target, drafter, state, row == np.arange(rows, dtype=np.int32), new)
-    return run_prefill(prefill_admitted, target, drafter, state)
+    return run_prefill(target, drafter, state, admitted=True)
 
 
 def release(

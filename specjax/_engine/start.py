@@ -12,13 +12,17 @@ from specjax._backends.dispatch import Implementation, check_implementation
 from specjax._capabilities import TargetCapabilities
 from specjax._drafting import tree_shape
 from specjax._engine import stop_sequences
+from specjax._engine.prefix_cache import PrefixStore
 from specjax._grammar.jump_forward import SPARE_NODES
+from specjax._nn import cache_rows
+from specjax._nn.page_index import PageIndex
 from specjax._protocols import Drafter, Setup, Target
 from specjax._round.forcing import TeacherForcing
 from specjax._round.prefill import widest_chunk
 from specjax._round.rules import Rule, parse_rule
 from specjax._round.stopping import finish_requests
 from specjax._sampling import options
+from specjax._sampling.user_processor import parse_processor
 from specjax._sharding.mesh import local_batch, mesh_of, per_shard
 from specjax._state.cost import Cost, cost_table
 from specjax._state.logprobs import Logprobs, parse_logprobs
@@ -41,6 +45,7 @@ class _Layout(NamedTuple):
     jumps_forward: bool
     shapes: tuple[PassShape, ...] | None  # those that a tree budget chooses among, if there is one
     refilled: bool
+    caches_prefixes: bool
 
 
 def start(
@@ -57,7 +62,9 @@ def start(
     adaptive: bool,
     cost: Cost | None,
     implementation: Implementation,
+    logits_processor: Any,
     refilled: bool = False,
+    store: PrefixStore | None = None,
 ) -> State:
     """Checks the options that all requests share, sizes the round, and allocates its state."""
     check_implementation(implementation)
@@ -76,10 +83,13 @@ def start(
     requests = dataclasses.replace(requests, rule=rule._validate(batch, depth, vocab_size))
     batch = local_batch(batch, mesh_of(target, drafter, memory))
     shapes = _adaptive_shapes(target, costs, batch, nodes)
-    layout = _Layout(nodes, depth, logprobs, processed_logprobs, jumps_forward, shapes, refilled)
+    layout = _Layout(
+        nodes, depth, logprobs, processed_logprobs, jumps_forward, shapes, refilled, bool(store)
+    )
     shape = batch, capacity, nodes, vocab_size
     setup = setup_for(target, drafter, *shape, rule, implementation, memory)
-    state = _allocate(target, drafter, setup, text, requests, costs, layout)
+    processor, pool = parse_processor(logits_processor), store and store.take_pool()
+    state = _allocate(target, drafter, setup, text, requests, costs, processor, pool, layout)
     if memory is not None and state.memory is None:
         raise ValueError(
             f"memory was given, but the drafter {type(drafter).__name__} keeps none here"
@@ -143,8 +153,8 @@ def _largest_tree(target: Target, drafter: Drafter | None, jumps_forward: bool) 
     return nodes, min(depth + spare, nodes - 1)
 
 
-@functools.partial(jax.jit, static_argnames="layout")
-@per_shard(shared=("setup", "costs"), static=("layout",))
+@functools.partial(jax.jit, static_argnames="layout", donate_argnames="pool")
+@per_shard(shared=("setup", "costs", "processor"), static=("layout",))
 def _allocate(
     target: Target,
     drafter: Drafter | None,
@@ -152,6 +162,8 @@ def _allocate(
     text: jax.Array,
     requests: Requests,
     costs: jax.Array | None,
+    processor: Any,
+    pool: Any,
     layout: _Layout,
 ) -> State:
     (batch, capacity), zeros, k = text.shape, jnp.zeros(len(text), jnp.int32), layout.logprobs
@@ -159,6 +171,7 @@ def _allocate(
     logprobs = None if k is None else Logprobs.empty(batch, capacity, k, layout.processed_logprobs)
     progress = Progress(
         committed=zeros,
+        cached_tokens=zeros,
         resident=jnp.zeros(batch, bool) if _targets.is_paged(target) else None,
         rounds=zeros,
         proposed=zeros,
@@ -181,14 +194,27 @@ def _allocate(
         requests=requests,
         progress=progress,
         tree_budget=budget,
+        logits_processor=processor,
         vocab_size=setup.vocab_size,
         nodes=layout.nodes,
         jumps_forward=layout.jumps_forward,
         drafter_name=type(drafter).__name__,
         implementation=setup.implementation,
+        keeps_finished=layout.caches_prefixes,
     )
     # The state will be donated, so it must not share a buffer with the caller's arguments.
-    return jax.tree.map(jnp.copy, finish_requests(state, {Status.INVALID_INPUT: invalid}))
+    state = jax.tree.map(jnp.copy, finish_requests(state, {Status.INVALID_INPUT: invalid}))
+    return _with_indexed_pool(state, pool) if layout.caches_prefixes else state
+
+
+def _with_indexed_pool(state: State, pool: Any) -> State:
+    """`pool` is an earlier call's, from `take_pool`, or None."""
+    if (own := cache_rows.shared_pool(state.cache)) is None:
+        return state
+    kv, index = pool or (own.kv, PageIndex.empty(own.pages, own.page_size))
+    return dataclasses.replace(
+        state, cache=cache_rows.replace_pool(state.cache, kv=kv, index=index)
+    )
 
 
 def validate_prompts(

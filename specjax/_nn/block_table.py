@@ -2,7 +2,7 @@
 
 A cache is `[B, layers, 2, kv_heads, S, D]`, keys before values. A pool is a cache with B = 1 that
 all requests share. Its block table, int32 `[B, W]`, lists each request's pages and then -1. There
-is no free list: a page is free if the table does not name it, so none can leak.
+is no free list: a page's reference count is how often the table names it, so none can leak.
 
 A request's slots wrap around at the end of its row of the cache, or of the block table.
 """
@@ -33,12 +33,20 @@ def is_free(table: jax.Array, pages: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("pages", "implementation"))
 def resize(
-    table: jax.Array, wanted: jax.Array, pages: int, implementation: Implementation
+    table: jax.Array,
+    wanted: jax.Array,
+    pages: int,
+    implementation: Implementation,
+    order: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Leaves each request `wanted` [B] pages. Returns the table, and bool [B]: which succeeded.
 
     Surplus pages are freed first. Then each request in order gets all that it lacks, or nothing.
     On a GPU, a request that is refused for the earlier ones' sake holds up the later ones too.
+
+    Args:
+        order: int32 [pages], in which free pages are taken. By default the lowest come first, so
+            that a request's pages tend to be neighbours in memory.
     """
     batch, width = table.shape
     wanted = wanted.clip(0, width)
@@ -49,9 +57,10 @@ def resize(
     def grow(table: jax.Array) -> tuple[jax.Array, jax.Array]:
         free = is_free(table, pages)
         count = _first_fit(lacking, free.sum())
-        # Lowest first, so that a request's pages tend to be neighbours in memory.
-        rank = jnp.where(free, jnp.cumsum(free) - 1, pages)
         ids = jnp.arange(pages, dtype=jnp.int32)
+        if order is not None:
+            ids, free = order, free[order]
+        rank = jnp.where(free, jnp.cumsum(free) - 1, pages)
         queue = jnp.full_like(ids, -1).at[rank].set(ids, mode="drop")[None]
         first = jnp.cumsum(count) - count
         fresh = read_slots(

@@ -14,8 +14,9 @@ from specjax._nn import block_table
 from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array
 from specjax._nn.attention_kernel import TILE
 from specjax._nn.block_table import SLOT_AXIS
+from specjax._nn.page_index import PageIndex
 from specjax._protocols import Block
-from specjax._util.records import record, static
+from specjax._util.records import on_mesh, record, static
 
 Tree = TypeVar("Tree")
 
@@ -54,11 +55,13 @@ class KvCache:
         kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool. Where
             `is_unstacked`, one layer's keys and its values, each `[B, 1, 1, kv_heads, slots, D]`.
         table: the block table, int32 [B, W]: each request's pages and then -1; None if dense.
+        index: what the pool's pages hold, where prefix caching is on; else None.
         window: how many positions a node sees, its own included.
     """
 
     kv: Storage
     table: jax.Array | None
+    index: PageIndex | None = on_mesh(shared=True)
     page_size: int = static()
     window: int | None = static()
     implementation: Implementation = static()
@@ -94,7 +97,7 @@ class KvCache:
             kv = tuple(jnp.zeros((rows, 1, 1, kv_heads, slots, head_dim), dtype) for _ in range(2))
         else:
             kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
-        return cls(kv, table, page_size, window, implementation)
+        return cls(kv, table, None, page_size, window, implementation)
 
     def place(self, block: Block, inv_freq: Sequence[float]) -> AttentionMetadata:
         """What `attend` needs of a block, given RoPE's `inv_freq` [D / 2]."""
@@ -145,13 +148,16 @@ def reserve(tree: Tree, slots: jax.Array) -> tuple[Tree, jax.Array]:
     caches = filter(_is_paged, jax.tree.leaves(tree, is_leaf=_is_paged))
     longest = max(caches, key=lambda cache: (cache.table.shape[1], cache.pages))
     wanted = -(-jnp.maximum(slots, 0).astype(jnp.int32) // longest.page_size)
+    index = longest.index
     table, granted = block_table.resize(
-        longest.table, wanted, longest.pages, longest.implementation
+        longest.table, wanted, longest.pages, longest.implementation, index and index.eviction_order
     )
+    if index is not None:
+        index = index.evict(jnp.where(longest.table < 0, table, -1))
 
     def resize(node: Any) -> Any:
         if node is longest:
-            return dataclasses.replace(node, table=table)
+            return dataclasses.replace(node, table=table, index=index)
         if not _is_paged(node):
             return node
         # A ring takes no more pages than the longest cache does, so its own pool cannot run short.

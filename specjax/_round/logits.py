@@ -1,7 +1,5 @@
 """The target's logits at each node of a tree, and the tokens that it would choose there."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
@@ -11,6 +9,7 @@ from specjax._protocols import Block
 from specjax._sampling.draw import draw, log_probabilities
 from specjax._sampling.processors import process, unpack_bitmask
 from specjax._sampling.ranking import argmax
+from specjax._sampling.user_processor import apply_processor
 from specjax._state.state import State
 from specjax._targets import logits_at
 from specjax._util.indexing import first_true, take
@@ -35,41 +34,42 @@ class NodeLogits:
         self.state, self.block, self.raw = state, block, logits
         self.bitmask, self.draft_probs, self.after_prompt = bitmask, draft_probs, after_prompt
         self.noise, self.constraint = state.requests.noise, state.requests.constraint
-        self.rule = state.requests.rule
+        self.rule, self.processor = state.requests.rule, state.logits_processor
         if self.constraint is not None:
             self.cursors = self.constraint.node_cursors(block)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether each token is simply the argmax of the raw logits."""
-        return self.noise is None and self.constraint is None and self.bitmask is None
+    def has_only_sampling_options(self) -> bool:
+        return self.constraint is None and self.bitmask is None and self.processor is None
 
     def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """float32 [B, R, V]: the logits at `nodes` [B, R] after bias, penalties and masks.
+        """float32 [B, R, V]: the logits at `nodes` [B, R] after all processors and masks.
 
-        And bool [B, R], the dead ends: where the masks took every token that was left.
+        And bool [B, R], the dead ends: where the masks or the user's processor took every token.
         """
         state, block, nodes = self.state, self.block, nodes.clip(0)
         logits = logits_at(self.raw, nodes).astype(jnp.float32)
+        ancestors = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
+        path = jnp.where(ancestors, block.tokens[:, None], -1)
+        text = {"text": state.text, "prompt_lengths": state.requests.prompt_lengths}
         if self.noise is not None:
-            ancestors = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
+            eos = state.requests.eos_token_ids
             logits = process(
-                logits,
-                self.noise.sampling,
-                text=state.text,
-                prompt_lengths=state.requests.prompt_lengths,
-                drafts=jnp.where(ancestors, block.tokens[:, None], -1)[..., 1:],
-                eos_token_ids=state.requests.eos_token_ids,
+                logits, self.noise.sampling, **text, drafts=path[..., 1:], eos_token_ids=eos
             )
-        masks = []
+        if self.has_only_sampling_options:
+            return logits, jnp.zeros(nodes.shape, bool)
+        masked, masks = logits, []
+        if self.processor is not None:
+            masked = apply_processor(
+                self.processor, logits, **text, path=path, positions=block.positions
+            )
         if self.constraint is not None:
             masks.append(self.constraint.allowed(self.cursors.take(nodes)))
         if self.bitmask is not None:
             masks.append(unpack_bitmask(logits_at(self.bitmask, nodes), logits.shape[-1]))
-        if not masks:
-            return logits, jnp.zeros(nodes.shape, bool)
-        allowed = functools.reduce(jnp.logical_and, masks)
-        masked = jnp.where(allowed | jnp.isnan(logits), logits, -jnp.inf)
+        for allowed in masks:
+            masked = jnp.where(allowed | jnp.isnan(masked), masked, -jnp.inf)
         return masked, (masked == -jnp.inf).all(-1) & (logits != -jnp.inf).any(-1)
 
     def log_probabilities(self, nodes: jax.Array) -> jax.Array:
@@ -106,7 +106,7 @@ class NodeLogits:
 
     def target_tokens(self) -> jax.Array:
         """int32 [B, T]: `tokens_after` each node on the accepted path, and maybe others."""
-        if self.is_plain:
+        if self.noise is None and self.has_only_sampling_options:
             return argmax(self.raw, self.block.valid, implementation=self.state.implementation)
         return looping_on_cpu(
             self.state.implementation, loop=self._along_the_path, at_once=self._at_every_node

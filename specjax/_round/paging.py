@@ -67,6 +67,18 @@ def allocate_prompt_pages(
     return state, waiting & (slots >= lengths)
 
 
+def allocate_after_prefix(
+    target: Target, state: State, which: jax.Array
+) -> tuple[State, jax.Array]:
+    """Allocates the rest of the prompts of `which` [B], where that preempts no request."""
+    if not is_paged(target):
+        return state, which
+    lengths = state.requests.prompt_lengths
+    state, slots = _try_allocate(target, state, which, lengths)
+    granted = which & (slots >= lengths)
+    return state.with_progress(resident=_resident(state) | granted), granted
+
+
 def free_pages(target: Target, state: State) -> State:
     """Frees the pages of rejected drafts, and of requests that have finished."""
     if not is_paged(target):
@@ -78,7 +90,8 @@ def free_pages(target: Target, state: State) -> State:
 
 def _slots_in_use(state: State) -> jax.Array:
     slots = jnp.maximum(state.progress.committed, state.requests.prompt_lengths)
-    return jnp.where(state.running & _resident(state), slots, 0)
+    slots = jnp.where(state.running, slots, state.progress.committed if state.keeps_finished else 0)
+    return jnp.where(_resident(state), slots, 0)
 
 
 def _resident(state: State) -> jax.Array:
@@ -133,8 +146,8 @@ def _preempt_for_longest(
     """
 
     def attempt(carry: tuple[Any, State, jax.Array]) -> tuple[Any, State, jax.Array]:
-        state = carry[1]
-        resident, waiting = state.running & _resident(state), asking & state.running
+        resident, waiting = carry[1].running & _resident(carry[1]), asking & carry[1].running
+        state = carry[1].with_progress(resident=resident)  # Finished requests give way first.
         longest = _pick(state.lengths, waiting & (resident | ~(waiting & resident).any()))
         held = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), longest, least)
         refused = (longest & (held.slots < least)).any()

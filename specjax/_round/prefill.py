@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +14,15 @@ from specjax._round.append import append_tokens, update_constraint_and_logprobs
 from specjax._round.draft import observe
 from specjax._round.logits import NodeLogits
 from specjax._round.paging import allocate_prompt_pages, free_pages
-from specjax._sharding.mesh import per_shard, to_host
+from specjax._sharding.mesh import has_rows, per_shard
 from specjax._state.state import State
-from specjax._status import Status
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 from specjax._util.devices import on_cpu
 
 # Every request's cache ends in a chunk's worth of spare slots: at most this part of its capacity.
 _CAPACITY_PER_ROW_CHUNK = 4
+# A pass of fewer tokens than this takes as long, since it reads all the weights.
+_CPU_FREE_TOKENS, _ACCELERATOR_FREE_TOKENS = 16, 256
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -33,37 +33,83 @@ def prefill(
     state: State,
     bitmask: jax.Array | None,
     chunks: int | None = None,
+    ends: jax.Array | None = None,
 ) -> State:
     """Runs the waiting prompts side by side, in passes of the batch's shape.
 
     Args:
-        chunks: the most passes for each prompt. Call it again while `any_waiting`.
+        chunks: the most passes for each prompt.
+        ends: int32 [B], where each stops. With it, those that get no pages are left waiting too.
     """
     batch, capacity = state.text.shape
     width = chunk_width(target, batch, capacity, state.requests.rule._by_probability)
     feed = functools.partial(_feed_prompts, target, drafter, bitmask, width, chunks)
-    return _as_pages_allow(target, feed, state, once=chunks is not None)
+    return _as_pages_allow(target, feed, state, ends)
 
 
-def any_waiting(state: State) -> bool:
-    """Whether a concrete state has a prompt to prefill. It waits for the device."""
-    status, committed, lengths = to_host(
-        (state.status, state.progress.committed, state.requests.prompt_lengths)
-    )
-    return bool(((status == Status.RUNNING) & (committed < lengths)).any())
-
-
-def prefill_admitted(
+@functools.partial(jax.jit, donate_argnums=2)
+@per_shard()
+def prefill_by_row(
     target: Target,
     drafter: Drafter | None,
     state: State,
-    bitmask: Any = None,
+    bitmask: jax.Array | None,
     chunks: int | None = None,
+    ends: jax.Array | None = None,
 ) -> State:
-    """`prefill` for a few new requests among running ones, after `match_shapes`."""
-    if len(state.status) > 1 and _prefills_by_row(target, drafter):
-        return _prefill_by_row(target, drafter, state, bitmask, chunks)
-    return prefill(target, drafter, state, bitmask, chunks)
+    """Like `prefill`, but takes each request out of the state and runs it as a batch of one."""
+    batch, capacity = state.text.shape
+    width = widest_chunk(target, drafter, batch, capacity, state.requests.rule._by_probability)
+
+    def feed_first(ends: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state, ready = carry
+        row, (leaves, structure) = jnp.argmax(ready), jax.tree.flatten(state)
+        pairs = zip(leaves, has_rows(state), strict=True)
+        parts = [(leaf, has_own and leaf.shape[0] == batch) for leaf, has_own in pairs]
+
+        def take(leaf: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(leaf, row, 1)
+
+        alone = jax.tree.unflatten(structure, [take(x) if split else x for x, split in parts])
+        own_bitmask = jax.tree.map(take, bitmask)
+        alone = _feed_prompts(target, drafter, own_bitmask, width, chunks, alone, take(ends))
+        leaves = [
+            jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if split else own
+            for (leaf, split), own in zip(parts, jax.tree.leaves(alone), strict=True)
+        ]
+        return jax.tree.unflatten(structure, leaves), ready.at[row].set(False)
+
+    def feed(state: State, ends: jax.Array) -> State:
+        carry, body = (state, ends > state.progress.committed), functools.partial(feed_first, ends)
+        return jax.lax.while_loop(lambda carry: carry[1].any(), body, carry)[0]
+
+    return _as_pages_allow(target, feed, state, ends)
+
+
+def can_prefill_by_row(target: Target, drafter: Drafter | None) -> bool:
+    """And whether that may save anything: the CPU's kernels skip the other rows' padding."""
+    own = TargetCapabilities(target)
+    separable = drafter is None or DrafterCapabilities(drafter)._separable_rows
+    return separable and own._separable_rows and not (on_cpu() and own.skips_padding)
+
+
+def admits_by_row(target: Target, drafter: Drafter | None) -> bool:
+    """Whether a prompt that comes among running requests is always prefilled alone."""
+    return can_prefill_by_row(target, drafter) and not on_cpu()
+
+
+def is_cheaper_by_row(
+    target: Target, drafter: Drafter | None, state: State, ends: jax.Array
+) -> jax.Array | bool:
+    """Whether `prefill_by_row` would run fewer tokens than `prefill`, padding included."""
+    if not can_prefill_by_row(target, drafter):
+        return False
+    (batch, capacity), left = state.text.shape, ends - state.progress.committed
+    free = _CPU_FREE_TOKENS if on_cpu() else _ACCELERATOR_FREE_TOKENS
+    alone = widest_chunk(target, drafter, batch, capacity, isolated=False)
+    together = chunk_width(target, batch, capacity, isolated=False)
+    by_row = (-(-left // alone)).sum() * max(alone, free)
+    return by_row < -(-left.max() // together) * max(together * batch, free)
 
 
 def widest_chunk(
@@ -71,70 +117,27 @@ def widest_chunk(
 ) -> int:
     """That of a request which is prefilled alone, where it can be, and else the batch's."""
     width = chunk_width(target, batch, capacity, isolated)
-    if not _prefills_by_row(target, drafter):
+    if not can_prefill_by_row(target, drafter):
         return width
     alone = chunk_width(target, 1, capacity, isolated)
     return max(width, min(alone, capacity // _CAPACITY_PER_ROW_CHUNK))
 
 
-def _prefills_by_row(target: Target, drafter: Drafter | None) -> bool:
-    """An accelerator pays for the other rows' padding, which a CPU's kernels skip."""
-    separable = drafter is None or DrafterCapabilities(drafter)._separable_rows
-    return separable and TargetCapabilities(target)._separable_rows and not on_cpu()
-
-
-@functools.partial(jax.jit, donate_argnums=2)
-@per_shard()
-def _prefill_by_row(
-    target: Target,
-    drafter: Drafter | None,
-    state: State,
-    bitmask: jax.Array | None,
-    chunks: int | None,
-) -> State:
-    """Takes each waiting request out of the state, runs it as a batch of one, and puts it back."""
-    batch, capacity = state.text.shape
-    width = widest_chunk(target, drafter, batch, capacity, state.requests.rule._by_probability)
-
-    def has_rows(leaf: jax.Array) -> bool:
-        return leaf.shape[:1] == (batch,)
-
-    def feed_first(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        state, ready = carry
-        row = jnp.argmax(ready)
-
-        def take(leaf: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(leaf, row, 1) if has_rows(leaf) else leaf
-
-        def put(leaf: jax.Array, own: jax.Array) -> Any:
-            return jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if has_rows(leaf) else own
-
-        own_bitmask, *own = jax.tree.map(take, (bitmask, *carry))
-        alone = _feed_prompts(target, drafter, own_bitmask, width, chunks, *own)
-        return jax.tree.map(put, state, alone), ready.at[row].set(False)
-
-    def feed(state: State, ready: jax.Array) -> State:
-        return jax.lax.while_loop(lambda carry: carry[1].any(), feed_first, (state, ready))[0]
-
-    return _as_pages_allow(target, feed, state, once=chunks is not None)
-
-
 def _as_pages_allow(
-    target: Target, feed: Callable[[State, jax.Array], State], state: State, *, once: bool
+    target: Target, feed: Callable[[State, jax.Array], State], state: State, ends: jax.Array | None
 ) -> State:
-    """Calls `feed` with the waiting requests, bool [B], whose prompts have got their pages."""
+    """Calls `feed` with the `ends`, or `committed` for a request that has got no pages."""
 
     def run(state: State) -> State:
-        return feed(*allocate_prompt_pages(target, state, _waiting(state)))
+        committed, own = state.progress.committed, state.requests.prompt_lengths
+        own = own if ends is None else ends
+        state, ready = allocate_prompt_pages(target, state, state.waiting & (own > committed))
+        return feed(state, jnp.where(ready, own, committed))
 
-    if once or not is_paged(target):
+    if ends is not None or not is_paged(target):
         return free_pages(target, run(state))
     # The pool may not hold all the prompts at once.
-    return free_pages(target, jax.lax.while_loop(lambda state: _waiting(state).any(), run, state))
-
-
-def _waiting(state: State) -> jax.Array:
-    return state.running & (state.progress.committed < state.requests.prompt_lengths)
+    return free_pages(target, jax.lax.while_loop(lambda state: state.waiting.any(), run, state))
 
 
 def _feed_prompts(
@@ -144,9 +147,9 @@ def _feed_prompts(
     width: int,
     chunks: int | None,
     state: State,
-    ready: jax.Array,
+    end: jax.Array,
 ) -> State:
-    start, end = state.progress.committed, state.requests.prompt_lengths
+    start = state.progress.committed
     if chunks is not None:
         end = start + jnp.minimum(end - start, chunks * width)
     cache, state = feed_text(
@@ -154,7 +157,7 @@ def _feed_prompts(
         state.cache,
         state.text,
         start,
-        jnp.where(ready, end, start),
+        end,
         width,
         functools.partial(_after_chunk, drafter, bitmask),
         dataclasses.replace(state, cache=None),

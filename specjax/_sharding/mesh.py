@@ -137,6 +137,11 @@ def broadcast_from_rank_0(target: Any, tree: T) -> T:
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), sums, tree)
 
 
+def has_rows(tree: Any) -> list[bool]:
+    """For each leaf, false if its field's mark says that the requests share it."""
+    return [isinstance(place, _Rows) for place in _leaf_specs(tree, {"shared": False})]
+
+
 def to_host(tree: Any) -> Any:
     """`jax.device_get`, also of arrays that span processes, which must then all call it."""
 

@@ -31,6 +31,7 @@ class Result:
         top_tokens: int32 [B, max_new_tokens, k], the likeliest tokens; -1 where there are none.
         top_logprobs: float32 [B, max_new_tokens, k].
         own_tokens: under teacher forcing, like `tokens`: what the request itself chose there.
+        cached_tokens: int32 [B], prompt tokens that were not computed again.
     """
 
     tokens: jax.Array
@@ -45,6 +46,7 @@ class Result:
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
     own_tokens: jax.Array | None = None
+    cached_tokens: jax.Array | None = None
 
     @property
     def accepted(self) -> jax.Array:
@@ -114,7 +116,8 @@ class Outputs(NamedTuple):
             spare = [(0, 0), (0, width - position.shape[1])] + [(0, 0)] * (field.ndim - 2)
             return jax.device_put(xp.pad(values, spare, constant_values=fill))
 
-        counts = {x: getattr(progress, x) for x in ("rounds", "proposed", "accepted_by_depth")}
+        names = "rounds", "proposed", "accepted_by_depth", "cached_tokens"
+        counts = {name: getattr(progress, name) for name in names}
         return Result(
             lengths=jax.device_put(end - first),
             memory=snapshot(memory),

@@ -29,6 +29,7 @@ class Progress:
     """What requests have accumulated. A new request's row is zero in each leaf."""
 
     committed: jax.Array  # int32 [B], the cache's slots in use
+    cached_tokens: jax.Array  # int32 [B], the prompt's tokens that it did not have to run
     resident: jax.Array | None  # bool [B], for a paged target: false while it is preempted
     rounds: jax.Array  # int32 [B]; these three are as in `Result`
     proposed: jax.Array

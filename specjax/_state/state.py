@@ -38,11 +38,14 @@ class State:
     requests: Requests
     progress: Progress
     tree_budget: TreeBudget | None = on_mesh(per_device=True)  # None if the tree's size is fixed
+    logits_processor: Any = on_mesh(shared=True)
     vocab_size: int = static()
     nodes: int = static()  # the most that a round runs
     drafter_name: str = static()
     jumps_forward: bool = static()  # whether a constraint's forced tokens are added to the drafts
     implementation: Implementation = static()
+    # For a prefix cache: whether a finished request keeps its pages until they have been saved.
+    keeps_finished: bool = static()
     # The result's width, for a state that was made under `jit` and so cannot read its budgets.
     width: int | None = static(None)
 
@@ -50,6 +53,11 @@ class State:
     def running(self) -> jax.Array:
         """bool [B]: the requests that have not ended."""
         return self.status == int(Status.RUNNING)
+
+    @property
+    def waiting(self) -> jax.Array:
+        # The running requests whose prompts are not yet prefilled.
+        return self.running & (self.progress.committed < self.requests.prompt_lengths)
 
     @property
     def max_depth(self) -> int:

@@ -16,17 +16,22 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 
 
 def on_mesh(
-    *, per_device: bool = False, shared_at_rank: int | None = None, padding: int = 0
+    *,
+    per_device: bool = False,
+    shared: bool = False,
+    shared_at_rank: int | None = None,
+    padding: int = 0,
 ) -> Any:
     """Marks a field for sharding. An unmarked one is taken to be an array of one row a request.
 
     Args:
         per_device: each device keeps its own value, which may be any pytree.
+        shared: it may be any pytree, and all requests share it.
         shared_at_rank: an array of this rank has no batch axis, and all requests share it.
         padding: its value in the rows that pad the batch to a multiple of the devices.
     """
     marks = {"per_device": per_device, "shared_at_rank": shared_at_rank, "padding": padding}
-    return dataclasses.field(metadata=marks)
+    return dataclasses.field(metadata=marks | ({"shared": True} if shared else {}))
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(on_mesh,))

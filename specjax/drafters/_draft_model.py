@@ -69,6 +69,10 @@ class DraftModel:
         return TargetCapabilities(self.model)._separable_rows and not _targets.is_paged(self.model)
 
     @property
+    def _skips_prefixes(self) -> bool:
+        return _targets.has_kv_caches(self.model) and not _targets.is_paged(self.model)
+
+    @property
     def _cost(self) -> DrafterCost:
         # A pass also runs the frontier's ancestors, or the tokens that were accepted.
         return DrafterCost(weight_bytes(self.model), self.width + 1, for_each_level=True)

@@ -117,6 +117,7 @@ class Head:
     reads_prompt_logits = False
     _ignores_padding = True
     _separable_rows = True
+    _skips_prefixes = True
 
     @property
     def _cost(self) -> DrafterCost:

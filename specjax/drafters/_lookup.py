@@ -25,6 +25,7 @@ class Lookup:
     reads_prompt_logits = False
     _ignores_padding = True
     _separable_rows = True
+    _skips_prefixes = True
 
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)

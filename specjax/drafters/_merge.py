@@ -88,6 +88,10 @@ class Merge:
         return all(DrafterCapabilities(drafter)._separable_rows for drafter in self.drafters)
 
     @property
+    def _skips_prefixes(self) -> bool:
+        return all(map(_drafting.can_skip_prefixes, self.drafters))
+
+    @property
     def taps(self) -> tuple[int, ...]:
         return tuple(sorted({tap for d in self.drafters for tap in _drafting.taps_of(d)}))
 
@@ -108,6 +112,12 @@ class Merge:
     def observe(self, state: _State, seen: Pass) -> _State:
         pairs = zip(self.drafters, state.parts, strict=True)
         parts = tuple(d.observe(part, _select_taps(seen, d)) for d, part in pairs)
+        return dataclasses.replace(state, parts=parts)
+
+    def _observe_text(self, state: _State, seen: Pass) -> _State:
+        observers = (DrafterCapabilities(drafter)._observe_text for drafter in self.drafters)
+        pairs = zip(observers, state.parts, strict=True)
+        parts = tuple(part if observe is None else observe(part, seen) for observe, part in pairs)
         return dataclasses.replace(state, parts=parts)
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:

@@ -62,6 +62,7 @@ class Recycle:
     _can_spare_prompt_logits = True
     _ignores_padding = True
     _separable_rows = True
+    _skips_prefixes = True
 
     def __post_init__(self) -> None:
         static_int("nodes", self.nodes, 1, MAX_NODES)
@@ -94,6 +95,8 @@ class Recycle:
     def observe(self, state: _State, seen: Pass) -> _State:
         predictions = top_predictions(seen.output.logits, seen.block.valid, state.implementation)
         return learn(state, seen, *predictions)
+
+    _observe_text = observe
 
     def propose(self, state: _State, context: Context) -> tuple[_State, Proposal]:
         noise = None if context.wants_probs else context.noise

@@ -54,6 +54,7 @@ class Decoder(nnx.Module):
 
     paging: Paging | None = None
     _separable_rows = True
+    _has_kv_caches = True
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from specjax import _targets
 from specjax._engine.generate import init_with_matchers, refuse_bitmask, run
 from specjax._engine.host_grammars import Matchers
+from specjax._engine.prefix_cache import store_of
 from specjax._engine.requests import parse_eos
 from specjax._protocols import Drafter, Target
 from specjax._state.state import State
@@ -43,9 +44,10 @@ def generate(
     state, matchers, answers, ends_on_device = _start(
         target, drafter, tokenizer, batch, stop, skip_special_tokens, options
     )
+    store = store_of(options.get("prefix_cache"))
     if ends_on_device:
         state = run(target, drafter, state)
-    generation = Generation(target, drafter, state, answers, _is_batch(prompts), matchers)
+    generation = Generation(target, drafter, state, answers, _is_batch(prompts), matchers, store)
     for _ in generation:
         pass
     return generation
@@ -85,7 +87,8 @@ def stream(
     state, matchers, answers, _ = _start(
         target, drafter, tokenizer, batch, stop, skip_special_tokens, options
     )
-    return Generation(target, drafter, state, answers, _is_batch(prompts), matchers)
+    store = store_of(options.get("prefix_cache"))
+    return Generation(target, drafter, state, answers, _is_batch(prompts), matchers, store)
 
 
 def find_eos(target: Target, tokenizer: Tokenizer, chat: bool, given: Any = None) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax._engine.generate import jitted_step
 from specjax._engine.host_grammars import Matchers, compile_round, step_with_matchers
+from specjax._engine.prefix_cache import PrefixStore
 from specjax._protocols import Drafter, Target
 from specjax._sharding.mesh import to_host
 from specjax._state.outputs import Result
@@ -35,11 +36,12 @@ class Generation:
         answers: Sequence[Answer],
         batched: bool,
         matchers: Matchers | None = None,
+        store: PrefixStore | None = None,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(to_host(state.requests.prompt_lengths))
         self._accepted = np.zeros(state.progress.accepted_by_depth.shape, np.int32)
-        self._answers = answers
+        self._answers, self._store = answers, store
         self._pieces: list[list[str]] = []
         self._given = 0
         text = to_host(state.text)
@@ -107,6 +109,8 @@ class Generation:
         if stopped.any():
             self._state = finish(self._state, stopped, status=Status.STOP)
         self._running = bool((running & ~stopped).any())
+        if self._store is not None:
+            self._store.track(self._state, ended=not self._running)
 
     def _unbatch(self, texts: list[str]) -> str | list[str]:
         return list(texts) if self._batched else texts[0]

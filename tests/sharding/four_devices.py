@@ -198,3 +198,23 @@ def test_quantized_matrices_are_split_between_blocks(kind, tmp_path):
     np.testing.assert_allclose(score(split, tokens), score(whole, tokens), atol=2e-3)
     layer = split.tree.layers[0]
     assert layer.mixer.qkv.matrix.dtype == layer.mlp.down.matrix.dtype == np.uint8
+
+
+def test_each_replica_shares_and_caches_prefixes_of_its_own():
+    def no_sevens(logits, history):
+        return logits.at[7].set(-jnp.inf)
+
+    model = models.from_pretrained(GOLDEN / "mistral", mesh=EXPLICIT)
+    paged = models.from_pretrained(FOLDER, mesh=EXPLICIT).paged(pages=32, page_size=4)
+    for target in model, paged:
+        prompts, cache = [PROMPTS[0]] * 4, specjax.PrefixCache()
+        own = {"max_new_tokens": 4, "eos_token_ids": (), "logits_processor": no_sevens}
+        first = specjax.generate(target, None, prompts, prefix_cache=cache, **own)
+        assert np.asarray(first.cached_tokens).tolist() == [0, 7, 0, 7]
+        prompts = [PROMPTS[0] + outputs(first)[0] + [tail] for tail in range(4)]
+        cached = specjax.generate(target, None, prompts, prefix_cache=cache, **own)
+        assert np.asarray(cached.cached_tokens).tolist() == [11] * 4
+        cache.clear()
+        assert outputs(cached) == outputs(
+            specjax.generate(target, None, prompts, prefix_cache=cache, **own)
+        )

@@ -26,8 +26,8 @@ def accept_and_append(logits: NodeLogits, tree: Block) -> tuple[State, Acceptanc
 
 
 def _target_tokens(logits: NodeLogits, tree: Block) -> jax.Array:
-    """`NodeLogits.target_tokens`. Only the masks of a constraint or a bitmask are left to XLA."""
-    if logits.constraint is not None or logits.bitmask is not None:
+    """`NodeLogits.target_tokens`. Only masks and a user's processor are left to XLA."""
+    if not logits.has_only_sampling_options:
         return logits.target_tokens()
     raw = logits.raw.astype(jnp.float32) if logits.raw.dtype == jnp.float64 else logits.raw
     if logits.noise is None:

@@ -54,6 +54,11 @@ class TunixModel(Wrapped):
     def vocab_size(self) -> int:
         return self.weights.config.vocab_size
 
+    @property
+    def _separable_rows(self) -> bool:
+        # tunix shards the batch over its mesh, which a batch of one would not divide.
+        return jax.device_count() == 1
+
     def init_cache(self, batch: int, slots: int) -> Cache:
         config = self.weights.config
         dtype = getattr(config, "dtype", self.weights.embedder.input_embedding.dtype)
