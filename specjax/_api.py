@@ -7,6 +7,7 @@ from specjax._engine.prefix_cache import PrefixCache
 from specjax._engine.requests import Request
 from specjax._engine.row_pool import RowPool
 from specjax._engine.rows import admit, init_rows, release
+from specjax._engine.score import Scores, score
 from specjax._engine.sequence import Completion
 from specjax._engine.tune import tune
 from specjax._nn.recurrent import scan_path, scan_tree

@@ -65,6 +65,9 @@ class TargetCapabilities(Capabilities):
     # For `models.with_weights`: how a built-in model's arrays are made from named tensors.
     sources = Capability[Any](None)
 
+    # For `score`: a method that returns a built-in model with a dense cache.
+    _without_pages = Capability[Callable[[], Any] | None](None)
+
     # For `check_target`: what to call an adapter, and whether it lost the model's own mask.
     _reported_as = Capability[str | None](None)
     _lost_mask = Capability[Callable[[], str | None]](lambda: None)

@@ -130,6 +130,13 @@ class Decoder(nnx.Module):
         paged.paging = Paging(pages, page_size)
         return paged
 
+    def _without_pages(self) -> Self:
+        if self.paging is None:
+            return self
+        dense = jax.tree.map(lambda weights: weights, self)
+        dense.paging = None
+        return dense
+
     def init_cache(self, batch: int, slots: int) -> Any:
         return tuple(self._init_group(g, batch, slots) for g in range(max(self._cache_groups) + 1))
 

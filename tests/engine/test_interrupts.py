@@ -155,6 +155,14 @@ def test_a_long_generation_stops_within_a_second(prompt, budget, many):
         run([1] * prompt, budget)
 
 
+def test_scoring_stops_within_a_second():
+    target = Slow(counting().table)
+    specjax.score(target, [[0, j, 1, 1] for j in range(2)])
+    jnp.zeros(1)
+    with stops_within_a_second():
+        specjax.score(target, [[i, j, *[1] * 100] for i in range(6) for j in range(6)])
+
+
 @pytest.mark.long
 @pytest.mark.thorough
 def test_where_the_slices_end_changes_no_token(monkeypatch):

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from sharding.cases import CAPACITY, FOLDER, GOLDEN, PROMPTS, alone, options
 from support import tiny_gguf
 from support.quantized import random_rows
+from support.scoring import branching_texts
 from support.toys import outputs
 
 import specjax
@@ -180,6 +181,18 @@ def test_windows_in_pages_past_their_length():
     target = models.from_pretrained(GOLDEN / "gemma3", mesh=EXPLICIT).paged(pages=44, page_size=4)
     plain = texts(models.from_pretrained(GOLDEN / "gemma3"), None)
     assert texts(target, drafters.Lookup(4)) == plain
+
+
+def test_scores_are_those_of_one_device():
+    """Each replica has forks of its own to go back to."""
+    load = functools.partial(models.from_pretrained, FOLDER, dtype="float32", max_context=512)
+    texts = branching_texts(np.random.default_rng(0), 24, 512, 20)
+    split, whole = (
+        specjax.score(model, texts, logprobs=1)
+        for model in (load(mesh=EXPLICIT).paged(pages=2), load())
+    )
+    np.testing.assert_allclose(split.logprobs, whole.logprobs, atol=1e-3)
+    np.testing.assert_allclose(split.top_logprobs, whole.top_logprobs, atol=1e-3)
 
 
 def test_two_meshes_are_refused():
