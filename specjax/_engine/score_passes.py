@@ -52,7 +52,8 @@ class Scorer:
         for job in sorted(jobs, key=len, reverse=True):
             min(rows, key=len).extend(job)
         new_cache = functools.partial(_init_cache, self.target, shape.rows, shape.slots)
-        cache, copies = new_cache(), {}
+        cache = new_cache()
+        copies: dict[int, _Local] = {}
         for steps in itertools.zip_longest(*rows, fillvalue=Step([], [])):
             for copy, which in _by_copy([step.restore for step in steps]):
                 cache = _overwrite(cache, copies[copy], which)
@@ -172,7 +173,8 @@ def _logprobs(
     logits: _Local, nodes: jax.Array, tokens: jax.Array, k: int, implementation: Implementation
 ) -> Logprobs:
     """Of `tokens` [B, T] after `nodes` [B, T], both padded with -1, computed as a round does."""
-    (batch, width), empty = tokens.shape, Logprobs.empty(*tokens.shape, k, False)
+    batch, width = tokens.shape
+    empty = Logprobs.empty(batch, width, k, processed=False)
 
     def write(old: Logprobs, first: jax.Array | int, count: int) -> Logprobs:
         at, own = (jax.lax.dynamic_slice_in_dim(x, first, count, 1) for x in (nodes, tokens))

@@ -71,6 +71,7 @@ def counted(texts):
     return list(PASSES)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "target",
     [
@@ -144,6 +145,7 @@ def test_short_texts_with_nothing_in_common_run_side_by_side():
     assert counted(texts) == [16 * 9, 4 * 40]
 
 
+@pytest.mark.thorough
 def test_calls_of_other_sizes_compile_nothing(caplog):
     rng = np.random.default_rng(2)
     target = Toy(TOY.table, max_block=8, max_context=40)
@@ -245,6 +247,20 @@ def test_on_ffi_every_bit_agrees_with_generate(name):
     scores = specjax.score(model, texts, logprobs=2)
     for field in "logprobs", "top_tokens", "top_logprobs":
         np.testing.assert_array_equal(getattr(scores, field)[:, 24:], getattr(result, field))
+
+
+@pytest.mark.long
+@pytest.mark.thorough
+def test_a_pass_updates_its_cache_in_place_and_holds_one_block_of_logits(implementation):
+    model = models.from_pretrained(MODELS / "golden/llama", implementation=implementation)
+    slots, width = 1 << 18, 4
+    cache = jax.eval_shape(lambda: score_passes._init_cache(model, 1, slots))
+    nodes = np.zeros((1, width), np.int32)
+    tree = score_passes._Tree(nodes, nodes, nodes == 0, nodes[:, 0], nodes)
+    memory = score_passes._run_tree.lower(model, cache, tree, None).compile().memory_analysis()
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    assert memory.alias_size_in_bytes >= size > 2 * memory.temp_size_in_bytes
+    assert memory.output_size_in_bytes - size < 2 * width * model.vocab_size * 4
 
 
 @pytest.mark.parametrize(
