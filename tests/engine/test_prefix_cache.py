@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import settings, stateful
 from hypothesis import strategies as st
-from support.prefixes import CAPACITY, load, own_draws, random_text
+from support.prefixes import CAPACITY, TESTS, load, own_draws, random_text
 
 import specjax
 from specjax import PrefixCache, Request, Sampling, Status, drafters, models
+from specjax._engine import prefix_cache
 from specjax._nn.cache_rows import shared_pool
+from specjax._round.prefix_sharing import Forks, fork
 
 pytestmark = pytest.mark.long
 
@@ -210,3 +212,23 @@ def test_sharing_eviction_preemption_and_cancelling_in_any_order():
         Caching, settings=settings(max_examples=20, stateful_step_count=25, **options)
     )
     assert all(SEEN[event] for event in ("shared", "evicted", "preempted", "cancelled"))
+
+
+@pytest.mark.parametrize("pages", [None, 4096])
+def test_loading_a_prefix_copies_no_more_than_a_row(pages):
+    model = models.from_pretrained(TESTS / "models/golden/llama_tied_bf16", max_context=2048)
+    model = model if pages is None else model.paged(pages=pages)
+    state = specjax.generate_many(model, None, [], rows=32, capacity=2048)._state
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state.cache))
+    zeros = np.zeros(32, np.int32)
+    programs = [fork.lower(model, None, state, Forks(zeros, zeros, zeros))]
+    if pages is None:
+        hit = prefix_cache.Hit(1, True, prefix_cache._read_row(state, zeros > 0))
+    else:
+        hit = prefix_cache.Hit(1)
+        programs.append(prefix_cache.index_and_free.lower(model, None, state))
+    programs.append(prefix_cache._load.lower(model, None, state, zeros > 0, hit))
+    for program in programs:
+        memory = program.compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= size
+        assert memory.temp_size_in_bytes < size / 3

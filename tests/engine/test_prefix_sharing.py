@@ -34,8 +34,9 @@ def assert_as_if_alone(target, result, prompts=PROMPTS, atol=0):
     ("name", "implementation", "pages"),
     [
         ("llama", "ffi", None),
-        pytest.param("llama", "ffi", 20, marks=pytest.mark.long),  # too few for all unshared
-        pytest.param("llama", "xla", None, marks=pytest.mark.long),
+        # Too few pages for the requests if they did not share.
+        pytest.param("llama", "ffi", 20, marks=[pytest.mark.long, pytest.mark.thorough]),
+        pytest.param("llama", "xla", None, marks=[pytest.mark.long, pytest.mark.thorough]),
         pytest.param("gemma3", "ffi", 200, marks=[pytest.mark.long, pytest.mark.thorough]),
         pytest.param("qwen3_5", "ffi", None, marks=[pytest.mark.long, pytest.mark.thorough]),
     ],

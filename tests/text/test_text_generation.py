@@ -10,7 +10,7 @@ from support.tiny_text import (
     write_model,
 )
 
-from specjax import Sampling, Status, drafters, models, testing, text
+from specjax import PrefixCache, Sampling, Status, drafters, models, testing, text
 from specjax.text import _answer, _stream
 
 BUDGET = 20
@@ -49,6 +49,18 @@ def test_one_prompt_streams_the_text_of_its_tokens(loaded, prompt):
     assert whole.text == tokenizer.decode(whole.result().tokens.tolist()[0])
     pieces = list(text.stream(target, None, tokenizer, prompt, max_new_tokens=BUDGET))
     assert len(pieces) > 1 and all(pieces) and "".join(pieces) == whole.text
+
+
+@pytest.mark.long
+@pytest.mark.thorough
+def test_a_stream_that_is_broken_off_leaves_its_text_in_the_prefix_cache(loaded):
+    (target, tokenizer), cache = loaded, PrefixCache()
+    whole = text.generate(target, None, tokenizer, CHAT, max_new_tokens=BUDGET).text
+    left = text.stream(target, None, tokenizer, CHAT, max_new_tokens=BUDGET, prefix_cache=cache)
+    first = next(left)
+    again = text.generate(target, None, tokenizer, CHAT, max_new_tokens=BUDGET, prefix_cache=cache)
+    assert again.result().cached_tokens.tolist() == [len(tokenizer.encode_chat(CHAT)) - 1]
+    assert again.text == whole == first + "".join(left)
 
 
 @pytest.mark.parametrize(
