@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from pathlib import Path
 
 import jax
 import pytest
@@ -15,6 +16,15 @@ def pytest_configure():
     if jax.config.values["jax_disable_most_optimizations"] and jax.__version__ == "0.10.2":
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def spare_memory_maps():
+    """Each compiled program takes some, and Linux aborts the process at 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["xla", "ffi"])

@@ -15,16 +15,8 @@ from specjax._engine import host_grammars
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
 from specjax._engine.generate import rounds_per_test, run_rounds
 from specjax._engine.prefill_loop import prefill_slice, waiting_rows
-from specjax._engine.prefix_cache import (
-    Hit,
-    PrefixCache,
-    PrefixStore,
-    cached_prefix,
-    index_and_free,
-    load_hit,
-    open_store,
-    why_not_cached,
-)
+from specjax._engine.prefix_cache import PrefixCache, PrefixStore, default_store, open_store
+from specjax._engine.prefix_programs import Hit, cached_prefix, index_and_free, load_hit
 from specjax._engine.request_source import RequestSource
 from specjax._engine.requests import Request
 from specjax._engine.rows import empty_rows, init_rows, place
@@ -54,7 +46,6 @@ from specjax._util.signals import run_uninterrupted
 _HEADROOM = 16
 # How long Ctrl-C waits for the caller's `requests` or `until`. An exception would end a generator.
 _CALLBACK_SECONDS = 0.5
-_SNAPSHOTS_PER_ROW = 2  # a prompt's, and its answer's
 
 
 def generate_many(
@@ -90,14 +81,9 @@ def generate_many(
     )
     arguments.apply_defaults()
     rule = options.get("rule")
-    if prefix_cache is None and _targets.is_paged(target):
-        _targets.require_target("target", target)
-        if not why_not_cached(target, drafter, rule):
-            prefix_cache = PrefixCache(
-                max_snapshots=_SNAPSHOTS_PER_ROW * static_int("rows", rows, 1)
-            )
-    store = None
-    if prefix_cache is not None and prefix_cache is not False:
+    if prefix_cache is None:
+        store = default_store(target, drafter, rule)
+    else:
         store = open_store(prefix_cache, target, drafter, rule)
     new_state = functools.partial(empty_rows, **arguments.arguments, store=store)
     return Completions(target, drafter, new_state, store, iter(requests), rule, poll_every)
@@ -137,13 +123,14 @@ class Completions:
     def __next__(self) -> Completion:
         while not (ready := self._ready):
             if self._source.ended and not self._sequences:
-                self._track(ended=True)
-                self._store = None  # The next call may take the state's pool.
+                self._leave_store()
                 raise self._source.take_failure() or StopIteration
             self._run_once()
         before, completion = self._sequences, ready[0]
         try:
             self._sequences = [other for other in before if other.completion is not completion]
+            if self._source.ended and not self._sequences:
+                self._leave_store()
             return completion
         except BaseException:
             self._sequences = before
@@ -210,6 +197,11 @@ class Completions:
     def _track(self, *, ended: bool) -> None:
         if self._store is not None:
             self._store.track(self._state, ended=ended)
+
+    def _leave_store(self) -> None:
+        """Nothing more will run, so the next call may take the state's pool without a copy."""
+        self._track(ended=True)
+        self._store = None
 
     def _save(self, rows: Iterable[int]) -> None:
         """Puts the rows' texts in the prefix cache."""

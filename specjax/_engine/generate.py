@@ -96,8 +96,8 @@ def init(
         implementation: for the round's own operations; a model has its own.
         logits_processor: a pure function, or a callable pytree, from one request's float32 logits
             [V] and its `History` to new logits. It comes before constraints and the temperature.
-        prefix_cache: to reuse what earlier calls computed. Only `generate` and `specjax.text` can
-            hand the answers, and a paged target's pool, back to it.
+        prefix_cache: to reuse what earlier calls computed. `init` alone cannot hand it the answers,
+            and takes a paged model's pool out of it.
     """
     _targets.require_target("target", target)
     vocab_size = _targets.vocab_size(target)
@@ -119,7 +119,7 @@ def init(
     if bitmask is not None:
         bitmask = parse_bitmask(bitmask, "B W", vocab_size, B=len(prompts))[:, None]
 
-    store = None if prefix_cache is None else open_store(prefix_cache, target, drafter, rule)
+    store = open_store(prefix_cache, target, drafter, rule)
     state = start(
         target,
         drafter,

@@ -6,31 +6,32 @@ outside such a pool is copied out of its row as a snapshot.
 
 import dataclasses
 import functools
+import math
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
+from specjax._engine.prefix_programs import Copies, Hit, copy_row, load_hit, updated_index
 from specjax._nn import cache_rows
 from specjax._protocols import Drafter, Target
-from specjax._round.paging import free_pages
 from specjax._round.prefix_sharing import (
     drafter_lookahead,
-    load_prefix,
-    observe_skipped_text,
     row_caches,
     why_not_shared,
 )
 from specjax._round.rules import parse_rule
-from specjax._sharding.mesh import PerDevice, local_batch, mesh_of, per_shard, to_host
+from specjax._sharding.mesh import PerDevice, local_batch, mesh_of, to_host
 from specjax._state.state import State
 from specjax._util.checks import INT32, is_traced, static_int
-from specjax._util.control_flow import cond_in_place
-from specjax._util.records import copy_tree, on_mesh, record
+from specjax._util.padding import bucket
+from specjax._util.records import copy_tree
+
+_SMALLEST_SNAPSHOT = 64  # slots
+_DEFAULT_SNAPSHOTS, _DEFAULT_MEMORY_SHARE = 64, 0.25
 
 
 class PrefixCache:
@@ -59,8 +60,20 @@ def why_not_cached(target: Target, drafter: Drafter | None, rule: Any) -> str | 
     return why_not_shared(target, drafter, parse_rule(rule))
 
 
-def open_store(cache: Any, target: Target, drafter: Drafter | None, rule: Any) -> "PrefixStore":
+def default_store(target: Target, drafter: Drafter | None, rule: Any) -> "PrefixStore | None":
+    """For one call of `generate_many`. Nobody asked for its snapshots, so they must stay small."""
+    _targets.require_target("target", target)
+    if not _targets.is_paged(target) or why_not_cached(target, drafter, rule):
+        return None
+    return PrefixStore(None, _DEFAULT_SNAPSHOTS, memory_share=_DEFAULT_MEMORY_SHARE)
+
+
+def open_store(
+    cache: Any, target: Target, drafter: Drafter | None, rule: Any
+) -> "PrefixStore | None":
     """What `cache` holds for these weights."""
+    if cache is None or cache is False:
+        return None
     if not isinstance(cache, PrefixCache):
         raise TypeError(f"prefix_cache must be a specjax.PrefixCache, got {cache!r:.80}")
     _targets.require_target("target", target)
@@ -77,12 +90,7 @@ def open_store(cache: Any, target: Target, drafter: Drafter | None, rule: Any) -
 
 def store_of(cache: PrefixCache | None) -> "PrefixStore | None":
     """The one that was just opened. A call keeps it, whatever weights the cache meets later."""
-    return None if cache is None else cache._store
-
-
-@record
-class _Copies:
-    parts: Any = on_mesh(per_device=True)
+    return cache._store if cache else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +99,11 @@ class _Snapshot:
     length: int
     replica: int  # on a mesh, the index along "data" of the devices that have it
     rewinds: bool  # whether it serves for any prefix of its text, and not only for the whole
-    copies: _Copies
+    copies: Copies
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return _nbytes(self.copies)
 
     def usable(self, text: np.ndarray, most: int, lookahead: int) -> int:
         """How many of the tokens of `text` it spares, up to `most`."""
@@ -105,21 +117,17 @@ class _Snapshot:
         return whole and self.replica == other.replica and self.rewinds >= other.rewinds
 
 
-class Hit(NamedTuple):
-    """What the snapshots allow for a prompt. The pool may hold less."""
-
-    length: int
-    rewinds: bool = True
-    copies: _Copies | None = None
-
-
 class PrefixStore:
-    """A `PrefixCache`'s content for one set of weights."""
+    """A `PrefixCache`'s content for one set of weights.
 
-    def __init__(self, weights: Any, max_snapshots: int) -> None:
+    Args:
+        memory_share: the most that snapshots take beside the newest two, over the state's caches.
+    """
+
+    def __init__(self, weights: Any, max_snapshots: int, memory_share: float = math.inf) -> None:
         leaves, self._structure = jax.tree.flatten(weights)
-        self._weights = [weakref.ref(leaf) for leaf in leaves]
-        self._max_snapshots = max_snapshots
+        self._weights = list(map(_reference, leaves))
+        self._max_snapshots, self._memory_share = max_snapshots, memory_share
         self._snapshots: list[_Snapshot] = []  # least recently used first
         self._latest: tuple[State, bool] | None = None
 
@@ -144,7 +152,7 @@ class PrefixStore:
             return None
         mesh = mesh_of(state)
         kv = pool.kv if ended else copy_tree(pool.kv)  # The last call may yet go on.
-        return kv if mesh is None else PerDevice.of(kv, mesh), _updated_index(state).parts
+        return kv if mesh is None else PerDevice.of(kv, mesh), updated_index(state).parts
 
     def save_prompts(self, state: State) -> None:
         """After prefill, where the snapshot of a whole answer would not serve its prompt too."""
@@ -156,16 +164,23 @@ class PrefixStore:
         if not (self._max_snapshots and cache_rows.needs_copies(caches)):
             return
         text, committed, resident = to_host((state.text, progress.committed, progress.resident))
-        rows = [row for row in rows if committed[row] and (resident is None or resident[row])]
-        for row in rows[-self._max_snapshots :]:
+        distinct = {
+            (_replica(state, row), text[row, : committed[row] + 1].tobytes()): row
+            for row in rows
+            if committed[row] and (resident is None or resident[row])
+        }
+        for row in list(distinct.values())[-self._max_snapshots :]:
             length, which = int(committed[row]), np.arange(len(text)) == row
             rewinds = length <= cache_rows.rewind_limit(caches)
             own = text[row, : length + 1].copy(), length, _replica(state, row), rewinds
-            new = _Snapshot(*own, _Copies(None))
+            new = _Snapshot(*own, Copies(None))
             kept = next((old for old in self._snapshots if old.covers(new)), None)
-            kept = kept or _Snapshot(*own, _read_row(state, which))
-            others = [old for old in self._snapshots if not kept.covers(old)]
-            self._snapshots = [*others, kept][-self._max_snapshots :]
+            slots = bucket(length, _SMALLEST_SNAPSHOT)
+            kept = kept or _Snapshot(*own, copy_row(state, which, slots))
+            snapshots = [*(old for old in self._snapshots if not kept.covers(old)), kept]
+            totals = np.cumsum([old.nbytes for old in reversed(snapshots)])
+            fitting = max(2, int((totals <= self._memory_share * _nbytes(caches)).sum()))
+            self._snapshots = snapshots[-min(fitting, self._max_snapshots) :]
 
     def find(self, state: State, row: int, prompt: np.ndarray) -> Hit:
         most = len(prompt) - 1  # The last token is run for its logits.
@@ -178,12 +193,6 @@ class PrefixStore:
         best = own[int(np.argmax(lengths))]
         self._snapshots = [*(old for old in self._snapshots if old is not best), best]
         return Hit(max(lengths), best.rewinds, best.copies)
-
-
-def load_hit(target: Target, drafter: Drafter | None, state: State, row: int, hit: Hit) -> State:
-    """Starts the request that waits in `row` after its cached prefix. It donates the state."""
-    which = np.arange(len(state.status)) == row
-    return _load(target, drafter, state, which, hit) if hit.length else state
 
 
 def load_prompts(
@@ -199,59 +208,13 @@ def load_prompts(
     return state
 
 
-def cached_prefix(state: State, text: jax.Array, hit: Hit) -> tuple[Any, jax.Array]:
-    """The pages that hold the usable prefix of `text` [C], if there is a pool, and its length."""
-    pool = cache_rows.shared_pool(state.cache)
-    if pool is None or pool.index is None or pool.table is None:
-        return None, jnp.int32(hit.length)
-    pages, length = pool.index.match(text, pool.table.shape[1])
-    length = jnp.minimum(length, hit.length).astype(jnp.int32)
-    return pages, jnp.where(hit.rewinds | (length == hit.length), length, 0)
+def _reference(leaf: Any) -> Callable[[], Any]:
+    """Weak for an array, so that old weights can be freed."""
+    return weakref.ref(leaf) if isinstance(leaf, jax.Array) else lambda: leaf
 
 
-@functools.partial(jax.jit, donate_argnums=2)
-@per_shard()
-def _load(
-    target: Target, drafter: Drafter | None, state: State, which: jax.Array, hit: Hit
-) -> State:
-    row, before = jnp.argmax(which), state.progress.committed
-    pages, length = cached_prefix(state, state.text[row], hit)
-    copies = None if hit.copies is None else hit.copies.parts
-    state = cond_in_place(
-        (which & state.waiting).any() & (length > 0),
-        lambda state: load_prefix(target, state, row, length, pages, copies),
-        state,
-    )
-    return observe_skipped_text(target, drafter, state, before)
-
-
-@functools.partial(jax.jit, donate_argnums=2)
-@per_shard()
-def index_and_free(target: Target, drafter: Drafter | None, state: State) -> State:
-    """Puts every request's text in the pool's index, and frees the pages of finished requests."""
-    if cache_rows.shared_pool(state.cache) is not None:
-        cache = cache_rows.replace_pool(state.cache, index=_insert(state))
-        state = dataclasses.replace(state, cache=cache)
-    resident = jnp.where(state.running, state.progress.resident, False)
-    return free_pages(target, state.with_progress(resident=resident))
-
-
-@jax.jit
-@per_shard()
-def _updated_index(state: State) -> _Copies:
-    return _Copies(_insert(state))
-
-
-def _insert(state: State) -> Any:
-    pool: Any = cache_rows.shared_pool(state.cache)
-    committed = jnp.where(state.progress.resident, state.progress.committed, 0)  # type: ignore[arg-type]
-    return pool.index.insert(pool.table, state.text, committed)
-
-
-@jax.jit
-@per_shard()
-def _read_row(state: State, which: jax.Array) -> _Copies:
-    return _Copies(cache_rows.read_row(row_caches(state), jnp.argmax(which)))
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def _replica(state: State, row: int) -> int:

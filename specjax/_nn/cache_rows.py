@@ -60,16 +60,19 @@ def replace_caches(tree: Tree, caches: list[Any]) -> Tree:
     return jax.tree.map(lambda x: next(new) if _is_cache(x) else x, tree, is_leaf=_is_cache)
 
 
-def read_row(cache: Any, row: jax.Array) -> list[Any]:
-    """A copy of what the request has outside the shared pool."""
+def read_row(cache: Any, row: jax.Array, most_slots: int = INT32.max) -> list[Any]:
+    """A copy of what the request has outside the shared pool, with about `most_slots` at most."""
     pool = shared_pool(cache)
+
+    def read_dense(kv: jax.Array) -> jax.Array:
+        return _resize(_row_of(kv, row), min(most_slots, kv.shape[SLOT_AXIS]))
 
     def read(part: Any) -> Any:
         if not _is_kv(part):
             return _row_of(part, row)
         if part.table is None:
-            return jax.tree.map(lambda kv: _row_of(kv, row), part.kv)
-        table = _row_of(part.table, row)
+            return jax.tree.map(read_dense, part.kv)
+        table = _row_of(part.table, row)[:, : -(-most_slots // part.page_size)]
         slots = jnp.arange(table.size * part.page_size, dtype=jnp.int32)[None]
         slots = block_table.slot_mapping(part.kv, table, part.page_size, slots[:, 0], slots)
         layers = jnp.arange(part.kv.shape[1], dtype=jnp.int32)
@@ -168,7 +171,7 @@ def _ffi_or_xla(implementation: Implementation) -> Implementation:
 
 
 def _resize(kv: jax.Array, slots: int) -> jax.Array:
-    """Two rings differ in size only if the smaller cannot wrap, so a position keeps its slot."""
+    """A ring changes size only while its text has not wrapped, so a position keeps its slot."""
     spare = [(0, (slots - n) * (axis == SLOT_AXIS), 0) for axis, n in enumerate(kv.shape)]
     return jax.lax.pad(kv, jnp.zeros((), kv.dtype), spare)
 

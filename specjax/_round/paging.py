@@ -48,7 +48,7 @@ def allocate_pages(target: Target, state: State, tree: DraftTree) -> tuple[State
         state, slots = _try_allocate(target, state, asking, most)
         if on_gpu():
             # One test then stands for all the loops inside, each of which would wait for the host.
-            needed = (asking & ((slots < most) | ~_resident(state))).any()
+            needed = (asking & ((slots < most) | ~is_resident(state))).any()
             state, slots = cond_in_place(needed, schedule_and_recompute, (state, slots))
         else:
             state, slots = schedule_and_recompute((state, slots))
@@ -76,7 +76,7 @@ def allocate_after_prefix(
     lengths = state.requests.prompt_lengths
     state, slots = _try_allocate(target, state, which, lengths)
     granted = which & (slots >= lengths)
-    return state.with_progress(resident=_resident(state) | granted), granted
+    return state.with_progress(resident=is_resident(state) | granted), granted
 
 
 def free_pages(target: Target, state: State) -> State:
@@ -91,10 +91,10 @@ def free_pages(target: Target, state: State) -> State:
 def _slots_in_use(state: State) -> jax.Array:
     slots = jnp.maximum(state.progress.committed, state.requests.prompt_lengths)
     slots = jnp.where(state.running, slots, state.progress.committed if state.keeps_finished else 0)
-    return jnp.where(_resident(state), slots, 0)
+    return jnp.where(is_resident(state), slots, 0)
 
 
-def _resident(state: State) -> jax.Array:
+def is_resident(state: State) -> jax.Array:
     if state.progress.resident is None:
         raise TypeError("target must be the one that `init` got, which had no pages")
     return state.progress.resident
@@ -124,7 +124,7 @@ def _schedule(
 
     def when_short(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, slots = _preempt_for_longest(target, carry[0], asking, least)
-        resident, waiting = state.running & _resident(state), asking & state.running
+        resident, waiting = state.running & is_resident(state), asking & state.running
         held = _allocate(target, _Allocation(state.cache, slots), waiting & resident, least)
         held = _resume(target, held, waiting & ~resident, least)
         if least is not most:
@@ -133,8 +133,8 @@ def _schedule(
 
     short = (asking & (slots < most)).any()
     state, slots = cond_in_place(short, when_short, (state, slots))
-    resumed = asking & ~_resident(state) & (slots >= least)
-    return state.with_progress(resident=_resident(state) | resumed), slots, resumed
+    resumed = asking & ~is_resident(state) & (slots >= least)
+    return state.with_progress(resident=is_resident(state) | resumed), slots, resumed
 
 
 def _preempt_for_longest(
@@ -146,14 +146,14 @@ def _preempt_for_longest(
     """
 
     def attempt(carry: tuple[Any, State, jax.Array]) -> tuple[Any, State, jax.Array]:
-        resident, waiting = carry[1].running & _resident(carry[1]), asking & carry[1].running
+        resident, waiting = carry[1].running & is_resident(carry[1]), asking & carry[1].running
         state = carry[1].with_progress(resident=resident)  # Finished requests give way first.
         longest = _pick(state.lengths, waiting & (resident | ~(waiting & resident).any()))
         held = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), longest, least)
         refused = (longest & (held.slots < least)).any()
         victim = refused & _pick(-state.lengths, resident & ~longest)
         state = dataclasses.replace(state, cache=held.cache)
-        state = state.with_progress(resident=_resident(state) & ~victim)
+        state = state.with_progress(resident=is_resident(state) & ~victim)
         too_long = refused & longest & ~victim.any()
         return refused, finish_requests(state, {Status.OUT_OF_PAGES: too_long}), held.slots
 

@@ -57,29 +57,32 @@ def row_caches(state: State) -> Any:
     return state.cache, cache_rows.caches_in(state.draft)
 
 
-def plan_forks(state: State) -> Forks:
+def best_parent(state: State, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The row that `row` should fork from and the length of their prefix, or -1 and 0."""
     (batch, capacity), waiting = state.text.shape, state.waiting
     committed, lengths = state.progress.committed, state.requests.prompt_lengths
     resident = waiting if state.progress.resident is None else state.progress.resident
-    rows, positions = (jnp.arange(size, dtype=jnp.int32) for size in state.text.shape)
+    positions = jnp.arange(capacity, dtype=jnp.int32)[None]
+    common = jnp.where(state.text == state.text[row][None], capacity, positions).min(1)
+    # Both keep a token to run: the request for its logits, and the parent so as not to finish yet.
+    shared = jnp.minimum(common - drafter_lookahead(state), jnp.minimum(lengths, lengths[row]) - 1)
+    usable = waiting & (jnp.arange(batch) < row) & (committed < shared)
+    # A request with pages never waits for one without, which could preempt it.
+    usable &= resident | ~resident[row]
+    parent = jnp.argmax(jnp.where(usable, shared, 0)).astype(jnp.int32)
+
     pool = cache_rows.shared_pool(state.cache)
     shortest = _SHORTEST_PREFIX if pool is None else min(_SHORTEST_PREFIX, pool.page_size)
     copy_cost = capacity // _SLOTS_COPIED_PER_TOKEN * cache_rows.needs_copies(state.cache)
+    least = jnp.where(common[parent] == capacity, 1, shortest).clip(copy_cost)
+    forks = waiting[row] & usable[parent] & (shared[parent] - committed[row] >= least)
+    return jnp.where(forks, parent, -1), jnp.where(forks, shared[parent], 0)
 
-    def best_parent(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        common = jnp.where(state.text == state.text[row][None], capacity, positions[None]).min(1)
-        # Both keep a token to run: the request for its logits, the parent so as not to finish yet.
-        shared = jnp.minimum(
-            common - drafter_lookahead(state), jnp.minimum(lengths, lengths[row]) - 1
-        )
-        # A request with pages never waits for one without, which could preempt it.
-        usable = waiting & (rows < row) & (committed < shared) & (resident | ~resident[row])
-        parent = jnp.argmax(jnp.where(usable, shared, 0)).astype(jnp.int32)
-        least = jnp.where(common[parent] == capacity, 1, shortest).clip(copy_cost)
-        forks = waiting[row] & usable[parent] & (shared[parent] - committed[row] >= least)
-        return jnp.where(forks, parent, -1), jnp.where(forks, shared[parent], 0)
 
-    parents, shared = jax.lax.map(best_parent, rows)
+def plan_forks(state: State) -> Forks:
+    batch, waiting = len(state.status), state.waiting
+    committed, lengths = state.progress.committed, state.requests.prompt_lengths
+    parents, shared = jax.lax.map(functools.partial(best_parent, state), jnp.arange(batch))
     at_parents = jnp.full(batch, INT32.max, jnp.int32).at[parents]
     stops = at_parents.min(shared, mode="drop", wrap_negative_indices=False)
     ends = jnp.where(waiting & (parents < 0), jnp.minimum(lengths, stops), committed)

@@ -1,5 +1,6 @@
 """A logits processor of the user's own, and what it is shown."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -39,10 +40,13 @@ def parse_processor(processor: Any) -> Any:
             " To apply several, call them in turn from one"
         )
     if jax.tree_util.all_leaves([processor]):
-        if type(processor).__hash__ is None:
+        # `jit` would know such an object by its id, and go on using its attributes' first values.
+        kind = type(processor)
+        mutable = inspect.isfunction(kind.__call__) and getattr(processor, "__dict__", None)
+        if kind.__hash__ is None or (mutable and kind.__hash__ is object.__hash__):
             raise TypeError(
-                f"logits_processor must be a function or a pytree, and {type(processor).__name__}"
-                " is neither: register it with jax.tree_util.register_dataclass"
+                f"logits_processor must be a function or a pytree, and {kind.__name__} is neither:"
+                " make it a NamedTuple or an nnx.Module"
             )
         return jax.tree_util.Partial(processor)
     for path, leaf in jax.tree.leaves_with_path(processor):

@@ -12,7 +12,7 @@ from support.prefixes import CAPACITY, TESTS, load, own_draws, random_text
 
 import specjax
 from specjax import PrefixCache, Request, Sampling, Status, drafters, models
-from specjax._engine import prefix_cache
+from specjax._engine import prefix_programs
 from specjax._nn.cache_rows import shared_pool
 from specjax._round.prefix_sharing import Forks, fork
 
@@ -81,6 +81,13 @@ def test_a_page_counts_only_after_the_same_text():
     assert one_by_one(prompts) == [0, 0, 4]
 
 
+def test_samples_that_hit_one_token_evict_no_more_than_one_prompt_would():
+    cache, (a, b) = PrefixCache(), ([1, *random_text(seed, 23)] for seed in range(2))
+    for prompt in a, b, a:
+        done = list(serve([request(prompt, 1)] * 2, prefix_cache=cache))
+    assert [completion.cached_tokens for completion in done] == [23, 23]
+
+
 def test_new_weights_empty_the_cache():
     cache, prompt = PrefixCache(), random_text(0, 13)
     assert one_by_one([prompt, prompt], prefix_cache=cache) == [0, 12]
@@ -110,6 +117,16 @@ def test_windows_recurrent_layers_and_heads_reuse_the_end_of_a_prompt_or_turn(na
         40,
         0,
     ]
+
+
+@pytest.mark.thorough
+def test_the_snapshots_that_nobody_asked_for_stay_small():
+    target = load("gemma3").paged(pages=64, page_size=PAGE_SIZE)
+    completions = serve([request([i, 1, 2], 2) for i in range(20)], target, None)
+    store = completions._store
+    assert len(list(completions)) == 20
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(completions._state.cache))
+    assert 0 < sum(snapshot.nbytes for snapshot in store._snapshots) < size
 
 
 @pytest.mark.thorough
@@ -223,11 +240,11 @@ def test_loading_a_prefix_copies_no_more_than_a_row(pages):
     zeros = np.zeros(32, np.int32)
     programs = [fork.lower(model, None, state, Forks(zeros, zeros, zeros))]
     if pages is None:
-        hit = prefix_cache.Hit(1, True, prefix_cache._read_row(state, zeros > 0))
+        hit = prefix_programs.Hit(1, True, prefix_programs.copy_row(state, zeros > 0, 2048))
     else:
-        hit = prefix_cache.Hit(1)
-        programs.append(prefix_cache.index_and_free.lower(model, None, state))
-    programs.append(prefix_cache._load.lower(model, None, state, zeros > 0, hit))
+        hit = prefix_programs.Hit(1)
+        programs.append(prefix_programs.index_and_free.lower(model, None, state))
+    programs.append(prefix_programs._load.lower(model, None, state, zeros > 0, hit))
     for program in programs:
         memory = program.compile().memory_analysis()
         assert memory.alias_size_in_bytes >= size

@@ -73,9 +73,18 @@ def test_a_function_that_bans_every_token_ends_only_its_request():
     assert result.status.tolist() == [Status.LENGTH, Status.DEAD_END, Status.LENGTH]
 
 
+class Mutable:
+    def __init__(self):
+        self.bias = 1.0
+
+    def __call__(self, logits, history):
+        return logits + self.bias
+
+
 @pytest.mark.parametrize(
     ("processor", "message"),
     [
+        (Mutable(), "Mutable is neither"),
         ([abs], "must be a function of"),
         (Scramble, "must be a function of"),
         (Scramble("table"), r"logits_processor\.table must be an array"),
