@@ -1,13 +1,15 @@
-"""Weight loaders: how each of a model's arrays is made from a checkpoint's named tensors."""
+"""Weight loaders: how each of a model's arrays is made from named tensors, and read back."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from specjax._checkpoint.pieces import Placement, pieces_of, update_array
 from specjax._checkpoint.quantize import quantize_rows
 from specjax._nn.formats import FORMATS
 from specjax._nn.formats.arena import Arena
@@ -15,6 +17,7 @@ from specjax._nn.formats.blocks import FLOAT_TYPES, QuantizedRows
 from specjax._nn.formats.panels import from_panel_order, to_panel_order
 from specjax._nn.formats.quantized import Quantized
 from specjax._nn.linear import Linear
+from specjax._sharding.mesh import to_host
 from specjax._sharding.shard_spec import MODEL, ShardSpec
 
 Tensors = Mapping[str, Any]  # NumPy arrays, or `Stored` ones that are read as they are sliced
@@ -29,6 +32,7 @@ class Vector:
     rows: ShardSpec
     rest: tuple[int, ...]
     offset: float
+    updates_on_device = True
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -43,6 +47,21 @@ class Vector:
         if self.offset:
             values += np.float32(self.offset)
         return _device_put(functools.partial(self.rows.take, values), self.shards, sharding)
+
+    def update_on_device(self, tensors: Tensors, old: jax.Array) -> jax.Array:
+        return update_array(old, self._placement, tensors, self.offset)
+
+    def unpack(self, made: jax.Array) -> Iterator[tuple[jax.Array, Placement]]:
+        yield made, self._placement
+
+    def axes(self, name: str) -> tuple[ShardSpec, ...]:
+        return self.rows, *map(ShardSpec.whole, self.rest)
+
+    @functools.cached_property
+    def _placement(self) -> Placement:
+        specs, local = self.axes(self.name), self.rows.local
+        shards = (pieces_of(specs, shard, shard * local) for shard in range(self.shards))
+        return {self.name: tuple(piece for pieces in shards for piece in pieces)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +79,7 @@ class Matrix:
     format: str
     dtype: np.dtype
     types: tuple[str, ...]
+    offset = 0.0
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -71,22 +91,26 @@ class Matrix:
     def shards(self) -> int:
         return max(spec.shards for spec in (self.inputs, *self.sizes))
 
+    @property
+    def updates_on_device(self) -> bool:
+        """Packing and quantizing are done on the host."""
+        return self.format == "plain" and FLOAT_TYPES.keys() >= set(self.types)
+
     def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
         """What `tensors` lacks comes from the `old` weights."""
-        columns, inputs = sum(rows.local for rows in self.sizes), self.inputs.local
+        columns, inputs = self._columns, self.inputs.local
         row_parallel, layout = self.inputs.shards > 1, FORMATS[self.format]
 
         def matrix(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
-                return layout.unpack(self._shard_of(old.matrix, shard), columns, inputs, self.gated)
+                return self._unpack("weight", self._shard_of(old.matrix, shard))
 
             parts = self._parts(tensors, "weight", shard, before)
             return layout.pack(parts, self.dtype, self.gated, arena)
 
         def bias(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
-                kept = self._shard_of(old.bias, shard)
-                return from_panel_order(kept, columns, self.gated) if layout.PANEL_ORDER else kept
+                return self._unpack("bias", self._shard_of(old.bias, shard))
 
             parts = self._parts(tensors, "bias", shard, before)
             values = np.concatenate([part[:].astype(np.float32) for part in parts])
@@ -101,6 +125,48 @@ class Matrix:
         arrays = load("weight", matrix, old and old.matrix), load("bias", bias, old and old.bias)
         outputs, axis = columns // 2 if self.gated else columns, MODEL if row_parallel else None
         return Linear(*arrays, inputs, outputs, self.gated, axis, self.format)
+
+    def update_on_device(self, tensors: Tensors, old: Linear) -> Linear:
+        new = (update_array(array, placed, tensors, 0.0) for array, placed in self.unpack(old))
+        return dataclasses.replace(old, matrix=next(new), bias=next(new, None))
+
+    def unpack(self, made: Linear) -> Iterator[tuple[jax.Array, Placement]]:
+        """The matrix and any bias as the plain format has them, and the tensors that each holds."""
+        for kind, placement in self._placements.items():
+            array: Any = made.matrix if kind == "weight" else made.bias
+            if self.format != "plain":
+                shards = np.split(to_host(array), self.shards)
+                plain = [np.asarray(self._unpack(kind, shard)) for shard in shards]
+                array = _device_put(plain.__getitem__, self.shards, array.sharding)
+            yield array, placement
+
+    def axes(self, name: str) -> tuple[ShardSpec, ...]:
+        layer, _, kind = name.rpartition(".")
+        rows = self.sizes[self.names.index(layer)]
+        return (rows, self.inputs) if kind == "weight" else (rows,)
+
+    @property
+    def _columns(self) -> int:
+        return sum(rows.local for rows in self.sizes)
+
+    @functools.cached_property
+    def _placements(self) -> dict[str, Placement]:
+        placements: dict[str, Placement] = {}
+        for kind in ("weight", "bias")[: 1 + self.bias]:
+            placement = placements[kind] = {f"{name}.{kind}": () for name in self.names}
+            # Only the first shard of a row-parallel matrix has its bias.
+            shards = 1 if kind == "bias" and self.inputs.shards > 1 else self.shards
+            first = 0
+            for shard, name in itertools.product(range(shards), list(placement)):
+                placement[name] += tuple(pieces_of(axes := self.axes(name), shard, first))
+                first += axes[0].local
+        return placements
+
+    def _unpack(self, kind: str, shard: np.ndarray) -> Any:
+        layout = FORMATS[self.format]
+        if kind == "weight":
+            return layout.unpack(shard, self._columns, self.inputs.local, self.gated)
+        return from_panel_order(shard, self._columns, self.gated) if layout.PANEL_ORDER else shard
 
     def _parts(
         self, tensors: Tensors, kind: str, shard: int, before: Callable[[], np.ndarray]

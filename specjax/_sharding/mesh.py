@@ -148,13 +148,14 @@ def to_host(tree: Any) -> Any:
     def whole(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated:
             return leaf
-        return _replicate(NamedSharding(leaf.sharding.mesh, PartitionSpec()))(leaf)  # type: ignore[attr-defined]
+        return resharder(NamedSharding(leaf.sharding.mesh, PartitionSpec()))(leaf)  # type: ignore[attr-defined]
 
     return jax.device_get(jax.tree.map(whole, tree))
 
 
 @functools.cache
-def _replicate(sharding: NamedSharding) -> Any:
+def resharder(sharding: jax.sharding.Sharding) -> Any:
+    """A program that gives an array this sharding, on the devices that it has already."""
     return jax.jit(_same, out_shardings=sharding)
 
 

@@ -165,6 +165,16 @@ def test_with_weights_rounds_to_each_matrixs_own_type(implementation, tmp_path):
     assert_same_weights(updated, models.with_weights(load(plain), new), atol=0.004)
 
 
+def test_weights_of_a_mixture_of_types_are_those_of_its_floats(implementation, tmp_path):
+    quantized, plain = quantized_and_float(tmp_path, MIXTURE)
+    found, expected = (
+        models.weights(load(path, implementation=implementation)) for path in (quantized, plain)
+    )
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(found[name], tensor)
+
+
 @pytest.fixture(scope="module")
 def tiny():
     return tiny_gguf.llama(32, 32, lambda name, rows: np.ones((rows, 32), np.float32))

@@ -33,6 +33,23 @@ def test_jax_grad_on_xla_is_the_slope():
     assert min(squares) > 0 and up - down == pytest.approx(2e-2, rel=0.01)
 
 
+@pytest.mark.long
+@pytest.mark.thorough
+def test_a_named_gradient_is_the_slope_along_named_weights():
+    # Gemma has windows and a tied head, and stores its norms minus 1.
+    model = models.from_pretrained(FOLDER.with_name("gemma3"), implementation="xla")
+    weights = jax.device_get(models.weights(model))
+    gradient = jax.device_get(models.weights(jax.grad(loss)(model), gradient=True))
+    for kind in "q_norm", "k_proj", "up_proj", "embed_tokens":
+        names = [name for name in weights if kind in name]
+        step = 1e-3 / sum(np.square(gradient[name]).sum() for name in names)
+        up, down = (
+            loss(models.with_weights(model, {n: weights[n] + by * gradient[n] for n in names}))
+            for by in (step, -step)
+        )
+        assert up - down == pytest.approx(2e-3, rel=0.02)
+
+
 def test_nnx_grad_says_what_to_do(implementation):
     model = models.from_pretrained(FOLDER, implementation=implementation)
     with pytest.raises(TypeError, match=r"implementation='xla', and use jax\.grad"):

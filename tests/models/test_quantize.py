@@ -76,6 +76,16 @@ def test_with_weights_quantizes_again(folder, implementation, tmp_path):
     assert_same_weights(updated, expected)
 
 
+def test_weights_are_what_the_blocks_hold(folder, implementation):
+    model = models.from_pretrained(folder, quantize="q8_0", implementation=implementation)
+    found, kind = models.weights(model), gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if tensor.ndim == 2:
+            tensor = gguf.dequantize(gguf.quantize(tensor.astype(np.float32), kind), kind)
+        np.testing.assert_array_equal(found[name], tensor)
+    assert_same_weights(models.with_weights(model, found), model)
+
+
 @pytest.mark.parametrize("recipe", ["q4_k_m", 4, ["q8_0"]])
 def test_another_recipe_is_refused(folder, recipe):
     with pytest.raises(ValueError, match="quantize must be 'q8_0', 'q4_0' or None"):

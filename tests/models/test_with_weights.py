@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from specjax._nn.formats.compressed import decompress
 
 GOLDEN = Path(__file__).parent / "golden"
 UP = "model.layers.0.mlp.up_proj.weight"
+UNUSED = re.compile(r"vision_tower|multi_modal_projector|^mtp\.")
 
 
 def tensors_of(folder):
@@ -87,6 +89,51 @@ def test_new_weights_compile_nothing_even_if_they_do_not_compress(tmp_path, monk
     assert headers == [1, 0]
 
 
+@pytest.mark.parametrize(
+    "name", ["llama_biases", "llama_tied_bf16", "gemma3_vision_bf16", "../golden_hybrid/qwen3_5"]
+)
+def test_weights_are_the_checkpoints(name, implementation):
+    model = models.from_pretrained(GOLDEN / name, implementation=implementation)
+    found, stored = models.weights(model), tensors_of(GOLDEN / name)
+    assert found.keys() == {name for name in stored if not UNUSED.search(name)}
+    for name, tensor in found.items():
+        assert tensor.dtype == (model.dtype if tensor.ndim == 2 else np.float32)
+        # Adding 1 to a norm rounds it.
+        np.testing.assert_allclose(np.float32(tensor), np.float32(stored[name]), 0, 2e-7)
+    assert_same(models.with_weights(model, found), model)
+
+
+def test_weights_of_a_compressed_matrix(monkeypatch):
+    monkeypatch.setattr("specjax._backends.cpu.instruction_set", lambda: "avx512")
+    model = models.from_pretrained(GOLDEN / "llama", dtype="bfloat16")
+    down = "model.layers.0.mlp.down_proj.weight"
+    assert model.layers[0].mlp.down.format == "compressed"
+    expected = tensors_of(GOLDEN / "llama")[down].astype(jnp.bfloat16)
+    np.testing.assert_array_equal(models.weights(model)[down], expected)
+
+
+def test_device_arrays_stay_on_the_device_and_are_copied(caplog):
+    model = models.from_pretrained(GOLDEN / "llama_biases", implementation="xla")
+    stored = tensors_of(GOLDEN / "llama_biases")
+    new = {name: -tensor for name, tensor in stored.items() if "k_proj" not in name}
+    expected = models.with_weights(model, new)
+    # These are committed to their device, which the model's are not.
+    given = jax.device_put(new, jax.devices()[0])
+    program = jax.jit(lambda model: model.embedding.matrix[0])
+    program(model)
+    with jax.transfer_guard("disallow_explicit"):
+        updated = models.with_weights(model, given)
+        read = models.weights(updated)
+        with jax.log_compiles():
+            program(models.with_weights(updated, read))
+        with pytest.raises(RuntimeError, match="Disallowed host-to-device"):
+            models.with_weights(model, new)
+    assert "Compiling" not in caplog.text
+    for array in [*given.values(), *read.values()]:
+        array.delete()  # as an optimizer that donates them does
+    assert_same(updated, expected)
+
+
 def test_a_tied_head_may_only_repeat_the_embedding():
     model = models.from_pretrained(GOLDEN / "qwen3", implementation="xla")
     table = np.ones((71, 28), np.float32)
@@ -118,3 +165,7 @@ def test_tracers_and_other_models_are_refused():
         jax.jit(lambda up: models.with_weights(model, {UP: up}))(jnp.ones((64, 32)))
     with pytest.raises(TypeError, match="from from_pretrained, got dict"):
         models.with_weights({}, {})
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(models.weights)(model)
+    with pytest.raises(TypeError, match="from from_pretrained, got dict"):
+        models.weights({})

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +29,7 @@ from specjax._targets import chain
 EXPLICIT = jax.make_mesh((2, 2), ("data", "model"))
 AUTO = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
 ALL = slice(None)
+XLA = {"implementation": "xla", "dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +84,51 @@ def test_new_weights_go_to_their_shards(implementation):
     for leaf, old in zip(jax.tree.leaves(updated), jax.tree.leaves(model), strict=True):
         assert leaf.sharding == old.sharding
         np.testing.assert_array_equal(leaf, old)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "implementation"),
+    [
+        ("llama_biases", AUTO, "ffi"),  # padded heads, and biases on one shard
+        ("../golden_hybrid/qwen3_5", EXPLICIT, "xla"),  # one tensor in two matrices
+    ],
+)
+def test_weights_come_back_from_their_shards(name, mesh, implementation):
+    model = models.from_pretrained(GOLDEN / name, mesh=mesh, implementation=implementation)
+    stored = load_file(GOLDEN / name / "model.safetensors")
+    stays = "disallow_explicit" if implementation == "xla" else "allow"
+    with jax.transfer_guard_host_to_device(stays), jax.transfer_guard_device_to_host(stays):
+        found = models.weights(model)
+        some = {name: tensor for name, tensor in found.items() if "v_proj" not in name}
+        updated = models.with_weights(model, some)
+    for name, tensor in found.items():
+        np.testing.assert_allclose(tensor, stored[name], atol=2e-7, rtol=0)
+    out = next(tensor for name, tensor in found.items() if name.endswith("o_proj.weight"))
+    assert out.addressable_data(0).shape == (len(out), out.shape[1] // 2)
+    for leaf, old in zip(jax.tree.leaves(updated), jax.tree.leaves(model), strict=True):
+        assert leaf.sharding == old.sharding
+        np.testing.assert_array_equal(leaf, old)
+
+
+def test_weights_come_from_a_trainers_own_mesh_without_the_host():
+    name, mesh = "model.layers.0.mlp.up_proj.weight", jax.make_mesh((4,), ("fsdp",))
+    new = -load_file(FOLDER / "model.safetensors")[name]
+    held = jax.device_put(new, jax.NamedSharding(mesh, jax.P(None, "fsdp")))
+    for own in None, jax.make_mesh((2,), ("model",)):
+        model = models.from_pretrained(FOLDER, mesh=own, **XLA)
+        with jax.set_mesh(mesh), jax.transfer_guard_device_to_host("disallow_explicit"):
+            found = models.weights(models.with_weights(model, {name: held}))[name]
+        np.testing.assert_array_equal(found, new)
+
+
+def test_a_gradient_on_a_mesh_is_that_on_one_device():
+    def gradient(mesh):
+        model = models.from_pretrained(GOLDEN / "qwen3_bias_bf16", mesh=mesh, **XLA)
+        slope = jax.jit(jax.grad(lambda model: score(model, np.array([[1, 2, 3]])).var()))
+        return jax.device_get(models.weights(slope(model), gradient=True))
+
+    mesh = jax.make_mesh((2,), ("model",))  # its 1 key head is on both devices
+    chex.assert_trees_all_close(gradient(mesh), gradient(None), atol=1e-5, rtol=1e-3)
 
 
 def test_a_loop_of_ones_own_compiles_once_and_gathers_nothing(expected, caplog):

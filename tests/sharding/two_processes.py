@@ -14,6 +14,7 @@ from support.toys import outputs
 
 import specjax
 from specjax import drafters, models
+from specjax._sharding.mesh import to_host
 
 # Only process 0 writes to a compilation cache, and the two can hang if it alone reads from one.
 jax.config.update("jax_enable_compilation_cache", False)
@@ -36,6 +37,8 @@ stored = load_file(FOLDER / "model.safetensors")[name]
 held = jax.device_put(stored, NamedSharding(mesh, PartitionSpec("data", "model")))
 target = models.with_weights(models.from_pretrained(FOLDER, mesh=mesh), {name: 0 * stored})
 target = models.with_weights(target, {name: held})
+read = models.weights(target)[name]
+np.testing.assert_array_equal(to_host(read), stored)
 
 result = specjax.generate(
     target, drafters.Lookup(4), PROMPTS, **options(slice(None)), capacity=CAPACITY
