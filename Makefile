@@ -48,7 +48,7 @@ endef
 
 .PHONY: setup library test test-all test-sanitized test-xgrammar test-tunix test-gpu-compile \
 	test-cross test-docs test-release docs notebooks dist lint format demo clean \
-	gpu-check gpu-rehearsal
+	gpu-check gpu-rehearsal benchmark-tunix
 
 setup: $(INSTALLED) library
 
@@ -67,11 +67,16 @@ test-xgrammar:
 	.venv-xgrammar/bin/python -c "import xgrammar"
 	.venv-xgrammar/bin/pytest tests/constraints/test_xgrammar.py
 
-# tunix requires a training stack, of which its models need only jaxtyping.
+# tunix requires a training stack, of which its models, its sampler and LoRA need only these.
 test-tunix: setup
-	test -d build/tunix || $(INSTALL) --no-deps --target build/tunix \
-		google-tunix==0.1.7 jaxtyping wadler-lindig
-	PYTHONPATH=build/tunix $(PYTEST) $(ARGS) tests/models/adapters/test_tunix.py
+	$(INSTALL) --no-deps --target $(VENV)/tunix google-tunix==0.1.7 jaxtyping wadler-lindig \
+		qwix sentencepiece pillow
+	PYTHONPATH=$(VENV)/tunix $(PYTEST) $(ARGS) tests/models/adapters/test_tunix*.py
+
+# Its learners need the whole stack, so that has a venv of its own.
+benchmark-tunix:
+	$(MAKE) setup VENV=.venv-tunix PINS="google-tunix==0.1.7"
+	.venv-tunix/bin/python benchmarks/tunix_grpo.py $(ARGS)
 
 # Compiling for a GPU takes only JAX's plugin and ptxas. A process can compile for only one card.
 # These tests read what ptxas prints, so they keep no compiled programs.

@@ -5,6 +5,7 @@ from specjax.models._adapters.entry_points import from_function, from_linen, fro
 from specjax.models._adapters.tunix import from_tunix
 from specjax.models._load import from_pretrained, recommended_sampling
 from specjax.models._model import Model
+from specjax.models._rollout import tunix_rollout
 from specjax.models._update import weights, with_weights
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "from_pretrained",
     "from_tunix",
     "recommended_sampling",
+    "tunix_rollout",
     "weights",
     "with_cache",
     "with_weights",
