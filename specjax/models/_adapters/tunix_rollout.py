@@ -52,9 +52,7 @@ class Rollout(BaseRollout):
         from_tunix(rollout_actor)  # refuses other models now, not at the first step
         self._module = _on_mesh(rollout_actor, mesh, rollout_config.data_type)
         self._tokenizer, self._drafter = tokenizer, drafter
-        # The compiler partitions tunix's models, and cannot partition a kernel.
-        implementation = "xla" if mesh.size > 1 else None
-        self._options = {"adaptive": adaptive, "cost": cost, "implementation": implementation}
+        self._adaptive, self._cost = adaptive, cost
         self._lock, self._calls = threading.Lock(), 0
         self.last_result: Result | None = None
 
@@ -144,7 +142,8 @@ class Rollout(BaseRollout):
                 key=jax.random.fold_in(key, self._calls),
                 logprobs=0 if config.return_logprobs else None,
                 memory=self.last_result and self.last_result.memory,
-                **self._options,
+                adaptive=self._adaptive,
+                cost=self._cost,
             )
             result.raise_for_status()
             self.last_result, self._calls = result, self._calls + 1
