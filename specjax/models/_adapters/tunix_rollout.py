@@ -27,7 +27,7 @@ from specjax.models._adapters.tunix import Cache, TunixModel, from_tunix
 class _Tempered(TunixModel):
     """Divides the logits, since tunix's logprobs come after the temperature but before top-k."""
 
-    temperature: Any
+    temperature: Any = 1.0
 
     def forward(self, cache: Cache, block: Block) -> tuple[Output, tuple[Cache, Cache]]:
         output, written = super().forward(cache, block)
@@ -53,6 +53,7 @@ class Rollout(BaseRollout):
         self._module = _on_mesh(rollout_actor, mesh, rollout_config.data_type)
         self._tokenizer, self._drafter = tokenizer, drafter
         self._adaptive, self._cost = adaptive, cost
+        self._replicated = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
         self._lock, self._calls = threading.Lock(), 0
         self.last_result: Result | None = None
 
@@ -127,6 +128,9 @@ class Rollout(BaseRollout):
         sampling, temperature = _sampling(config)
         seed = 0 if config.seed is None else config.seed
         key = jax.random.key(seed) if isinstance(seed, int | np.integer) else seed
+        # This commits the first call's state to the mesh, as the memory does every later one's.
+        # Otherwise the second call would compile its prefill again.
+        key = jax.device_put(key, self._replicated)
         with self._lock:
             # The trainer may update a module that it shares while the rounds run.
             model = from_tunix(rebuild(self._module))
@@ -170,7 +174,7 @@ def _on_mesh(module: nnx.Module, mesh: jax.sharding.Mesh, dtype: Any) -> nnx.Mod
         return array.astype(dtype) if dtype and jnp.issubdtype(array.dtype, jnp.floating) else array
 
     specs = nnx.get_partition_spec(state)
-    shardings = jax.tree.map(lambda spec: jax.sharding.NamedSharding(mesh, spec), specs)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
     return nnx.merge(graph, reshard.reshard_pytree(jax.tree.map(cast, state), shardings))
 
 

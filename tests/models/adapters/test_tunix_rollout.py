@@ -1,6 +1,7 @@
 """Against tunix's own rollout engine. `make test-tunix` runs these; its learner is a benchmark."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -125,12 +126,12 @@ def test_earlier_steps_save_passes(actor):
 def test_on_the_actors_mesh_it_follows_the_actor(actor, caplog):
     rollout = engine(actor)
     assert rollout.model() is actor
-    for _ in range(2):
-        rollout.generate(PROMPTS, CONFIG)
+    rollout.generate(PROMPTS, CONFIG)
     placed(randomize(actor, 1))
     with jax.log_compiles():
         output = rollout.generate(PROMPTS, dataclasses.replace(CONFIG, temperature=1.3))
-    assert "Compiling" not in caplog.text
+    # The first call has no memory to copy into its state.
+    assert set(re.findall(r"Compiling jit\((\w+)", caplog.text)) <= {"_allocate"}
     assert_logprobs_are_those_of(actor, output, 1.3)
 
 
