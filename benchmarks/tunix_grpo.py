@@ -135,7 +135,8 @@ class Turns:
         each = (np.asarray(result.lengths) - 1).sum() / np.asarray(result.rounds).sum()
         print(
             f"step {step}: reward {np.mean(reward(prompts, output.text)):.3f}, {times}, "
-            f"{each:.2f} tokens a round, logprobs within {error:.0e} of the trainer's",
+            f"{each:.2f} tokens a round, {np.asarray(result.cached_tokens).sum()} prompt tokens "
+            f"shared, logprobs within {error:.0e} of the trainer's",
             flush=True,
         )
         return output
