@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,29 +41,29 @@ def update_array(old: jax.Array, placement: Placement, tensors: Any, offset: flo
     sources = [jax.device_put(_gather(tensors[name]), _replicated(old)) for name in names]
     pieces = tuple(placement[name] for name in names)
     with _own_mesh(old):
-        new = _copy(kept, sources, pieces, old.shape, old.dtype, offset, add=False)
+        new = _write(kept, sources, pieces, old.shape, old.dtype, offset)
     return place_like(new, old, old.sharding)
 
 
-def read_tensor(
+def read_tensors(
     array: jax.Array,
-    pieces: tuple[Piece, ...],
-    shape: tuple[int, ...],
+    placement: Placement,
+    shapes: Mapping[str, tuple[int, ...]],
     offset: float,
     *,
     add: bool,
-    into: jax.Array | None,
-) -> jax.Array:
-    """The tensor that `array` holds, less `offset`, whole on each of its devices.
+    earlier: Mapping[str, jax.Array],
+) -> dict[str, jax.Array]:
+    """The tensors that `array` holds, less `offset`, whole on each of its devices.
 
     Args:
         add: whether to sum the pieces that overlap, which otherwise are taken to be equal.
-        into: what was read of the same tensor from another array.
+        earlier: what was read from other arrays, which may hold other pieces of the same tensors.
     """
-    back = tuple(Piece(piece.shape, piece.in_array, piece.in_tensor) for piece in pieces)
-    into = None if into is None else _gather(into)
+    begun = [_gather(earlier[name]) if name in earlier else None for name in placement]
+    layouts = tuple((shapes[name], pieces) for name, pieces in placement.items())
     with _own_mesh(array):
-        return _copy(into, [_gather(array)], (back,), shape, array.dtype, -offset, add=add)
+        return dict(zip(placement, _read(_gather(array), begun, layouts, offset, add), strict=True))
 
 
 def place_like(array: jax.Array, like: jax.Array, sharding: Sharding) -> jax.Array:
@@ -83,27 +83,50 @@ def can_reach(tensor: Any, array: jax.Array) -> bool:
     return local or tensor.sharding.device_set == array.sharding.device_set
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), static_argnames="add")
-def _copy(
-    into: jax.Array | None,
-    sources: list[jax.Array],
+# These two programs know no names, so all of a model's layers share them.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _write(
+    kept: jax.Array | None,
+    tensors: list[jax.Array],
     pieces: tuple[tuple[Piece, ...], ...],
     shape: tuple[int, ...],
     dtype: np.dtype,
     offset: float,
-    *,
-    add: bool,
 ) -> jax.Array:
-    """It knows no names, so all of a model's layers share one program."""
-    into = jnp.zeros(shape, dtype) if into is None else into
-    for source, own in zip(sources, pieces, strict=True):
-        source = source.astype(dtype) + offset if offset else source.astype(dtype)
-        for size, origin, destination in own:
-            values = jax.lax.dynamic_slice(source, origin, size)
-            if add:
-                values += jax.lax.dynamic_slice(into, destination, size)
-            into = jax.lax.dynamic_update_slice(into, values, destination)
-    return into
+    array = jnp.zeros(shape, dtype) if kept is None else kept
+    for tensor, own in zip(tensors, pieces, strict=True):
+        tensor = tensor.astype(dtype) + offset if offset else tensor.astype(dtype)
+        for size, in_tensor, in_array in own:
+            array = _put(array, _slice(tensor, in_tensor, size), in_array)
+    return array
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _read(
+    array: jax.Array,
+    begun: list[jax.Array | None],
+    layouts: tuple[tuple[tuple[int, ...], tuple[Piece, ...]], ...],
+    offset: float,
+    add: bool,
+) -> list[jax.Array]:
+    array, tensors = array - offset if offset else array, []
+    for tensor, (shape, pieces) in zip(begun, layouts, strict=True):
+        tensor = jnp.zeros(shape, array.dtype) if tensor is None else tensor
+        for size, in_tensor, in_array in pieces:
+            values = _slice(array, in_array, size)
+            values = values + _slice(tensor, in_tensor, size) if add else values
+            tensor = _put(tensor, values, in_tensor)
+        tensors.append(tensor)
+    return tensors
+
+
+def _slice(array: jax.Array, start: tuple[int, ...], size: tuple[int, ...]) -> jax.Array:
+    """Here and in `_put`, `array` may have more leading axes than the slice."""
+    return jax.lax.dynamic_slice(array, start, (1,) * (array.ndim - len(size)) + size).reshape(size)
+
+
+def _put(array: jax.Array, values: jax.Array, start: tuple[int, ...]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(array, values[(None,) * (array.ndim - values.ndim)], start)
 
 
 def _runs(picks: np.ndarray) -> list[tuple[int, int, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from specjax._capabilities import TargetCapabilities
-from specjax._checkpoint.pieces import can_reach, place_like, read_tensor
+from specjax._checkpoint.pieces import can_reach, place_like, read_tensors
 from specjax._checkpoint.weight_loaders import Sources, WeightLoader, parts
 from specjax._nn.formats.arena import Arena
 from specjax._sharding import mesh
@@ -46,9 +46,10 @@ def weights(model: Model, *, gradient: bool = False) -> dict[str, jax.Array]:
             continue
         offset, held = 0.0 if gradient else loader.offset, jax.tree.leaves(part)[0]
         for array, placement in loader.unpack(part):
-            for name, pieces in placement.items():
-                shape, earlier = loader.shapes[name], tensors.get(name)
-                tensor = read_tensor(array, pieces, shape, offset, add=gradient, into=earlier)
+            read = read_tensors(
+                array, placement, loader.shapes, offset, add=gradient, earlier=tensors
+            )
+            for name, tensor in read.items():
                 tensors[name] = place_like(tensor, held, _sharding(held, loader.axes(name)))
     return tensors
 
