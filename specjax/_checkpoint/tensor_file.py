@@ -15,7 +15,9 @@ _DTYPES: dict[str, Any] = {
     "F16": np.float16,
     "F32": np.float32,
     "F64": np.float64,
-    "I64": np.int64,  # a draft head's map to the target's vocabulary
+    # A draft head's map to the target's vocabulary.
+    "I32": np.int32,
+    "I64": np.int64,
 }
 _CHUNK = 256  # rows that `LazyRows` computes at a time
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import fields
@@ -11,7 +11,7 @@ from specjax._checkpoint.reader import Reader
 from specjax._checkpoint.torch_file import HeadCheckpoint
 from specjax._protocols import Target
 from specjax.drafters._dflash import DFlash, read_dflash
-from specjax.drafters._eagle3 import Eagle3, read_eagle3
+from specjax.drafters._eagle3 import NORM_OUTPUT_MEANINGS, Eagle3, read_eagle3
 from specjax.drafters._growth import parse_tree_shape
 from specjax.drafters._mtp import Mtp, read_mtp
 from specjax.drafters._source import SharedEmbeddings, Source, parse_taps
@@ -31,6 +31,7 @@ def from_pretrained(
     nodes: int | None = None,
     taps: Sequence[int] | None = None,
     revision: str | None = None,
+    norm_output: Literal["specforge", "vllm"] | None = None,
 ) -> AnyHead:
     """Loads an EAGLE-3, MTP or DFlash head, in the target's dtype and for its implementation.
 
@@ -43,10 +44,14 @@ def from_pretrained(
         nodes: the tree's size, the root included. By default `1 + width * depth`.
         taps: the hidden states to read, numbered as in `Block`. By default the checkpoint's.
         revision: on the hub, a branch, a tag or a commit.
+        norm_output: whose meaning of that key an EAGLE-3 config has. By default the checkpoint's
+            layout decides, with a warning if it fits both.
     """
     # Check the arguments first, so that a bad one costs no download.
     parse_tree_shape(1 if width is None else width, 1 if depth is None else depth, nodes)
     taps = None if taps is None else parse_taps(taps)
+    if norm_output is not None and norm_output not in NORM_OUTPUT_MEANINGS:
+        raise ValueError(f"norm_output must be 'specforge', 'vllm' or None, got {norm_output!r}")
     shared = SharedEmbeddings.of(target)
     checkpoint = with_gguf_weights(HeadCheckpoint(name, revision))
     saved = checkpoint.config()
@@ -55,7 +60,7 @@ def from_pretrained(
     )
     reader.shards = 1  # a head is small, so every device of a mesh holds all of it
     try:
-        head = read_head(Source(reader, saved, shared, taps))
+        head = read_head(Source(reader, saved, shared, taps, norm_output))
     except ValueError as error:
         raise ValueError(f"cannot load the head {checkpoint.name}: {error}") from None
     if isinstance(head, Mtp):
@@ -73,6 +78,8 @@ def read_head(source: Source) -> AnyHead:
             f"{saved.get('architectures')}) is that of no EAGLE-3, DFlash or Qwen3.5 MTP head;"
             " a whole model drafts as DraftModel(models.from_pretrained(name))"
         )
+    if source.given_norm_output is not None and read is not read_eagle3:
+        raise ValueError("norm_output= is for EAGLE-3 heads, and this is none")
     return read(source)
 
 
@@ -88,9 +95,9 @@ def is_head(name: str) -> bool:
 def _detect_format(saved: dict[str, Any]) -> Callable[[Source], AnyHead] | None:
     """By the config alone, so that a wrong name costs no download of weights."""
     if (kind := saved.get("speculators_model_type")) is not None:
-        if kind != "eagle3":
-            raise fields.unimplemented("speculators_model_type", kind, "'eagle3'")
-        return read_eagle3
+        if kind not in ("eagle3", "dflash"):
+            raise fields.unimplemented("speculators_model_type", kind, "'eagle3', 'dflash'")
+        return read_eagle3 if kind == "eagle3" else read_dflash
     architectures = str(saved.get("architectures"))
     if "dflash_config" in saved or "DFlashDraftModel" in architectures:
         return read_dflash

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import _targets
+from specjax import _targets, ops
 from specjax._backends.dispatch import Implementation
 from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import Config
@@ -60,19 +60,28 @@ class SharedEmbeddings:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """`saved` is the checkpoint's config.json, and `given_taps` overrule what it states."""
+    """`saved` is the checkpoint's config.json, and what is `given_` overrules it."""
 
     reader: Reader
     saved: dict[str, Any]
     target: SharedEmbeddings
     given_taps: tuple[int, ...] | None = None
+    given_norm_output: str | None = None
 
     def has(self, tensor: str) -> bool:
         return tensor in self.reader.checkpoint.tensor_names
 
+    def locate(self, module: str) -> str:
+        """Its stored name. Some trainers put all but the output matrix under "model."."""
+        names = self.reader.checkpoint.tensor_names
+        nested = any(name.startswith(f"model.{module}.") for name in names)
+        return f"model.{module}" if nested else module
+
     def config(self, values: dict[str, Any], family: str) -> Config:
         """Of the head's layers. In every family, `layer_types` alone says which have a window."""
         plain = dict.fromkeys(("architectures", "layer_types", "sliding_window"))
+        # A head's config is often a copy of its target's, but its layers never have experts.
+        plain |= dict.fromkeys(("num_experts", "num_local_experts"))
         config = parse(values | plain | {"model_type": family}, {})
         if values.get("layer_types") is None:
             return config
@@ -100,7 +109,9 @@ class Source:
             if stated is not None and len(taps) != len(stated):
                 raise ValueError(f"the head reads {len(stated)} taps, but {len(taps)} were given")
         if taps is None:
-            if layers is None or default is None:
+            if default is None:
+                raise ValueError("it names no taps: give taps=")
+            if layers is None:
                 raise ValueError("it names no taps, and the target states no `layers`: give taps=")
             taps = default(layers)
         if layers is not None and not all(0 <= tap <= layers for tap in taps):
@@ -111,9 +122,22 @@ class Source:
 
     def matrix(self, name: str, config: Config, size: int, shared: Linear | None) -> Linear:
         """The head's own embedding or output matrix, of `size` tokens, or else the target's."""
-        if self.has(f"{name}.weight"):
-            return self.reader.matrix("", [name], config.hidden_size, size)
+        if self.has(f"{self.locate(name)}.weight"):
+            return self.reader.matrix("", [self.locate(name)], config.hidden_size, size)
         return validate_shared(name, config, shared if size == config.vocab_size else None)
+
+    def token_ids(self, columns: int, vocab_size: int) -> jax.Array | None:
+        """The target's id for each of the head's `columns` logits; None if they agree."""
+        name = "model.d2t" if self.has("model.d2t") else "d2t"
+        if columns == vocab_size and not self.has(name):
+            return None
+        offsets = self.reader.tensor(name, columns)
+        if not np.issubdtype(offsets.dtype, np.integer):
+            raise ValueError(f"d2t must hold int32 or int64 offsets, got {offsets.dtype}")
+        ids = np.asarray(ops.direct_map(offsets, vocab_size))
+        if len(np.unique(ids)) < columns:
+            raise ValueError("d2t must map each draft id to a token of its own, but two share one")
+        return jax.device_put(ids)
 
 
 def validate_shared(name: str, config: Config, shared: Linear | None) -> Linear:

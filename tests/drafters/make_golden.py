@@ -4,7 +4,7 @@ The tests need none of this. Install PyTorch and transformers 5, then:
 
     pip install --no-deps specforge==0.2.0 speculators==0.9.0 dflash==0.1.0
     pip install pydantic-settings loguru openai datasets psutil aiohttp protobuf hs-connectors
-    TORCHDYNAMO_DISABLE=1 python tests/drafters/make_golden.py
+    TORCHDYNAMO_DISABLE=1 python tests/drafters/make_golden.py [CASE ...]
 
 Each head's folder gets an expected.npz with `tokens` [2, T + 1] and float32 `logits`
 [2, T - DEPTH, DEPTH, V]. Entry [t, k] is the head's guess at token t + 2 + k when it knows the
@@ -14,7 +14,9 @@ states are taken from golden/llama, each the way that the head's own library tak
 
 import collections
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -23,6 +25,8 @@ import transformers
 from dflash.model import DFlashDraftModel, extract_context_feature
 from specforge.modeling.draft import llama3_eagle
 from speculators.config import SpeculatorsConfig, VerifierConfig
+from speculators.models.dflash import DFlashSpeculatorConfig
+from speculators.models.dflash import core as speculators_dflash_core
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.models.mtp.model_definitions import Qwen35MTPLayer
 from speculators.models.utils import resolve_target_layer_ids
@@ -99,17 +103,21 @@ def specforge(folder, target, tokens, *, size, layers=None, own_embedding=False,
     return widened(torch.stack(logits, 2), ids)
 
 
+def verifier_and_method(algorithm):
+    return SpeculatorsConfig(
+        algorithm=algorithm,
+        proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=DEPTH)],
+        default_proposal_method="greedy",
+        verifier=VerifierConfig(name_or_path="llama", architectures=["LlamaForCausalLM"]),
+    )
+
+
 def speculators(folder, target, tokens, *, size, layer, taps=None, **options):
     config = Eagle3SpeculatorConfig(
         transformer_layer_config=layer,
         draft_vocab_size=size,
         eagle_aux_hidden_state_layer_ids=taps,
-        speculators_config=SpeculatorsConfig(
-            algorithm="eagle3",
-            proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=DEPTH)],
-            default_proposal_method="greedy",
-            verifier=VerifierConfig(name_or_path="llama", architectures=["LlamaForCausalLM"]),
-        ),
+        speculators_config=verifier_and_method("eagle3"),
         **options,
     )
     config.transformer_layer_config._attn_implementation = "eager"
@@ -153,6 +161,46 @@ def dflash(folder, target, tokens, *, extras, **options):
         )
         logits.append(head.compute_logits(filled[:, 1:], target.lm_head))
     return torch.stack(logits, 1)
+
+
+def speculators_dflash(folder, target, tokens, *, size, window, **options):
+    layer = transformers.Qwen3Config(
+        **SIZES | ROPE,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        use_sliding_window=True,
+        sliding_window=window,
+    )
+    taps, first = [1, 4, 6], int(not options.get("sample_from_anchor"))
+    config = DFlashSpeculatorConfig(
+        transformer_layer_config=layer,
+        draft_vocab_size=size,
+        block_size=first + DEPTH,
+        aux_hidden_state_layer_ids=taps,
+        mask_token_id=7,
+        speculators_config=verifier_and_method("dflash"),
+        **options,
+    )
+    config.transformer_layer_config._attn_implementation = "eager"
+    head = randomized(speculators_dflash_core.DFlashDraftModel(config))
+    ids = reduce_vocabulary(head, size) if size < VOCAB else torch.arange(VOCAB)
+    head.save_pretrained(folder)
+    for code in folder.glob("*.py"):
+        code.unlink()
+    head.embed_tokens = target.model.embed_tokens
+    if size == VOCAB:
+        head.lm_head = target.lm_head
+
+    states = target(tokens, output_hidden_states=True).hidden_states
+    features, logits = torch.cat([states[tap] for tap in taps], -1), []
+    ones = torch.ones(1, STATES + 1, dtype=torch.long)
+    every_root = torch.arange(1, PLACES + 1), torch.ones(PLACES, dtype=torch.bool)
+    with mock.patch.object(speculators_dflash_core, "select_anchors", return_value=every_root):
+        for row in range(len(tokens)):
+            inputs = features[None, row], tokens[None, row], ones, states[-1][None, row], ones
+            blocks = head._backbone_forward(*inputs, max_anchors=PLACES)[1]
+            logits.append(blocks.reshape(PLACES, -1, size)[:, first:])
+    return widened(torch.stack(logits), ids)
 
 
 def mtp(folder, _, tokens):
@@ -250,6 +298,11 @@ CASES = {
             "sliding_window": 7,
         },
     ),
+    "speculators_dflash": (speculators_dflash, {"size": 30, "window": 6}),
+    "speculators_dflash_options": (
+        speculators_dflash,
+        {"size": VOCAB, "window": 2, "sliding_window_non_causal": True, "sample_from_anchor": True},
+    ),
     "qwen3_5": (mtp, {}),
 }
 
@@ -265,12 +318,13 @@ def pickle_weights():
 def main():
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    shutil.rmtree(GOLDEN, ignore_errors=True)
     config = transformers.LlamaConfig(**SIZES | ROPE, num_hidden_layers=LAYERS)
     target = randomized(transformers.LlamaForCausalLM(config))
     target.save_pretrained(GOLDEN / "llama")
     tokens = 2 * torch.randint(VOCAB // 2, (2, STATES + 1))
-    for name, (write, options) in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        write, options = CASES[name]
+        shutil.rmtree(GOLDEN / name, ignore_errors=True)
         torch.manual_seed(1)
         logits = write(GOLDEN / name, target, tokens, **options)
         np.savez(GOLDEN / name / "expected.npz", tokens=tokens.int().numpy(), logits=logits.numpy())

@@ -36,8 +36,12 @@ KINDS = {
     "speculators_qwen3": drafters.Eagle3,
     "dflash": drafters.DFlash,
     "dflash_options": drafters.DFlash,
+    "speculators_dflash": drafters.DFlash,
+    "speculators_dflash_options": drafters.DFlash,
     "qwen3_5": drafters.Mtp,
 }
+# Its config states norm_output.
+OPTIONS = {"specforge_options": {"norm_output": "specforge"}}
 
 
 @functools.cache
@@ -58,7 +62,8 @@ def every_state(target, text):
 
 def load(case, implementation, **tree):
     """The head, the texts, their features, and the reference's log-probabilities."""
-    head = drafters.from_pretrained(GOLDEN / case, target_for(case, implementation), **tree)
+    options = tree | OPTIONS.get(case, {})
+    head = drafters.from_pretrained(GOLDEN / case, target_for(case, implementation), **options)
     expected = np.load(GOLDEN / case / "expected.npz")
     text, logits = expected["tokens"], expected["logits"]
     features = np.asarray(every_state(target_for(case), text))[:, :, head.taps]
@@ -182,11 +187,13 @@ EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
         ("speculators_llama", {EAGLE_TAPS: "2,4,5"}, "must be a list of integers"),
         ("specforge", {"tensors": {"d2t": np.full(25, 20)}}, "40 ids, got 40 for draft id 20"),
         ("specforge", {"tensors": {"d2t": -np.arange(25)}}, "two share one"),
-        ("specforge", {"tensors": {"d2t": np.zeros(25, np.float16)}}, "d2t must hold int64"),
+        ("specforge", {"tensors": {"d2t": np.zeros(25, np.float16)}}, "d2t must hold int32"),
         ("specforge", {"tensors": {"d2t": None}}, "no tensor 'd2t'"),
         ("specforge", {"tensors": {"lm_head.weight": None}}, "no lm_head.weight"),
         ("dflash", {"tensors": {"selector.weight": np.ones(2)}}, "not account for: selector"),
         ("dflash", {"dflash_config": {"mask_token_id": 40}}, "vocabulary's 40, got 40"),
+        ("speculators_dflash", {"aux_hidden_state_layer_ids": None}, "names no taps: give"),
+        ("speculators_dflash", {"mask_token_id": None}, "mask_token_id must be"),
         ("qwen3_5", {"tensors": {"mtp.fc.weight": None}}, "no MTP head"),
         ("speculators_llama", {"speculators_model_type": "peagle"}, "'peagle' is not implemented"),
         ("llama", {}, "DraftModel"),
@@ -210,6 +217,64 @@ def test_other_layouts_of_a_config_give_the_same_head(tmp_path):
     beside_vision = json.dumps({"model_type": "qwen3_5", "text_config": text}, indent=1)
     (folder / "config.json").write_text(beside_vision, "utf-8-sig", newline="\r\n")
     assert_same_head(folder, "qwen3_5")
+
+
+def renamed(case, folder, rename, **changes):
+    stored = safetensors.numpy.load_file(GOLDEN / case / "model.safetensors")
+    tensors = dict.fromkeys(stored) | {rename(name): each for name, each in stored.items()}
+    return edited(case, folder, tensors, **changes)
+
+
+def as_nemo_names_it(name):
+    name = name.replace("midlayer.", "layers.0.")
+    return name if name in ("lm_head.weight", "d2t", "t2d") else f"model.{name}"
+
+
+def test_a_flat_config_may_keep_its_targets_layers_and_experts(tmp_path):
+    copied = {"num_hidden_layers": 40, "layer_types": ["full_attention"] * 40, "num_experts": 128}
+    assert_same_head(edited("specforge", tmp_path, **copied), "specforge")
+
+
+def test_tensors_may_lie_under_model_and_d2t_may_be_int32(tmp_path):
+    assert_same_head(renamed("specforge", tmp_path / "a", as_nemo_names_it), "specforge")
+    offsets = safetensors.numpy.load_file(GOLDEN / "specforge" / "model.safetensors")["d2t"]
+    narrow = edited("specforge", tmp_path / "b", {"d2t": offsets.astype(np.int32)})
+    assert_same_head(narrow, "specforge")
+
+
+@pytest.mark.parametrize("norm_output", [False, True])
+def test_norm_output_in_a_flat_config_means_what_it_does_to_vllm(norm_output, tmp_path):
+    """speculators means the same by it, and its heads are tested against their reference."""
+    case, target = "speculators_llama", target_for("llama")
+    nested = edited(case, tmp_path / "nested", norm_output=norm_output)
+    wanted = drafters.from_pretrained(nested, target)
+    assert (wanted.stack.state_norm is not None) == norm_output
+
+    def flat(rename, architecture, **options):
+        folder = renamed(case, tmp_path / "flat", rename)
+        config = json.loads((nested / "config.json").read_text())
+        del config["speculators_model_type"], config["speculators_config"]
+        config |= config.pop("transformer_layer_config") | {"architectures": [architecture]}
+        (folder / "config.json").write_text(json.dumps(config))
+        return drafters.from_pretrained(folder, target, **options)
+
+    def as_specforge_names_it(name):
+        return name.replace("layers.0.", "midlayer.")
+
+    for head in (
+        flat(as_nemo_names_it, "LlamaEagle3DraftModel"),
+        flat(str, "LlamaForCausalLMEagle3"),
+        flat(as_specforge_names_it, "Eagle3LlamaForCausalLM"),
+        flat(as_specforge_names_it, "LlamaForCausalLMEagle3", norm_output="vllm"),
+    ):
+        assert jax.tree.structure(head) == jax.tree.structure(wanted)
+        chex.assert_trees_all_equal(head, wanted)
+    with pytest.warns(UserWarning, match="has two meanings") as caught:
+        head = flat(as_specforge_names_it, "LlamaForCausalLMEagle3")
+    assert caught[0].filename == __file__
+    assert (head.stack.state_norm, head.stack.output_norm is not None) == (None, norm_output)
+    with pytest.raises(ValueError, match="norm_output= is for EAGLE-3 heads"):
+        drafters.from_pretrained(GOLDEN / "dflash", target, norm_output="vllm")
 
 
 @pytest.fixture
@@ -252,7 +317,9 @@ def test_a_pytorch_file_that_holds_anything_else_is_refused(
     assert not capsys.readouterr().out
 
 
-@pytest.mark.parametrize("bad", [{"width": 0}, {"depth": 2.5}, {"nodes": 1025}, {"taps": "1,2"}])
+@pytest.mark.parametrize(
+    "bad", [{"width": 0}, {"depth": 2.5}, {"nodes": 1025}, {"taps": "1,2"}, {"norm_output": True}]
+)
 def test_bad_arguments_are_refused_before_anything_is_read(bad, tmp_path):
     with pytest.raises((ValueError, TypeError), match=f"^{next(iter(bad))} must"):
         drafters.from_pretrained(tmp_path, target_for("llama"), **bad)
@@ -265,6 +332,9 @@ def test_the_tree_and_the_taps_can_be_chosen():
     assert head.with_tree(width=1).nodes == 3
     with pytest.raises(ValueError, match="below the head's block size, 5, got 5"):
         drafters.from_pretrained(GOLDEN / "dflash", target, depth=5)
+    assert drafters.from_pretrained(GOLDEN / "speculators_dflash_options", target).depth == 4
+    with pytest.raises(ValueError, match="at most the head's block size, 4, got 5"):
+        drafters.from_pretrained(GOLDEN / "speculators_dflash_options", target, depth=5)
     with pytest.raises(ValueError, match="reads 3 taps, but 2 were given"):
         drafters.from_pretrained(GOLDEN / "specforge_options", target, taps=[1, 2])
 
@@ -315,7 +385,9 @@ def test_a_target_that_states_no_sizes_is_checked_when_the_head_first_runs():
         drafters.from_pretrained(GOLDEN / "speculators_llama", Tapped(toy))
     with pytest.raises(ValueError, match=r"no embed_tokens\.weight"):
         drafters.from_pretrained(GOLDEN / "dflash", Tapped(toy))
-    head = drafters.from_pretrained(GOLDEN / "specforge_options", Tapped(toy))
+    head = drafters.from_pretrained(
+        GOLDEN / "specforge_options", Tapped(toy), norm_output="specforge"
+    )
     chex.assert_shape(trace(Tapped(toy), head).draft.anchor, (1, 12))
     with pytest.raises(TypeError, match=r"states \(1, 4, 7\), but ToyTarget returns no features"):
         trace(toy, head)
