@@ -12,6 +12,7 @@ from specjax._backends.dispatch import Implementation, dispatch
 from specjax._backends.native import or_empty
 from specjax._nn import attention_kernel, block_table
 from specjax._nn.linear import rms_norm
+from specjax._nn.rope import Rope
 from specjax._util.masks import node_mask, slot_mask
 
 # A cache as in `block_table.py`, or for one dense layer its two halves: the keys, and the values.
@@ -27,6 +28,7 @@ class AttentionMetadata(NamedTuple):
     cos: jax.Array  # float32 [B, T, D / 2], of each node's RoPE angles
     sin: jax.Array
     first: jax.Array | None = None  # int32 [B, T]: a node sees no committed slot below this
+    query_scale: jax.Array | None = None  # float32 [B, T]; not for queries that are normed
 
 
 def attention(
@@ -52,6 +54,9 @@ def attention(
     """
     (batch, nodes, all_heads, dim), kv_heads = qkv.shape, first_array(cache).shape[3]
     heads, scale = all_heads - 2 * kv_heads, dim**-0.5 if scale is None else scale
+    if metadata.query_scale is not None:
+        is_query = (np.arange(all_heads) < heads)[None, None, :, None]
+        qkv *= jnp.where(is_query, metadata.query_scale[..., None, None], 1)
 
     def in_steps(
         attend: Any, cache: Any, table: Any, layer: Any, qkv: Any, metadata: Any, norms: Any
@@ -84,6 +89,20 @@ def attention(
 def first_array(cache: Storage) -> jax.Array:
     """An array with the cache's dtype, and its shape on every axis but that of keys and values."""
     return cache[0] if isinstance(cache, tuple) else cache
+
+
+def rope_metadata(rope: Rope, positions: jax.Array) -> dict[str, Any]:
+    """The fields of `AttentionMetadata` that follow from `positions` [B, T]."""
+    inv_freq = np.array(rope.inv_freq, np.float32)[None, None]
+    angles = positions[..., None].astype(jnp.float32) * inv_freq
+    cos, sin, query_scale = jnp.cos(angles), jnp.sin(angles), None
+    if rope.attention_factor != 1:
+        factors = np.where(inv_freq == 0, 1, rope.attention_factor).astype(np.float32)
+        cos, sin = cos * factors, sin * factors
+    if rope.temperature_scale:
+        periods = (positions.clip(0) // rope.temperature_period).astype(jnp.float32)
+        query_scale = 1 + rope.temperature_scale * jnp.log(1 + periods)
+    return {"cos": cos, "sin": sin, "query_scale": query_scale}
 
 
 def apply_rope(x: jax.Array, metadata: AttentionMetadata) -> jax.Array:

@@ -17,6 +17,7 @@ from specjax._nn.layer import LayerConfig
 from specjax._nn.linear import Linear, rms_norm
 from specjax._nn.packing import Packing
 from specjax._nn.recurrent import Walk, states_held
+from specjax._nn.rope import Rope
 from specjax._protocols import Block
 from specjax._util.checks import Arguments
 from specjax._util.indexing import select, take, within
@@ -39,7 +40,7 @@ class DeltaCache(NamedTuple):
     inputs: Any = None  # the recurrence's, kept from `forward` until `commit`
     updates: delta_rule.Updates | None = None  # likewise; `ffi` computes them again
 
-    def place(self, block: Block, inv_freq: Any) -> Block:
+    def place(self, block: Block, rope: Rope) -> Block:
         """The block is all the metadata that a recurrence needs."""
         return block
 

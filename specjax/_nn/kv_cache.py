@@ -1,7 +1,6 @@
 """The KV cache of the built-in models: dense or paged, with or without a sliding window."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,10 +10,11 @@ import numpy as np
 from specjax import ops
 from specjax._backends.dispatch import Implementation
 from specjax._nn import block_table
-from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array
+from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array, rope_metadata
 from specjax._nn.attention_kernel import TILE
 from specjax._nn.block_table import SLOT_AXIS
 from specjax._nn.page_index import PageIndex
+from specjax._nn.rope import Rope
 from specjax._protocols import Block
 from specjax._util.records import on_mesh, record, static
 
@@ -99,19 +99,16 @@ class KvCache:
             kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
         return cls(kv, table, None, page_size, window, implementation)
 
-    def place(self, block: Block, inv_freq: Sequence[float]) -> AttentionMetadata:
-        """What `attend` needs of a block, given RoPE's `inv_freq` [D / 2]."""
-        positions = block.positions[..., None].astype(jnp.float32)
-        angles = positions * np.array(inv_freq, np.float32)[None, None]
+    def place(self, block: Block, rope: Rope) -> AttentionMetadata:
+        """What `attend` needs of a block."""
         visible, first = block.visible, None
         if self.window is not None:
             if (nodes := visible.shape[1]) > RING_BLOCK:
                 raise ValueError(f"a block must have at most {RING_BLOCK} nodes here, got {nodes}")
             first = block.positions - (self.window - 1)
             visible &= block.positions[:, None] >= first[..., None]
-        return AttentionMetadata(
-            block.start, block.valid, visible, jnp.cos(angles), jnp.sin(angles), first
-        )
+        rotations = rope_metadata(rope, block.positions)
+        return AttentionMetadata(block.start, block.valid, visible, first=first, **rotations)
 
     def attend(
         self, layer: jax.Array, qkv: jax.Array, metadata: AttentionMetadata, **steps: Any

@@ -13,6 +13,7 @@ from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import Linear, add_normed, linear
 from specjax._nn.packing import Packing
+from specjax._nn.rope import Rope
 from specjax._protocols import Block
 from specjax._util.records import record
 
@@ -113,20 +114,20 @@ def run_layers(
     caches: Sequence[Any],
     blocks: Sequence[Block],
     groups: Sequence[int],
-    inv_freqs: Sequence[tuple[float, ...]],
+    ropes: Sequence[Rope],
     config: LayerConfig,
     residual: jax.Array | None = None,
     packing: Packing | None = None,
 ) -> tuple[list[jax.Array], tuple[Any, ...]]:
     """Returns `x`, float32 [B, T, H], followed by each layer's output; and the caches.
 
-    Layer i uses `caches[groups[i]]`, `blocks[groups[i]]` and RoPE's `inv_freqs[i]`. The first
+    Layer i uses `caches[groups[i]]`, `blocks[groups[i]]` and `ropes[i]`. The first
     mixer's result is added to `residual`, by default `x`. A `packing` applies to all of these.
     """
     caches, states = list(caches), [x]
-    metadata_for = functools.cache(lambda g, inv_freq: caches[g].place(blocks[g], inv_freq))
-    for i, (layer, group, inv_freq) in enumerate(zip(layers, groups, inv_freqs, strict=True)):
-        index, metadata = np.int32(groups[:i].count(group)), metadata_for(group, inv_freq)
+    metadata_for = functools.cache(lambda g, rope: caches[g].place(blocks[g], rope))
+    for i, (layer, group, rope) in enumerate(zip(layers, groups, ropes, strict=True)):
+        index, metadata = np.int32(groups[:i].count(group)), metadata_for(group, rope)
         nodes = packing or Packing(metadata.valid)
         x, caches[group] = _run_layer(
             layer, x, residual, caches[group], index, metadata, nodes, config

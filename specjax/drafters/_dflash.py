@@ -14,6 +14,7 @@ from specjax._drafting import DrafterCost
 from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import embed
+from specjax._nn.rope import Rope
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.records import record, static
 from specjax.drafters._head import Caches, Head, HeadState, Stack
@@ -87,7 +88,7 @@ class DFlash(Head):
             qkv = stack.layer_config.project(fused, layer.mixer.qkv, live, norm=self.hidden_norm)
             # Nothing reads what these nodes attend to, so all but the fewest queries are cut.
             qkv = qkv.reshape(*live.shape, -1, config.head_dim)[:, :, -3 * config.kv_heads :]
-            metadata = cache.place(block, config.inv_freq)
+            metadata = cache.place(block, config.rope)
             cache, _ = cache.attend(
                 np.int32(0), qkv, metadata, key_norm=layer.mixer.key_norm, epsilon=config.norm_eps
             )
@@ -124,8 +125,8 @@ class _WindowFromRoot:
     def head_dim(self) -> int:
         return self.cache.head_dim
 
-    def place(self, block: Block, inv_freq: Any) -> AttentionMetadata:
-        metadata = self.cache.place(block, inv_freq)
+    def place(self, block: Block, rope: Rope) -> AttentionMetadata:
+        metadata = self.cache.place(block, rope)
         if metadata.first is None:
             return metadata
         first = jnp.broadcast_to(metadata.first[:, :1], metadata.first.shape)

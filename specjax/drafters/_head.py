@@ -71,9 +71,9 @@ class Stack:
     ) -> tuple[jax.Array, Caches]:
         """With one block for all layers or one for each. `residual` is the first layer's."""
         blocks = [blocks] * len(caches) if isinstance(blocks, Block) else blocks
-        groups, inv_freqs = range(len(caches)), self.config.layer_inv_freqs
+        groups, ropes = range(len(caches)), self.config.layer_ropes
         states, caches = run_layers(
-            self.layers, x, caches, blocks, groups, inv_freqs, self.layer_config, residual
+            self.layers, x, caches, blocks, groups, ropes, self.layer_config, residual
         )
         return self.normed(states[-1], self.state_norm), caches
 

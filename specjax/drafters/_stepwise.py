@@ -6,7 +6,6 @@ t + 2. A draft has no target state, so the head's own last state stands in for i
 
 import abc
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from specjax import ops
 from specjax._nn.attention import AttentionMetadata
 from specjax._nn.kv_cache import KvCache
 from specjax._nn.linear import embed
+from specjax._nn.rope import Rope
 from specjax._protocols import Block, Context, Pass, Proposal, Setup
 from specjax._util.indexing import take
 from specjax._util.records import record, static
@@ -137,8 +137,8 @@ class _Level:
     def head_dim(self) -> int:
         return self.cache.head_dim
 
-    def place(self, block: Block, inv_freq: Sequence[float]) -> _LevelMetadata:
-        return _LevelMetadata(self._slice_level(block.valid), self.cache.place(block, inv_freq))
+    def place(self, block: Block, rope: Rope) -> _LevelMetadata:
+        return _LevelMetadata(self._slice_level(block.valid), self.cache.place(block, rope))
 
     def attend(
         self, layer: jax.Array, qkv: jax.Array, metadata: _LevelMetadata, **steps: Any

@@ -145,10 +145,10 @@ class Decoder(nnx.Module):
         x, valid = embed(self.embedding, packing.pack(block.tokens)), packing.live
         if (scale := self.config.embedding_scale) is not None:
             x *= np.float32(self.dtype.type(scale))  # Gemma rounds it like a weight
-        blocks, inv_freqs = [block] * len(cache), self.config.layer_inv_freqs
+        blocks, ropes = [block] * len(cache), self.config.layer_ropes
         groups, config = self._cache_groups, self._layer_config
         states, cache = run_layers(
-            self.layers, x, cache, blocks, groups, inv_freqs, config, packing=packing
+            self.layers, x, cache, blocks, groups, ropes, config, packing=packing
         )
         x, norm = states[-1], _refuse_nnx_grad(self.norm.get_value(), states[-1])
         features = self._features(states, norm, packing, block)

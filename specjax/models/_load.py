@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.sampling import read_sampling
-from specjax._checkpoint.families import FAMILIES, read_config
+from specjax._checkpoint.families import find_family, read_config
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.gguf.model import with_gguf_weights
 from specjax._checkpoint.quantize import check_recipe
@@ -34,7 +34,7 @@ def from_pretrained(
     revision: str | None = None,
     max_context: int | None = None,
 ) -> Model:
-    """Loads a Llama, Qwen2, Qwen3, Qwen3.5, Mistral or Gemma 3 model as a `Target`.
+    """Loads a Llama, SmolLM3, Qwen, Mistral, Gemma 3 or Granite MoE model as a `Target`.
 
     Args:
         name: a Hugging Face hub id, a folder with `config.json` and safetensors, or a GGUF file:
@@ -84,7 +84,7 @@ def recommended_sampling(name: str | os.PathLike[str], *, revision: str | None =
 
 def _read_decoder(reader: Reader, max_context: int | None) -> Decoder:
     checkpoint, config = reader.checkpoint, read_config(reader.checkpoint, max_context)
-    family, stored = FAMILIES[checkpoint.config()["model_type"]], checkpoint.tensor_names
+    family, stored = find_family(checkpoint.config()), checkpoint.tensor_names
     body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
     embedding, head = f"{body}embed_tokens", f"{_LAYOUTS[body]}lm_head"
     vocabulary = config.hidden_size, config.vocab_size

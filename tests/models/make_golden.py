@@ -63,6 +63,12 @@ def plain_rope(theta):
     return {"rope_type": "default", "rope_theta": theta}
 
 
+def yarn(theta, **options):
+    # Of 8 pairs of channels, some are kept, some blended and some slowed.
+    rope = {"rope_type": "yarn", "rope_theta": theta, "factor": 8.0, "beta_fast": 2.0}
+    return rope | {"original_max_position_embeddings": 32, "beta_slow": 0.25} | options
+
+
 def windowed(window, *sliding):
     """The context is long enough to go around a window's ring several times."""
     options = {"sliding_window": window, "max_position_embeddings": 1024}
@@ -86,6 +92,14 @@ TOWER = {
     "num_attention_heads": 1,
     "image_size": 4,
     "patch_size": 2,
+}
+MINISTRAL3_ROPE = {
+    "factor": 128.0,
+    "original_max_position_embeddings": 8,
+    "beta_fast": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.5,
+    "llama_4_scaling_beta": 0.25,
 }
 TIED = {"tie_word_embeddings": True}
 CASES = {
@@ -140,6 +154,30 @@ CASES = {
             "mistral3",
             {"vision_config": TOWER | {"head_dim": 8}, "tie_word_embeddings": False},
         ),
+    ),
+    "qwen2_yarn": Case(
+        "qwen2",
+        sizes(40, 16, 21, 2, 1, layers=1)
+        | {"head_dim": 16, "rope_parameters": yarn(100.0, truncate=False, attention_factor=1.4)},
+        version=4,
+    ),
+    "smollm3": Case(
+        "smollm3",
+        sizes(40, 16, 21, 2, 1, layers=4)
+        | {"head_dim": 16, "rope_parameters": yarn(1000.0, factor=32.0)}
+        | {
+            "pad_token_id": 0,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "max_position_embeddings": 1024,
+        },
+    ),
+    "ministral3_vision": Case(
+        "ministral3",
+        sizes(40, 16, 21, 2, 1)
+        | {"head_dim": 16, "max_position_embeddings": 1024}
+        | {"rope_parameters": yarn(1000.0, **MINISTRAL3_ROPE)},
+        vision=("mistral3", {"vision_config": TOWER | {"head_dim": 8}}),
     ),
     "gemma3": Case(
         "gemma3_text",

@@ -2,7 +2,7 @@
 
 Run it with what that converter needs installed; the tests need none of it:
 
-    python tests/models/make_golden_gguf.py LLAMA_CPP_SOURCE
+    python tests/models/make_golden_gguf.py LLAMA_CPP_SOURCE [CASE ...]
 
 The checkpoints have no tokenizer, so the files have none.
 """
@@ -23,6 +23,9 @@ CASES = {
     "mistral_vision": ("golden/mistral_vision", "ALL_F32", {}),
     "qwen2": ("golden/qwen2", "ALL_F32", {}),
     "qwen3": ("golden/qwen3", "ALL_F32", {}),
+    "qwen2_yarn": ("golden/qwen2_yarn", "ALL_F32", {}),
+    "smollm3": ("golden/smollm3", "ALL_F32", {}),
+    "ministral3_vision": ("golden/ministral3_vision", "ALL_F32", {}),
     "gemma3_vision_bf16": ("golden/gemma3_vision_bf16", "MOSTLY_BF16", {}),
     "qwen3_5": ("golden_hybrid/qwen3_5", "ALL_F32", {}),
     "qwen3_5_vision": ("golden_hybrid/qwen3_5_vision", "MOSTLY_BF16", {}),
@@ -35,9 +38,8 @@ def main():
     import gguf
 
     out = HERE / "golden_gguf"
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir()
-    for name, (source, kind, options) in CASES.items():
+    for name in sys.argv[2:] or CASES:
+        source, kind, options = CASES[name]
         with tempfile.TemporaryDirectory() as temporary:
             folder = shutil.copytree(HERE / source, Path(temporary, name))
             config = json.loads((folder / "config.json").read_text())

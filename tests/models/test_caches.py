@@ -59,6 +59,11 @@ def advance(model, cache, tokens, parents, start, path, count):
         ("mistral", 4, "xla"),
         ("mistral", None, "xla"),
         ("mistral", 64, "ffi"),
+        *(
+            pytest.param(name, page_size, "ffi", marks=pytest.mark.long)
+            for name in ("smollm3", "ministral3_vision")
+            for page_size in (None, 4)
+        ),
     ],
 )
 def test_200_rounds_of_mixed_acceptance_give_the_logits_of_one_pass(

@@ -9,6 +9,7 @@ import pytest
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.families import read_config
 from specjax._checkpoint.files import Checkpoint
+from specjax._nn.rope import Rope
 
 GOLDEN = Path(__file__).parent / "golden"
 LLAMA3 = {
@@ -18,6 +19,8 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
 @pytest.fixture
@@ -48,9 +51,10 @@ def test_reads_every_field():
         output_bias=False,
         mlp_bias=False,
         qk_norm=False,
-        inv_freq=pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)),
+        rope=config.rope,
         eos_token_ids=(2,),
     )
+    assert config.rope == Rope(pytest.approx((1, 1e-1, 1e-2, 1e-3, 1e-4)))
     assert hash(config) == hash(dataclasses.replace(config))
 
 
@@ -59,10 +63,12 @@ def test_agrees_with_what_transformers_built(folder):
     checkpoint = Checkpoint(folder)
     config = read_config(checkpoint)
     expected = np.load(folder / "expected.npz")
-    assert config.inv_freq == tuple(expected["rope_frequencies"].tolist())
+    assert config.rope.inv_freq == tuple(expected["rope_frequencies"].tolist())
     if "window_frequencies" in expected:
         # PyTorch's float32 power is not always the nearest one.
-        np.testing.assert_allclose(config.window_inv_freq, expected["window_frequencies"], 2e-7)
+        np.testing.assert_allclose(
+            config.window_rope.inv_freq, expected["window_frequencies"], 2e-7
+        )
 
     stored = [name for name in checkpoint.tensor_names if "vision" not in name]
     names = {re.sub(r"^(.*layers\.0|language_model)\.", "", name): name for name in stored}
@@ -82,6 +88,8 @@ def test_agrees_with_what_transformers_built(folder):
         ("qwen2", (151936, 22016, 32, 64, 32768, ())),
         ("qwen3", (151936, 22016, 32, 128, 32768, ())),
         ("mistral", (32000, 14336, 8, 64, 131072, (2,))),
+        ("smollm3", (128256, 11008, 4, 32, 32768, (128001,))),
+        ("ministral3", (131072, 14336, 8, 128, 262144, (2,))),
         ("gemma3_text", (262208, 9216, 4, 256, 131072, (1,))),
     ],
 )
@@ -125,6 +133,16 @@ def test_qwen_ignores_the_bias_keys_that_transformers_ignores(read):
     assert (qwen2.qkv_bias, qwen2.output_bias, qwen2.mlp_bias) == (True, False, False)
     assert read("qwen2", attention_bias=False).qkv_bias
     assert not read("qwen3", mlp_bias=True).mlp_bias
+
+
+def test_yarn_as_qwens_model_cards_give_it(read):
+    """The frequencies are transformers 5.27's, for pairs that are kept, blended and slowed."""
+    config = read("qwen3", rope_scaling=YARN, rope_theta=1e6, max_position_embeddings=40960)
+    assert config.max_context == 131072
+    assert config.rope.attention_factor == pytest.approx(1.138629436)
+    assert config.rope.inv_freq[20:50:10] == pytest.approx(
+        (1.3335215e-2, 1.064361e-3, 4.4456985e-5)
+    )
 
 
 def test_both_layouts_read_alike(read):
@@ -178,7 +196,12 @@ def test_options_without_effect_are_accepted(read, keys):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
         ({"quantization": {"bits": 4}}, "quantization is not"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "factor must be"),
+        ({"rope_scaling": YARN | {"attn_factor": 2}}, "attn_factor=2"),
+        ({"rope_scaling": YARN | {"beta_fast": -1}}, "beta_fast must be"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta must exceed 1"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "each of 36 layers"),
+        ({"model_type": "smollm3", "sliding_window": 8, "use_sliding_window": True}, "window=8"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters="),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
@@ -195,7 +218,7 @@ def test_options_without_effect_are_accepted(read, keys):
         ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "rope_parameters="),
         ({"model_type": "gemma3"}, "text_config must be"),
         ({"model_type": "gemma3", "text_config": {}, "quantization": {"bits": 4}}, "quantization"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
         ({"hidden_size": "960"}, "hidden_size must be an integer"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be an integer of at least 1"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 4,096"),

@@ -63,9 +63,10 @@ def test_a_converted_file_is_the_checkpoint_that_it_came_from(filename, tmp_path
     assert_same_weights(model, expected, atol=1e-6)
     found, wanted = (dataclasses.asdict(each.config) for each in (model, expected))
     del found["eos_token_ids"], wanted["eos_token_ids"]  # the files have no tokenizer
-    for key in ("norm_eps", "inv_freq"):  # stored as float32, and as divisors
-        assert found.pop(key) == pytest.approx(wanted.pop(key), rel=1e-6)
-    assert found == wanted
+    # Numbers are stored as float32, and Llama 3's frequencies as divisors.
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    for one, other in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
+        assert one == (pytest.approx(other, rel=1e-6) if isinstance(other, float) else other)
 
 
 @pytest.mark.parametrize(

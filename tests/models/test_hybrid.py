@@ -200,7 +200,7 @@ def test_absent_keys_take_the_defaults_of_transformers():
         ({"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim must be"),
         ({"partial_rotary_factor": 1.5}, "partial_rotary_factor=1.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.1}}, "partial_rotary_factor=0.1"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
     ],
     ids=str,
 )

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from specjax._nn.rope import Rope
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -17,14 +19,15 @@ class Config:
     norm_eps: float
     max_context: int
     tied: bool  # whether the output head is the embedding table
-    inv_freq: tuple[float, ...]  # RoPE's `head_dim / 2` values, scaled, each exact in float32
+    rope: Rope
     eos_token_ids: tuple[int, ...] = ()
     qkv_bias: bool = False
     output_bias: bool = False  # of attention's output projection; the output head never has one
     mlp_bias: bool = False
     qk_norm: bool = False
     windows: tuple[int | None, ...] = ()  # each layer's sliding window; empty if none has one
-    window_inv_freq: tuple[float, ...] | None = None  # for the layers with a window
+    window_rope: Rope | None = None  # for the layers with a window
+    layers_without_rope: tuple[int, ...] = ()
     gelu: bool = False  # whether the MLP's gate is GELU, in its tanh form, and not SiLU
     norm_offset: float = 0.0  # what a norm's scale exceeds its stored weight by
     embedding_scale: float | None = None
@@ -40,6 +43,7 @@ class Config:
         return self.windows or (None,) * self.layers
 
     @property
-    def layer_inv_freqs(self) -> list[tuple[float, ...]]:
-        sliding = self.window_inv_freq or self.inv_freq
-        return [self.inv_freq if window is None else sliding for window in self.layer_windows]
+    def layer_ropes(self) -> list[Rope]:
+        sliding, none = self.window_rope or self.rope, Rope((0.0,) * (self.head_dim // 2))
+        ropes = [self.rope if window is None else sliding for window in self.layer_windows]
+        return [none if i in self.layers_without_rope else rope for i, rope in enumerate(ropes)]

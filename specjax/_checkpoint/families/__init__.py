@@ -5,17 +5,19 @@ import warnings
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, unimplemented
-from specjax._checkpoint.families import gemma3, llama, mistral, qwen, qwen3_5
+from specjax._checkpoint.families import gemma3, llama, ministral3, mistral, qwen, qwen3_5, smollm3
 from specjax._checkpoint.families.base import Family
 from specjax._checkpoint.files import Checkpoint
 
 # By the config's `model_type`. A key other than the family's own is its multimodal form.
 FAMILIES: dict[str, Family] = {
     "llama": llama.Llama(),
+    "smollm3": smollm3.SmolLM3(),
     "qwen2": qwen.Qwen2(),
     "qwen3": qwen.Qwen3(),
     "mistral": mistral.Mistral(),
     "ministral": mistral.Ministral(),
+    "ministral3": ministral3.Ministral3(),
     "gemma3_text": gemma3.Gemma3(),
     "qwen3_5_text": qwen3_5.Qwen3_5(),
     "gemma3": gemma3.Gemma3(),
@@ -23,10 +25,11 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5": qwen3_5.Qwen3_5(),
 }
 # The key in `FAMILIES` for each `general.architecture` of a GGUF file. llama.cpp's converter stores
-# Mistral models as Llama's, and drops their sliding window.
+# earlier Mistral models as Llama's, and drops their sliding window.
 GGUF_ARCHITECTURES = {
     "llama": "llama",
-    "mistral3": "llama",
+    "smollm3": "smollm3",
+    "mistral3": "ministral3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "gemma3": "gemma3_text",
@@ -50,15 +53,22 @@ def read_config(checkpoint: Checkpoint, max_context: int | None = None) -> Confi
         raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
 
 
-def parse(saved: Values, generation: Values, max_context: int | None = None) -> Config:
+def find_family(saved: Values) -> Family:
     name = saved.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
         what = "a mixture-of-experts model, which is " if experts else ""
         known = ", ".join(FAMILIES)
         raise ValueError(f"model_type={name!r} is {what}not implemented (specjax has {known})")
-    family = FAMILIES[name]
-    text_only = name == family.model_type
+    text = saved.get("text_config")
+    if name == "mistral3" and isinstance(text, dict) and text.get("model_type") == "ministral3":
+        return FAMILIES["ministral3"]  # one multimodal class serves two families
+    return FAMILIES[name]
+
+
+def parse(saved: Values, generation: Values, max_context: int | None = None) -> Config:
+    family = find_family(saved)
+    text_only = saved["model_type"] == family.model_type
     expected = family.architecture if text_only else family.multimodal_architecture
     architectures = saved.get("architectures") or [expected]
     # The first Llama checkpoints spell it LLaMAForCausalLM.

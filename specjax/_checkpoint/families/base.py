@@ -13,11 +13,12 @@ from specjax._checkpoint.config.fields import (
     size,
     unimplemented,
 )
-from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.config.rope import parse_rope
 from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import GgufTensors, split_fused
 from specjax._checkpoint.reader import Reader
 from specjax._nn.layer import Attention, Layer, Mlp
+from specjax._nn.rope import Rope
 from specjax._util.checks import INT32
 
 _ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
@@ -83,13 +84,13 @@ class Family:
             norm_eps=number(values, "rms_norm_eps"),
             max_context=max(size(values, "max_position_embeddings"), context_length(values) or 0),
             tied=flag(values, "tie_word_embeddings"),
-            inv_freq=self.inv_freq(values, head_dim),
+            rope=self.rope(values, head_dim),
             windows=self.windows(values),
             gelu=activation == "gelu_pytorch_tanh",
         )
 
-    def inv_freq(self, values: Values, head_dim: int) -> tuple[float, ...]:
-        return parse_inv_freq(values, head_dim)
+    def rope(self, values: Values, head_dim: int) -> Rope:
+        return parse_rope(values, head_dim)
 
     def windows(self, values: Values) -> tuple[int | None, ...]:
         """Each layer's sliding window, or () if none has one."""

@@ -4,10 +4,11 @@ import dataclasses
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, flag, number, section, size, unimplemented
-from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.config.rope import parse_rope
 from specjax._checkpoint.families.base import Family
 from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import GgufTensors, subtract_one
+from specjax._nn.rope import Rope
 
 _LAYERS_OF_27B = 62
 
@@ -51,13 +52,13 @@ class Gemma3(Family):
             norm_offset=1.0,
             embedding_scale=config.hidden_size**0.5,
             score_scale=number(values, "query_pre_attn_scalar") ** -0.5,
-            window_inv_freq=self.inv_freq(values, config.head_dim, full=False),
+            window_rope=self.rope(values, config.head_dim, full=False),
             attention_out_norm="post_attention_layernorm",  # in Llama, the norm of the MLP's input
             mlp_norm="pre_feedforward_layernorm",
             mlp_out_norm="post_feedforward_layernorm",
         )
 
-    def inv_freq(self, values: Values, head_dim: int, full: bool = True) -> tuple[float, ...]:
+    def rope(self, values: Values, head_dim: int, full: bool = True) -> Rope:
         """Full and sliding attention each have a set. In transformers 4 they have separate keys."""
         sets = values.get("rope_parameters") or {}
         if not isinstance(sets, dict) or not all(isinstance(s, dict | None) for s in sets.values()):
@@ -68,7 +69,7 @@ class Gemma3(Family):
             "rope_scaling": None,
             "rope_parameters": rope | (section(values, "rope_scaling") if full else {}),
         }
-        return parse_inv_freq(values | own, head_dim)
+        return parse_rope(values | own, head_dim)
 
     def slides(self, values: Values, layer: int) -> bool:
         return (layer + 1) % size(values, "sliding_window_pattern") != 0

@@ -9,6 +9,7 @@ from specjax._checkpoint.config.fields import Values, flag, size, unimplemented
 from specjax._checkpoint.families.base import Family
 from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import GgufTensors
+from specjax._nn.rope import Rope
 
 _DIVISORS = "rope_freqs.weight"
 
@@ -26,7 +27,8 @@ class Llama(Family):
     def parse(self, values: Values) -> Config:
         config = super().parse(values)
         if config.windows:
-            raise unimplemented("sliding_window", config.windows[0], "full attention for Llama")
+            implemented = f"full attention for {self.model_type}"
+            raise unimplemented("sliding_window", config.windows[0], implemented)
         bias, mlp_bias = flag(values, "attention_bias"), flag(values, "mlp_bias")
         return dataclasses.replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
 
@@ -35,9 +37,10 @@ class Llama(Family):
         context = size(values, "max_position_embeddings")
         return size(values, "sliding_window", default=context) < context
 
-    def inv_freq(self, values: Values, head_dim: int) -> tuple[float, ...]:
-        inv_freq = np.array(super().inv_freq(values, head_dim), np.float32)
-        return tuple((inv_freq / values.get(_DIVISORS, np.float32(1))).tolist())
+    def rope(self, values: Values, head_dim: int) -> Rope:
+        rope = super().rope(values, head_dim)
+        inv_freq = np.array(rope.inv_freq, np.float32) / values.get(_DIVISORS, np.float32(1))
+        return dataclasses.replace(rope, inv_freq=tuple(inv_freq.tolist()))
 
     def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
         """Llama 3's RoPE scaling is stored as a tensor, of a divisor for each frequency."""

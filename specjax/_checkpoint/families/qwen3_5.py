@@ -6,7 +6,7 @@ import numpy as np
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, layer_types, number, size, unimplemented
-from specjax._checkpoint.config.rope import parse_inv_freq
+from specjax._checkpoint.config.rope import parse_rope
 from specjax._checkpoint.families.base import Family, read_mlp
 from specjax._checkpoint.families.qwen import Qwen3
 from specjax._checkpoint.gguf.metadata import Metadata
@@ -87,8 +87,9 @@ class Qwen3_5(Qwen3):
         config = super().parse(_as_qwen3(values))
         rotary = _rotary_dim(values, config.head_dim)
         unrotated = (0.0,) * ((config.head_dim - rotary) // 2)
-        inv_freq = parse_inv_freq(_as_qwen3(values), rotary) + unrotated
-        config = dataclasses.replace(config, norm_offset=1.0, rotary_dim=rotary, inv_freq=inv_freq)
+        rope = parse_rope(_as_qwen3(values), rotary)
+        rope = dataclasses.replace(rope, inv_freq=rope.inv_freq + unrotated)
+        config = dataclasses.replace(config, norm_offset=1.0, rotary_dim=rotary, rope=rope)
         return Qwen3_5Config(**vars(config), delta=_parse_delta(values))
 
     def read_layer(self, reader: Reader, config: Qwen3_5Config, prefix: str, index: int) -> Layer:

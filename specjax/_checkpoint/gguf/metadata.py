@@ -7,6 +7,9 @@ _YARN = {
     "original_max_position_embeddings": "original_context_length",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
+    "extrapolation_factor": "yarn_ext_factor",
+    "mscale_all_dim": "yarn_log_multiplier",
 }
 
 
@@ -55,4 +58,7 @@ def rope_scaling(metadata: Metadata) -> dict[str, Any] | None:
     if kind == "none" or (kind == "linear" and not factor):
         return None
     stated = {name: metadata.get(f"rope.scaling.{k}", int | float, 0) for name, k in _YARN.items()}
-    return {"rope_type": kind, "factor": factor} | {k: v for k, v in stated.items() if v}
+    stated["mscale"] = 1.0 if stated["mscale_all_dim"] else 0  # the converter drops it
+    truncate = metadata.get("rope.scaling.yarn_truncate", bool, True)
+    rope = {"rope_type": kind, "factor": factor, "truncate": truncate}
+    return rope | {key: value for key, value in stated.items() if value}

@@ -37,11 +37,13 @@ _WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _MARKED_WORDS = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _LLAMA3 = _Bpe(_split(_WORDS, r"\p{N}{1,3}"), ignore_merges=True, add_bos=True)
+_SMOLLM = _Bpe({"type": "Digits", "individual_digits": True}, gpt2_split=True)
 _QWEN2 = _Bpe(_split(_WORDS, r"\p{N}"), nfc=True)
 _TEKKEN = _LLAMA3._replace(split=_split(_CASED_WORDS, r"\p{N}", r"[^\s\p{L}\p{N}]+[\r\n/]*"))
 _PRE_TOKENIZERS = {
     "gpt-2": _Bpe(gpt2_split=True),
-    "smollm": _Bpe({"type": "Digits", "individual_digits": True}, gpt2_split=True),
+    **dict.fromkeys(["smollm", "refact"], _SMOLLM),
+    "smaug-bpe": _LLAMA3._replace(add_bos=False),  # SmolLM3's
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
     "qwen35": _Bpe(_split(_MARKED_WORDS, r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"), nfc=True),
