@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._capabilities import DrafterCapabilities
+from specjax._nn.experts import Experts
 from specjax._protocols import Block, Drafter, Proposal, Setup
 from specjax._targets import check_pytree
 from specjax._util.checks import MAX_NODES, Arguments, static_int
@@ -24,8 +25,12 @@ class DrafterCost(NamedTuple):
 
 
 def weight_bytes(model: Any) -> int:
+    """Of a mixture's experts, only as many count as one token goes through."""
     leaves = jax.tree.leaves(model)
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if hasattr(leaf, "dtype"))
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if hasattr(leaf, "dtype"))
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Experts))
+    mixtures = (node for node in nodes if isinstance(node, Experts))
+    return held - sum(m.routed_bytes * (m.count - m.top_k) // m.count for m in mixtures)
 
 
 def tree_shape(drafter: Drafter) -> tuple[int, int]:

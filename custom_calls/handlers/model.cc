@@ -1,11 +1,13 @@
-// Handlers for a decoder's matmuls and attention. An empty operand means "leave that step out".
+// Handlers for a decoder's matmuls, experts and attention.
+// An empty operand means "leave that step out".
 #include <algorithm>
 #include <cstring>
-#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "algorithms/experts.h"
 #include "algorithms/kernels.h"
+#include "algorithms/weights.h"
 #include "handlers/handler.h"
 
 namespace specjax {
@@ -25,60 +27,31 @@ bool empty_or(const Buffer& buffer, int64_t size) {
   return holds(buffer, 0) || holds(buffer, size);
 }
 
-const WeightFormat* find_format(std::string_view name) {
-  for (const WeightFormat* format = kernels().formats; format->name; ++format) {
-    if (name == format->name) return format;
-  }
-  return nullptr;
-}
-
-Matrix matrix_of(const ffi::AnyBuffer& buffer) {
+// The buffer's axes from `axis` on.
+Matrix matrix_of(const ffi::AnyBuffer& buffer, size_t axis = 0) {
   const ffi::DataType type = buffer.element_type();
   return {buffer.untyped_data(),
           type == ffi::U8     ? ElementType::kU8
           : type == ffi::BF16 ? ElementType::kBf16
           : type == ffi::F32  ? ElementType::kF32
                               : ElementType::kOther,
-          static_cast<int64_t>(buffer.dimensions().size()),
-          {extent(buffer, 0), extent(buffer, 1), extent(buffer, 2), extent(buffer, 3)}};
+          static_cast<int64_t>(buffer.dimensions().size() - axis),
+          {extent(buffer, axis), extent(buffer, axis + 1), extent(buffer, axis + 2), extent(buffer, axis + 3)}};
 }
 
-// A matrix in the format of that name. Check `matches` before any other use.
-class Weights {
- public:
-  Weights(std::string_view name, const ffi::AnyBuffer& buffer)
-      : matrix(matrix_of(buffer)), format_(find_format(name)) {
-    if (QuantizedMatrix::is_named_by(name)) quantized_.emplace(quantized_kernels(), name, matrix);
+std::vector<int32_t> live_rows(const Bools& live) {
+  std::vector<int32_t> rows;
+  rows.reserve(live.element_count());
+  for (size_t row = 0; row < live.element_count(); ++row) {
+    if (live.typed_data()[row]) rows.push_back(row);
   }
-
-  bool matches(int64_t inputs, bool gated) const {
-    return quantized_ ? quantized_->matches(inputs, gated) : format_ && format_->matches(matrix, inputs);
-  }
-  // Quantized matrices have no padding columns, in the bias or in the result.
-  bool gives(int64_t outputs, bool gated) const {
-    return quantized_ ? outputs * (1 + gated) == columns() : outputs * (1 + gated) <= columns();
-  }
-  bool reads_columns() const { return quantized_ || format_->read_column; }
-  int64_t columns() const { return quantized_ ? quantized_->columns() : matrix.shape[0] * kPanel; }
-
-  void linear(const Workers& workers, const Linear& a) const {
-    quantized_ ? quantized_->linear(workers, a) : format_->linear(workers, a);
-  }
-  void read_column(int64_t column, float* out) const {
-    quantized_ ? quantized_->read_column(column, out) : format_->read_column(matrix, column, out);
-  }
-
-  const Matrix matrix;
-
- private:
-  const WeightFormat* format_;
-  std::optional<QuantizedMatrix> quantized_;
-};
+  return rows;
+}
 
 ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer buffer, Bools live, Floats norm,
                   Floats bias, Floats residual, Out<Floats> out, std::string_view format_name,
                   float epsilon, bool gated, bool gelu, bool zero_rest) {
-  const Weights weights(format_name, buffer);
+  const Weights weights(format_name, matrix_of(buffer));
   SPECJAX_REQUIRE(x.dimensions().size() == 2 && out->dimensions().size() == 2);
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions()[1];
   SPECJAX_REQUIRE(inputs > 0 && weights.matches(inputs, gated) && weights.gives(outputs, gated));
@@ -86,11 +59,7 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer buffer, Bools l
   SPECJAX_REQUIRE(empty_or(norm, inputs) && empty_or(bias, weights.columns()));
   SPECJAX_REQUIRE(empty_or(residual, rows * outputs));
 
-  std::vector<int32_t> wanted;
-  wanted.reserve(rows);
-  for (int64_t row = 0; row < rows; ++row) {
-    if (live.typed_data()[row]) wanted.push_back(row);
-  }
+  const std::vector<int32_t> wanted = live_rows(live);
   if (zero_rest) {
     parallel_for(workers_of(pool), rows, (rows - wanted.size()) * outputs / 8, [&](int64_t row) {
       if (live.typed_data()[row]) return;
@@ -104,8 +73,33 @@ ffi::Error linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer buffer, Bools l
   return ffi::Error::Success();
 }
 
+ffi::Error experts(ffi::ThreadPool pool, Floats x, Floats norm, Floats logits, Floats residual,
+                   Bools live, ffi::AnyBuffer gate_up, ffi::AnyBuffer down, Ints first_held,
+                   Out<Floats> out, std::string_view gate_up_format, std::string_view down_format,
+                   int64_t width, int64_t top_k, float epsilon, float scale, bool normalize, bool gelu) {
+  const int64_t rows = extent(x, 0), hidden = extent(x, 1), count = extent(logits, 1);
+  const int64_t held = extent(gate_up, 0);
+  SPECJAX_REQUIRE(have_shape({rows, hidden}, x, residual, *out) && have_shape({rows, count}, logits));
+  SPECJAX_REQUIRE(holds(live, rows) && holds(norm, hidden) && holds(first_held, 1));
+  SPECJAX_REQUIRE(hidden > 0 && width > 0 && top_k > 0 && top_k <= count);
+  SPECJAX_REQUIRE(held > 0 && extent(down, 0) == held);
+  const auto matrices = [&](std::string_view format, const ffi::AnyBuffer& buffer) {
+    return ExpertMatrices{format, matrix_of(buffer, 1), static_cast<int64_t>(buffer.size_bytes()) / held};
+  };
+  const ExpertMatrices up = matrices(gate_up_format, gate_up), back = matrices(down_format, down);
+  SPECJAX_REQUIRE(up[0].matches(hidden, true) && up[0].gives(width, true));
+  SPECJAX_REQUIRE(back[0].matches(width, false) && back[0].gives(hidden, false));
+
+  const std::vector<int32_t> wanted = live_rows(live);
+  run_experts(workers_of(pool),
+              {x.typed_data(), norm.typed_data(), logits.typed_data(), residual.typed_data(),
+               out->typed_data(), up, back, wanted.data(), static_cast<int64_t>(wanted.size()), hidden,
+               width, count, top_k, *first_held.typed_data(), held, epsilon, scale, normalize, gelu});
+  return ffi::Error::Success();
+}
+
 ffi::Error embed(ffi::AnyBuffer buffer, Ints tokens, Out<Floats> out, std::string_view format_name) {
-  const Weights weights(format_name, buffer);
+  const Weights weights(format_name, matrix_of(buffer));
   const int64_t count = extent(tokens, 0), inputs = extent(*out, 1);
   SPECJAX_REQUIRE(inputs > 0 && weights.matches(inputs, false));
   SPECJAX_REQUIRE(weights.reads_columns() && weights.columns() > 0);
@@ -196,6 +190,13 @@ SPECJAX_HANDLER(linear, linear,
                     .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
                     .Attr<std::string_view>("format").Attr<float>("epsilon").Attr<bool>("gated")
                     .Attr<bool>("gelu").Attr<bool>("zero_rest"));
+
+SPECJAX_HANDLER(experts, experts,
+                threaded().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Bools>()
+                    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                    .Attr<std::string_view>("gate_up_format").Attr<std::string_view>("down_format")
+                    .Attr<int64_t>("width").Attr<int64_t>("top_k").Attr<float>("epsilon")
+                    .Attr<float>("scale").Attr<bool>("normalize").Attr<bool>("gelu"));
 
 SPECJAX_HANDLER(embed, embed,
                 ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()

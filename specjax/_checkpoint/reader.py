@@ -13,7 +13,14 @@ from specjax._backends.dispatch import Implementation, check_implementation, ffi
 from specjax._checkpoint.files import Checkpoint
 from specjax._checkpoint.precision import default_dtype, read_dtype
 from specjax._checkpoint.quantize import RECIPES
-from specjax._checkpoint.weight_loaders import Matrix, Sources, Vector, WeightLoader, parts
+from specjax._checkpoint.weight_loaders import (
+    ExpertMatrices,
+    Matrix,
+    Sources,
+    Vector,
+    WeightLoader,
+    parts,
+)
 from specjax._nn.formats import choose_format
 from specjax._nn.formats.arena import Arena
 from specjax._nn.formats.blocks import BLOCK_TYPES, QuantizedRows
@@ -81,20 +88,42 @@ class Reader:
         bias: bool = False,
         gated: bool = False,
         output: bool = False,
+        quantize: bool = True,
     ) -> Linear:
         """One fused matrix from the projections `names`, which share their input.
 
-        `output` marks the matrix that gives the logits.
+        `output` marks the matrix that gives the logits. Without `quantize`, it stays as stored.
         """
         layers, rows = tuple(prefix + name for name in names), tuple(map(ShardSpec.whole, sizes))
         spec = ShardSpec.whole(inputs)
-        pairs = list(zip(layers, rows, strict=True))
-        types = tuple(self._block_type(name, (n.size, spec.size), output) for name, n in pairs)
-        local = [(kind, each.local) for kind, each in zip(types, rows, strict=True)]
-        if not all(_keeps_blocks(spec, BLOCK_TYPES[kind].weights) for kind in types):
-            local = []
-        weight_format = choose_format(self.dtype, spec.local, self.implementation, local)
-        return self._make(Matrix(layers, rows, spec, bias, gated, weight_format, self.dtype, types))
+        pairs = zip(layers, rows, strict=True)
+        stored = [
+            self.checkpoint.stored(f"{name}.weight", (n.size, spec.size)) for name, n in pairs
+        ]
+        types = tuple(self._block_type(t, output) if quantize else type_of(t) for t in stored)
+        return self._make(self._matrix_loader(layers, rows, spec, types, bias, gated))
+
+    def experts(
+        self, module: str, names: Sequence[str], stack: str, count: int, inputs: int, outputs: int
+    ) -> Linear:
+        """Like `matrix`, for each of `count` experts. Two `names` make it gated.
+
+        They are read from the tensor `stack` if there is one, else from "experts.0." and so on.
+        """
+        prefix, stack = f"{module}experts.", module + stack
+        if is_stacked := stack in self.checkpoint.tensor_names:
+            stored = [self.checkpoint.stored(stack, (count, len(names) * outputs, inputs))]
+            stored *= len(names)
+        else:
+            stored = [
+                self.checkpoint.stored(f"{prefix}0.{n}.weight", (outputs, inputs)) for n in names
+            ]
+        rows, types = (ShardSpec.whole(outputs),) * len(names), tuple(map(self._block_type, stored))
+        each = self._matrix_loader(
+            tuple(names), rows, ShardSpec.whole(inputs), types, False, len(names) == 2
+        )
+        spec = ShardSpec.evenly(count, self.shards)
+        return self._make(ExpertMatrices(each, spec, prefix, stack if is_stacked else None))
 
     def scale(self, name: str, size: Size, offset: float = 0.0) -> jax.Array:
         """A norm's weight as float32, plus `offset`: some models store it minus 1."""
@@ -136,15 +165,29 @@ class Reader:
             (BLOCK_TYPES[t.type].weights for t in stored if t.type in BLOCK_TYPES), default=1
         )
 
-    def _block_type(self, layer: str, shape: tuple[int, int], output: bool) -> str:
-        tensor = self.checkpoint.stored(f"{layer}.weight", shape)
+    def _matrix_loader(
+        self,
+        names: tuple[str, ...],
+        rows: tuple[ShardSpec, ...],
+        inputs: ShardSpec,
+        types: tuple[str, ...],
+        bias: bool,
+        gated: bool,
+    ) -> Matrix:
+        local = [(kind, each.local) for kind, each in zip(types, rows, strict=True)]
+        if not all(_keeps_blocks(inputs, BLOCK_TYPES[kind].weights) for kind in types):
+            local = []
+        weight_format = choose_format(self.dtype, inputs.local, self.implementation, local)
+        return Matrix(names, rows, inputs, bias, gated, weight_format, self.dtype, types)
+
+    def _block_type(self, tensor: Any, output: bool = False) -> str:
         if self._quantize is not None:
             if isinstance(tensor, QuantizedRows):
                 raise ValueError(
                     f"{self.checkpoint.name} is already quantized, to {tensor.type}: drop quantize="
                 )
             kind = RECIPES[self._quantize][0 if output else 1]
-            if shape[1] % BLOCK_TYPES[kind].weights == 0:
+            if tensor.shape[-1] % BLOCK_TYPES[kind].weights == 0:
                 return kind
         return type_of(tensor)
 

@@ -79,9 +79,17 @@ class Stored:
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1
 
+    def at(self, index: int) -> "Stored":
+        """The tensor of one axis fewer at `index`, still in the file."""
+        return Stored(self.path, self.start + index * self._row_bytes, self.shape[1:], self.dtype)
+
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
     def __getitem__(self, rows: slice) -> np.ndarray:
         first, stop, _ = rows.indices(len(self))
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        row_bytes = self._row_bytes
         # The safetensors library maps the file and copies from the map, whose pages count as
         # resident too. A plain read into the result needs half the memory, and is faster.
         data = np.empty((stop - first) * row_bytes, np.uint8)

@@ -12,7 +12,7 @@ import numpy as np
 from specjax._checkpoint.pieces import Placement, pieces_of, update_array
 from specjax._checkpoint.quantize import quantize_rows
 from specjax._nn.formats import FORMATS
-from specjax._nn.formats.arena import Arena
+from specjax._nn.formats.arena import Arena, ScratchArena
 from specjax._nn.formats.blocks import FLOAT_TYPES, QuantizedRows
 from specjax._nn.formats.panels import from_panel_order, to_panel_order
 from specjax._nn.formats.quantized import Quantized
@@ -98,19 +98,16 @@ class Matrix:
 
     def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
         """What `tensors` lacks comes from the `old` weights."""
-        columns, inputs = self._columns, self.inputs.local
         row_parallel, layout = self.inputs.shards > 1, FORMATS[self.format]
 
         def matrix(shard: int) -> np.ndarray:
-            def before() -> np.ndarray:
-                return self._unpack("weight", self._shard_of(old.matrix, shard))
-
-            parts = self._parts(tensors, "weight", shard, before)
-            return layout.pack(parts, self.dtype, self.gated, arena)
+            return self.pack(
+                tensors, shard, arena, lambda: _shard_of(old.matrix, shard, self.shards)
+            )
 
         def bias(shard: int) -> np.ndarray:
             def before() -> np.ndarray:
-                return self._unpack("bias", self._shard_of(old.bias, shard))
+                return self._unpack("bias", _shard_of(old.bias, shard, self.shards))
 
             parts = self._parts(tensors, "bias", shard, before)
             values = np.concatenate([part[:].astype(np.float32) for part in parts])
@@ -123,8 +120,17 @@ class Matrix:
             return _device_put(shard, self.shards, sharding) if given else otherwise
 
         arrays = load("weight", matrix, old and old.matrix), load("bias", bias, old and old.bias)
-        outputs, axis = columns // 2 if self.gated else columns, MODEL if row_parallel else None
-        return Linear(*arrays, inputs, outputs, self.gated, axis, self.format)
+        return self.linear(*arrays)
+
+    def pack(self, tensors: Tensors, shard: int, arena: Arena, old: Callable[[], Any]) -> Any:
+        """One shard of the matrix, on the host. What `tensors` lacks comes from the `old` shard."""
+        parts = self._parts(tensors, "weight", shard, lambda: self._unpack("weight", old()))
+        return FORMATS[self.format].pack(parts, self.dtype, self.gated, arena)
+
+    def linear(self, matrix: jax.Array, bias: jax.Array | None) -> Linear:
+        outputs = self._columns // (1 + self.gated)
+        axis = MODEL if self.inputs.shards > 1 else None
+        return Linear(matrix, bias, self.inputs.local, outputs, self.gated, axis, self.format)
 
     def update_on_device(self, tensors: Tensors, old: Linear) -> Linear:
         new = (update_array(array, placed, tensors, 0.0) for array, placed in self.unpack(old))
@@ -191,15 +197,62 @@ class Matrix:
         # The format is one of floats where a mesh would cut the blocks in two.
         return tensor if isinstance(FORMATS[self.format], Quantized) else np.asarray(tensor)
 
-    def _shard_of(self, array: jax.Array, shard: int) -> np.ndarray:
-        if self.shards == 1:
-            return np.asarray(array)
-        first = shard * (len(array) // self.shards)
-        held = {part.index[0].start: part.data for part in array.addressable_shards}
-        return np.asarray(held[first])
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpertMatrices:
+    """A `Linear` whose matrix has a leading axis, with each expert's laid out as `each` says.
+
+    Attributes:
+        prefix: comes before an expert's number and one of `each.names`, in a tensor's name.
+        stack: if the checkpoint has no such tensors, the name of the one that holds them all, as
+            `[experts, each's rows, inputs]`.
+    """
+
+    each: Matrix
+    experts: ShardSpec
+    prefix: str
+    stack: str | None
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        count, own = self.experts.size, self.each.shapes
+        if self.stack is not None:
+            rows = sum(shape[0] for shape in own.values())
+            return {self.stack: (count, rows, self.each.inputs.size)}
+        return {f"{self.prefix}{i}.{name}": own[name] for i in range(count) for name in own}
+
+    @property
+    def shards(self) -> int:
+        return self.experts.shards
+
+    def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
+        """What `tensors` lacks comes from the `old` weights."""
+        each, scratch = self.each, ScratchArena()
+
+        def matrices(shard: int) -> np.ndarray:
+            before, out = old and _shard_of(old.matrix, shard, self.shards), None
+            # Padding, which no token chooses, repeats the last expert.
+            for i, expert in enumerate(self.experts.picks[shard] % self.experts.size):
+                given = self._tensors_of(tensors, expert)
+                matrix = each.pack(given, 0, scratch, lambda i=i: before[i]) if given else before[i]
+                if out is None:
+                    out = arena.array((self.experts.local, *matrix.shape), matrix.dtype)
+                out[i] = matrix
+            return out
+
+        return each.linear(_device_put(matrices, self.shards, sharding), None)
+
+    def _tensors_of(self, tensors: Tensors, expert: int) -> Tensors:
+        """One expert's, under the names that `each` has for them."""
+        names = self.each.shapes
+        if self.stack is not None:
+            whole = tensors[self.stack][expert : expert + 1][0]
+            return dict(zip(names, np.split(whole, len(names)), strict=True))
+        found = {name: tensors.get(f"{self.prefix}{expert}.{name}") for name in names}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
-WeightLoader = Vector | Matrix
+WeightLoader = Vector | Matrix | ExpertMatrices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,7 +273,8 @@ class Sources:
     @property
     def block_types(self) -> list[str]:
         """The quantized types among the matrices, in alphabetical order."""
-        matrices = (loader for loader in self.loaders if isinstance(loader, Matrix))
+        inner = (x.each if isinstance(x, ExpertMatrices) else x for x in self.loaders)
+        matrices = (loader for loader in inner if isinstance(loader, Matrix))
         return sorted({kind for matrix in matrices for kind in matrix.types} - FLOAT_TYPES.keys())
 
 
@@ -234,6 +288,13 @@ def _take(spec: ShardSpec, tensor: Any, shard: int, axis: int) -> Any:
     if isinstance(tensor, QuantizedRows) and not np.array_equal(picks, np.arange(spec.size)):
         return tensor.take(picks, axis)
     return spec.take(tensor, shard, axis)
+
+
+def _shard_of(array: jax.Array, shard: int, shards: int) -> np.ndarray:
+    if shards == 1:
+        return np.asarray(array)
+    held = {part.index[0].start: part.data for part in array.addressable_shards}
+    return np.asarray(held[shard * (len(array) // shards)])
 
 
 def _device_put(make: Callable[[int], np.ndarray], shards: int, sharding: Sharding) -> jax.Array:

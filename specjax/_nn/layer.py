@@ -26,6 +26,7 @@ class LayerConfig:
     implementation: Implementation
     gelu: bool = False
     score_scale: float | None = None  # multiplies attention's scores; by default head_dim ** -0.5
+    residual_scale: float = 1.0  # multiplies what each half of a layer adds, but not its bias
 
     def project(self, x: jax.Array, weights: Linear, live: jax.Array, **steps: Any) -> jax.Array:
         return linear(
@@ -41,6 +42,8 @@ class LayerConfig:
         norm: jax.Array | None = None,
     ) -> jax.Array:
         """`x + norm(hidden @ weights)`, which ends each half of a layer."""
+        if self.residual_scale != 1:
+            hidden *= self.residual_scale
         if norm is None:
             return self.project(hidden, weights, live, residual=x)
         out = self.project(hidden, weights, live)
@@ -105,7 +108,7 @@ class Mlp:
 @record
 class Layer:
     mixer: Any  # a record that is called like `Attention`, such as `DeltaMixer`
-    mlp: Any  # a record that is called like `Mlp`
+    mlp: Any  # a record that is called like `Mlp`, such as `Experts`
 
 
 def run_layers(

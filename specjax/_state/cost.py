@@ -41,9 +41,11 @@ def pass_cost(costs: Any, nodes: Any) -> Any:
 
 
 def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
+    return tabulate(TargetCapabilities(target).cost if cost is None else cost)
+
+
+def tabulate(cost: Cost | None) -> np.ndarray:
     """The time for every node count up to `MAX_COSTED_NODES`, so that no cost changes a shape."""
-    if cost is None:
-        cost = TargetCapabilities(target).cost
     if cost is None:
         cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     nodes, seconds = parse_cost(cost)

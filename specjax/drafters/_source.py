@@ -13,6 +13,7 @@ from specjax._backends.dispatch import Implementation
 from specjax._capabilities import TargetCapabilities
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.families import FAMILIES, parse
+from specjax._checkpoint.families.experts import WITHOUT_EXPERTS
 from specjax._checkpoint.reader import Reader
 from specjax._nn.linear import Linear
 from specjax._protocols import Target
@@ -81,7 +82,7 @@ class Source:
         """Of the head's layers. In every family, `layer_types` alone says which have a window."""
         plain = dict.fromkeys(("architectures", "layer_types", "sliding_window"))
         # A head's config is often a copy of its target's, but its layers never have experts.
-        plain |= dict.fromkeys(("num_experts", "num_local_experts"))
+        plain |= WITHOUT_EXPERTS
         config = parse(values | plain | {"model_type": family}, {})
         if values.get("layer_types") is None:
             return config

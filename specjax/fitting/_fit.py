@@ -100,6 +100,7 @@ def fit_head(
         key=jax.random.key(seed),
         deadline=began + _GENERATION_SHARE * (seconds or math.inf),
     )
+    texts.states[:, :, -1] *= config.logit_scale  # the target's logits are made from these
     _log.info("wrote %d tokens in %.0f s", texts.tokens.size, time.monotonic() - began)
     rng = np.random.default_rng(seed)
     blank = Blank(
@@ -198,6 +199,8 @@ def _validate_target(kind: Any, target: Any) -> Config:
         raise TypeError(
             f"target must come from models.from_pretrained, got {type(target).__name__}"
         )
+    if kind is Mtp and config.experts is not None:
+        raise ValueError("an Mtp head would have the target's experts, which fit_head cannot train")
     return config
 
 

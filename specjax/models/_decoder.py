@@ -13,8 +13,10 @@ from jax.custom_derivatives import SymbolicZero
 from specjax._backends import cpu
 from specjax._backends.dispatch import Implementation
 from specjax._checkpoint.config import Config
+from specjax._drafting import weight_bytes
 from specjax._nn import kv_cache
 from specjax._nn.delta_net import DeltaCache, DeltaMixer, DeltaNet
+from specjax._nn.experts import Experts
 from specjax._nn.kv_cache import RING_BLOCK, KvCache, Paging
 from specjax._nn.layer import Attention, Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
@@ -23,6 +25,7 @@ from specjax._protocols import Block, Output
 from specjax._state.cost import Cost
 from specjax._util.checks import INT32, is_traced, static_int
 from specjax.models._default_costs import default_cost
+from specjax.models._expert_costs import cost_with_experts
 from specjax.models._measured_costs import load_or_measure, measured_cost
 
 # Under `jit`, a model's layers share one trace.
@@ -99,11 +102,14 @@ class Decoder(nnx.Module):
 
     @property
     def cost(self) -> Cost | None:
-        if self.implementation != "ffi":
-            return None
-        mlps = [layer.mlp for layer in self.layers]
-        quantized = mlps[-1].down.quantized
-        return measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
+        mlps, cost = [layer.mlp for layer in self.layers], None
+        if self.implementation == "ffi":
+            quantized = mlps[-1].down.quantized
+            cost = measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
+        if mixtures := [mlp for mlp in mlps if isinstance(mlp, Experts)]:
+            read = weight_bytes((list(self.layers), self.head or self.embedding))
+            return cost_with_experts(cost, mixtures, read)
+        return cost
 
     def _measure_cost(self) -> None:
         if self.implementation == "ffi" and not is_traced(self):
@@ -116,7 +122,13 @@ class Decoder(nnx.Module):
     @property
     def _layer_config(self) -> LayerConfig:
         config = self.config
-        return LayerConfig(config.norm_eps, self.implementation, config.gelu, config.score_scale)
+        return LayerConfig(
+            config.norm_eps,
+            self.implementation,
+            config.gelu,
+            config.score_scale,
+            config.residual_scale,
+        )
 
     @property
     def reserve(self) -> Callable[[Any, jax.Array], tuple[Any, jax.Array]] | None:
@@ -157,6 +169,8 @@ class Decoder(nnx.Module):
             valid = jnp.take_along_axis(block.valid, block.scored, 1, mode="clip")
             packing = Packing(valid)
         head = self.embedding if self.head is None else self.head
+        if self.config.logit_scale != 1:
+            norm *= self.config.logit_scale  # far fewer numbers than the logits
         logits = config.project(x, head, valid, norm=norm, zero_rest=block._reads_padding)
         return Output(packing.unpack(logits), features), cache
 

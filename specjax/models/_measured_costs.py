@@ -74,7 +74,9 @@ def _cpu_model() -> list[str]:
 def _measure(mlps: Sequence[Mlp], config: LayerConfig) -> Cost | None:
     """None if the machine is too slow to time enough sizes."""
     timed = list(mlps[: -(-_BYTES // weight_bytes(mlps[0]))])
-    x = np.random.default_rng(0).normal(size=(_NODES[-1], mlps[0].down.outputs)).astype(np.float32)
+    # Nodes that are all alike choose the same experts, so a mixture is timed as a dense MLP.
+    x = np.random.default_rng(0).normal(size=(1, mlps[0].down.outputs)).astype(np.float32)
+    x = x.repeat(_NODES[-1], 0)
     x, masks = jax.device_put((x, [np.arange(len(x)) < nodes for nodes in _NODES]))
     jax.block_until_ready(_run(timed, x, masks[0], config))  # compiles
     least, deadline = np.full(len(_NODES), np.inf), time.perf_counter() + _SECONDS

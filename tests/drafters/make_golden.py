@@ -28,7 +28,7 @@ from speculators.config import SpeculatorsConfig, VerifierConfig
 from speculators.models.dflash import DFlashSpeculatorConfig
 from speculators.models.dflash import core as speculators_dflash_core
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
-from speculators.models.mtp.model_definitions import Qwen35MTPLayer
+from speculators.models.mtp.model_definitions import Qwen35MoeMTPLayer, Qwen35MTPLayer
 from speculators.models.utils import resolve_target_layer_ids
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
@@ -203,11 +203,11 @@ def speculators_dflash(folder, target, tokens, *, size, window, **options):
     return widened(torch.stack(logits), ids)
 
 
-def mtp(folder, _, tokens):
+def mtp(folder, _, tokens, **experts):
     """The head lies in its target's checkpoint. Each draft is one more row of a causal pass."""
     rope = ROPE["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]}
-    config = transformers.Qwen3_5TextConfig(
-        **SIZES | {"head_dim": 8},
+    config = (transformers.Qwen3_5MoeTextConfig if experts else transformers.Qwen3_5TextConfig)(
+        **SIZES | {"head_dim": 8} | experts,
         num_hidden_layers=2,
         layer_types=["linear_attention", "full_attention"],
         linear_num_key_heads=1,
@@ -217,9 +217,9 @@ def mtp(folder, _, tokens):
         rope_parameters=rope,
         mtp_num_hidden_layers=1,
     )
-    config._attn_implementation = "eager"
-    target = randomized(transformers.Qwen3_5ForCausalLM(config), (-0.5, 0.5))
-    head = randomized(Qwen35MTPLayer(config), (-0.5, 0.5))
+    config._attn_implementation = config._experts_implementation = "eager"
+    target = randomized(transformers.AutoModelForCausalLM.from_config(config), (-0.5, 0.5))
+    head = randomized((Qwen35MoeMTPLayer if experts else Qwen35MTPLayer)(config), (-0.5, 0.5))
     target.save_pretrained(folder)
     names = {
         "input_proj": "fc",
@@ -304,6 +304,15 @@ CASES = {
         {"size": VOCAB, "window": 2, "sliding_window_non_causal": True, "sample_from_anchor": True},
     ),
     "qwen3_5": (mtp, {}),
+    "qwen3_5_moe": (
+        mtp,
+        {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 6,
+            "shared_expert_intermediate_size": 5,
+        },
+    ),
 }
 
 

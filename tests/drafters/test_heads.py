@@ -39,6 +39,7 @@ KINDS = {
     "speculators_dflash": drafters.DFlash,
     "speculators_dflash_options": drafters.DFlash,
     "qwen3_5": drafters.Mtp,
+    "qwen3_5_moe": drafters.Mtp,
 }
 # Its config states norm_output.
 OPTIONS = {"specforge_options": {"norm_output": "specforge"}}
@@ -46,7 +47,7 @@ OPTIONS = {"specforge_options": {"norm_output": "specforge"}}
 
 @functools.cache
 def target_for(case, implementation="ffi"):
-    name = case if case == "qwen3_5" else "llama"
+    name = case if case.startswith("qwen3_5") else "llama"
     if case != name:
         return target_for(name, implementation)
     return models.from_pretrained(GOLDEN / name, implementation=implementation)

@@ -21,6 +21,7 @@ import transformers
 
 GOLDEN = Path(__file__).parent / "golden"
 LENGTH = 40
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @dataclasses.dataclass
@@ -179,6 +180,29 @@ CASES = {
         | {"rope_parameters": yarn(1000.0, **MINISTRAL3_ROPE)},
         vision=("mistral3", {"vision_config": TOWER | {"head_dim": 8}}),
     ),
+    "qwen3_moe": Case(
+        "qwen3_moe",
+        sizes(40, 32, 21, 2, 1)
+        | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 10}
+        | {"norm_topk_prob": True, "max_position_embeddings": 1024},
+    ),
+    "qwen3_moe_options": Case(
+        "qwen3_moe",
+        sizes(40, 10, 21, 1, 1, layers=4)
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 35}
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [1]}
+        | {"use_sliding_window": True, "sliding_window": 9},
+        dtype=torch.bfloat16,
+        version=4,
+    ),
+    "granitemoe": Case(
+        "granitemoe",
+        sizes(40, 16, 9, 2, 1)
+        | TIED
+        | {"num_local_experts": 5, "embedding_multiplier": 3.0, "attention_multiplier": 0.25}
+        | {"residual_multiplier": 0.6, "logits_scaling": 1.5, "max_position_embeddings": 1024},
+        version=4,
+    ),
     "gemma3": Case(
         "gemma3_text",
         sizes(48, 20, 27, 4, 2, layers=3)
@@ -203,7 +227,7 @@ def randomize(model):
         elif weight.ndim == 1:
             weight.normal_(std=0.3)
         else:
-            weight.normal_(std=weight.shape[1] ** -0.5)
+            weight.normal_(std=weight.shape[-1 if "experts" in name else 1] ** -0.5)
 
 
 def rewrite_as_version_4(path):
@@ -240,7 +264,7 @@ def write(folder, case):
         rewrite_as_version_4(folder / "config.json")
 
     # The expectation comes from the files, so that it covers how transformers reads them.
-    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = auto.from_pretrained(folder, dtype=torch.float32, **EAGER)
     # Mistral's token for an image is 10.
     tokens = torch.randint(11 if case.vision else 0, text.vocab_size, (2, LENGTH))
     output = model(tokens, output_hidden_states=True)

@@ -29,6 +29,9 @@ CASES = {
     "gemma3_vision_bf16": ("golden/gemma3_vision_bf16", "MOSTLY_BF16", {}),
     "qwen3_5": ("golden_hybrid/qwen3_5", "ALL_F32", {}),
     "qwen3_5_vision": ("golden_hybrid/qwen3_5_vision", "MOSTLY_BF16", {}),
+    "qwen3_moe": ("golden/qwen3_moe", "ALL_F32", {}),
+    "granitemoe": ("golden/granitemoe", "ALL_F32", {}),
+    "qwen3_5_moe": ("golden_hybrid/qwen3_5_moe", "ALL_F32", {"fuse_gate_up_exps": True}),
 }
 
 
@@ -48,7 +51,7 @@ def main():
             layout = {"model": {"vocab": tokens}, "added_tokens": []}
             (folder / "tokenizer.json").write_text(json.dumps(layout))
             converter = conversion.get_model_class(config["architectures"][0])
-            converter.no_mtp = name == "qwen3_5"  # it has no MTP head
+            converter.no_mtp = name in ("qwen3_5", "qwen3_5_moe")  # they have no MTP head
             model = converter(folder, gguf.LlamaFileType[kind], out / f"{name}.gguf", **options)
             getattr(model, "impl", model).set_vocab = lambda: None
             model.write()

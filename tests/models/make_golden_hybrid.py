@@ -2,7 +2,7 @@
 
 Run it with PyTorch and transformers 5.15 installed; the tests need neither:
 
-    python tests/models/make_golden_hybrid.py
+    python tests/models/make_golden_hybrid.py [CASE ...]
 
 Each folder gets an expected.npz with `tokens` [2, T], `logits` [2, T, V] and the first tokens'
 `hidden_states` [2, 8, layers + 1, H]. Its `tree_tokens` [2, N] and `tree_parents` [N] continue
@@ -11,18 +11,21 @@ those texts, and `tree_logits` [2, N, V] come from running each node's path as a
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from make_golden import plain_rope, randomize, sizes
+from make_golden import EAGER, plain_rope, randomize, sizes, yarn
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer
 
 GOLDEN = Path(__file__).parent / "golden_hybrid"
 LENGTH = 72  # transformers runs the recurrence in chunks of 64
 PARENTS = (-1, 0, 0, 1, 1, 2, 3, 2, 4, 5, 7, 6)  # its walk holds three states at once
+TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
+TOWER |= {"out_hidden_size": 16, "num_position_embeddings": 4}
 
 
 def delta(key_heads, value_heads, key_dim, value_dim, width):
@@ -69,10 +72,8 @@ def write_with_vision(folder):
     text = sizes(40, 16, 21, 2, 1) | delta(1, 2, 20, 72, 3)
     text |= {"head_dim": 12, "rope_parameters": plain_rope(500.0) | rope, "eos_token_id": 3}
     text |= {"full_attention_interval": 2, "mtp_num_hidden_layers": 1, "tie_word_embeddings": True}
-    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
-    tower |= {"out_hidden_size": 16, "num_position_embeddings": 4}
     config = transformers.Qwen3_5Config(
-        text_config=text, vision_config=tower, tie_word_embeddings=True
+        text_config=text, vision_config=TOWER, tie_word_embeddings=True
     )
     model = transformers.Qwen3_5ForConditionalGeneration(config)
     randomize_hybrid(model)
@@ -96,9 +97,24 @@ def write_with_vision(folder):
     return transformers.Qwen3_5ForConditionalGeneration
 
 
+def write_with_experts(folder):
+    """Like the published checkpoints: beside a vision tower, with the experts in two tensors."""
+    text = sizes(40, 16, 21, 2, 1) | delta(1, 2, 6, 8, 3)
+    del text["intermediate_size"]
+    text |= {"num_experts": 6, "num_experts_per_tok": 2, "head_dim": 16}
+    text |= {"moe_intermediate_size": 11, "shared_expert_intermediate_size": 13}
+    rope = yarn(100.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1], factor=32.0)
+    text |= {"full_attention_interval": 2, "rope_parameters": rope}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=TOWER)
+    model = transformers.Qwen3_5MoeForConditionalGeneration(config)
+    randomize_hybrid(model)
+    model.save_pretrained(folder, save_original_format=False)
+    return transformers.Qwen3_5MoeForConditionalGeneration
+
+
 def write_expected(folder, model_class):
     # The expectation comes from the files, so that it covers how transformers reads them.
-    model = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = model_class.from_pretrained(folder, dtype=torch.float32, **EAGER)
     vocab_size = model.config.get_text_config().vocab_size
     tokens = torch.randint(1, vocab_size, (2, LENGTH + len(PARENTS)))  # a test poisons token 0
     output = model(tokens[:, :LENGTH], output_hidden_states=True)
@@ -117,12 +133,19 @@ def write_expected(folder, model_class):
     np.savez(folder / "expected.npz", **{name: array.numpy() for name, array in expected.items()})
 
 
+CASES = {
+    "qwen3_5": write_text,
+    "qwen3_5_vision": write_with_vision,
+    "qwen3_5_moe": write_with_experts,
+}
+
+
 def main():
     torch.set_grad_enabled(False)
-    for name, write in {"qwen3_5": write_text, "qwen3_5_vision": write_with_vision}.items():
+    for name in sys.argv[1:] or CASES:
         torch.manual_seed(0)
         shutil.rmtree(GOLDEN / name, ignore_errors=True)
-        write_expected(GOLDEN / name, write(GOLDEN / name))
+        write_expected(GOLDEN / name, CASES[name](GOLDEN / name))
 
 
 if __name__ == "__main__":

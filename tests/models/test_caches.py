@@ -19,6 +19,7 @@ from specjax._targets import chain
 pytestmark = pytest.mark.thorough
 
 GOLDEN = Path(__file__).parent / "golden"
+HYBRID = "../golden_hybrid/qwen3_5_moe"
 LENGTH, BATCH = 1024, 3
 PATHS = [], [0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 5, 6], [0, 2, 5, 7]  # of BUSHY
 
@@ -61,9 +62,10 @@ def advance(model, cache, tokens, parents, start, path, count):
         ("mistral", 64, "ffi"),
         *(
             pytest.param(name, page_size, "ffi", marks=pytest.mark.long)
-            for name in ("smollm3", "ministral3_vision")
+            for name in ("smollm3", "ministral3_vision", "qwen3_moe", "granitemoe", HYBRID)
             for page_size in (None, 4)
         ),
+        pytest.param("qwen3_moe", 4, "xla", marks=pytest.mark.long),
     ],
 )
 def test_200_rounds_of_mixed_acceptance_give_the_logits_of_one_pass(
@@ -95,7 +97,7 @@ def test_200_rounds_of_mixed_acceptance_give_the_logits_of_one_pass(
         start = start + count
     assert start.max() > 3 * RING_BLOCK
     if page_size:
-        for part in cache:
+        for part in (part for part in cache if isinstance(part, kv_cache.KvCache)):
             owned = np.asarray(part.table)[np.asarray(part.table) >= 0]
             assert len(set(owned)) == len(owned)
 

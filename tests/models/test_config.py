@@ -187,7 +187,12 @@ def test_options_without_effect_are_accepted(read, keys):
     ("keys", "named"),
     [
         ({"model_type": "gemma2"}, "model_type='gemma2'"),
-        ({"model_type": "qwen3_moe"}, "model_type='qwen3_moe'"),
+        ({"model_type": "mixtral"}, "model_type='mixtral'"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "per_tok=8 must be at most num_experts=4"),
+        ({"model_type": "qwen3_moe", "num_experts": 10**9}, "num_experts must be at most"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": "0"}, "mlp_only_layers must be a list"),
+        ({"model_type": "qwen3_5_moe_text", "norm_topk_prob": False}, "norm_topk_prob=False"),
+        ({"model_type": "granitemoe", "attention_bias": True}, "attention_bias=True"),
         ({"model_type": None}, "model_type=None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),

@@ -61,7 +61,7 @@ def after_prompts(model, expected):
     return text, advance(model, cache, tree, tree.depths, 0 * count)[0]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_vision"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_vision", "qwen3_5_moe"])
 def test_prompts_trees_and_taps_match_transformers(name, implementation):
     expected = np.load(GOLDEN / name / "expected.npz")
     close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
@@ -187,9 +187,7 @@ def test_absent_keys_take_the_defaults_of_transformers():
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model_type": "qwen3_5_moe"}, "mixture-of-experts"),
-        ({"model_type": "qwen3_5_moe_text"}, "mixture-of-experts"),
-        ({"model_type": "qwen3_next"}, "mixture-of-experts"),
+        ({"model_type": "qwen3_next"}, "model_type='qwen3_next'"),
         ({"num_experts": 8}, "num_experts=8"),
         ({"hidden_act": "gelu_pytorch_tanh"}, "hidden_act='gelu_pytorch_tanh'"),
         ({"attn_output_gate": False}, "attn_output_gate=False"),

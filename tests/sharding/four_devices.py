@@ -52,6 +52,8 @@ def score(model, tokens):
         ("llama_biases", {"model": 2}, "ffi"),  # its 1 key head is joined by one of zeros
         ("qwen3", {"model": 4}, "xla"),  # each key head on two devices
         ("../golden_hybrid/qwen3_5", {"data": 2, "model": 2}, "ffi"),
+        ("qwen3_moe", {"model": 4}, "xla"),  # its 7 experts are joined by one that is never chosen
+        ("../golden_hybrid/qwen3_5_moe", {"data": 2, "model": 2}, "ffi"),
     ],
 )
 def test_logits_match_transformers(name, sizes, implementation):

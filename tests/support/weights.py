@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specjax._checkpoint.weight_loaders import parts
+from specjax._checkpoint.weight_loaders import ExpertMatrices, parts
 from specjax._nn.formats import FORMATS
 from specjax._nn.linear import Linear
 
@@ -11,9 +11,10 @@ def weights_of(model):
     """Each matrix as `[outputs, inputs]`, whatever its format, and each other array."""
     for part, loader in zip(parts(model)[0], model.sources.loaders, strict=True):
         if isinstance(part, Linear):
-            columns = sum(size.local for size in loader.sizes)
-            arguments = np.asarray(part.matrix), columns, part.inputs, part.gated
-            yield np.asarray(FORMATS[part.format].unpack(*arguments), np.float32)
+            sizes = part.outputs * (1 + part.gated), part.inputs, part.gated
+            stored = np.asarray(part.matrix)
+            for matrix in stored if isinstance(loader, ExpertMatrices) else [stored]:
+                yield np.asarray(FORMATS[part.format].unpack(matrix, *sizes), np.float32)
             part = part.bias
         if part is not None:
             yield np.asarray(part)

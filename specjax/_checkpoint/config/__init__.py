@@ -6,6 +6,23 @@ from specjax._nn.rope import Rope
 
 
 @dataclasses.dataclass(frozen=True)
+class ExpertsConfig:
+    """A mixture of `count` experts, of which each token goes through `top_k`."""
+
+    count: int
+    top_k: int
+    width: int  # an expert's intermediate size
+    normalize: bool  # whether the chosen experts' probabilities are scaled to a sum of 1
+    shared_width: int | None = None  # of an expert that every token goes through
+    dense_layers: tuple[int, ...] = ()  # those with an ordinary MLP
+    # The stored names: of the mixture in a layer, and within that, of the router and of the two
+    # tensors that hold all experts, unless each expert has its own.
+    module: str = "mlp"
+    router: str = "gate"
+    stacks: tuple[str, str] = "experts.gate_up_proj", "experts.down_proj"
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     """Everything but the weights that decides what a decoder computes."""
 
@@ -32,6 +49,9 @@ class Config:
     norm_offset: float = 0.0  # what a norm's scale exceeds its stored weight by
     embedding_scale: float | None = None
     score_scale: float | None = None  # in place of `head_dim ** -0.5`
+    residual_scale: float = 1.0  # multiplies what each half of a layer adds
+    logit_scale: float = 1.0
+    experts: ExpertsConfig | None = None
     rotary_dim: int | None = None  # the channels that RoPE rotates, if not all of a head's
     # The stored names of a layer's norms, or None for one that it lacks.
     attention_out_norm: str | None = None

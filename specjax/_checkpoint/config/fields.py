@@ -27,6 +27,8 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 # sizes decide how much time and memory that takes.
 _LARGEST = {
     **dict.fromkeys(["vocab_size", "draft_vocab_size", "intermediate_size"], 1 << 24),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 1 << 24),
+    **dict.fromkeys(["num_experts", "num_local_experts"], 1 << 12),
     **dict.fromkeys(["hidden_size", "target_hidden_size"], 1 << 20),
     **dict.fromkeys(["num_hidden_layers", "num_target_layers"], 1 << 12),
     **dict.fromkeys(["num_attention_heads", "head_dim", "linear_conv_kernel_dim"], 1 << 12),

@@ -5,7 +5,18 @@ import warnings
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.config.fields import Values, unimplemented
-from specjax._checkpoint.families import gemma3, llama, ministral3, mistral, qwen, qwen3_5, smollm3
+from specjax._checkpoint.families import (
+    gemma3,
+    granite_moe,
+    llama,
+    ministral3,
+    mistral,
+    qwen,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from specjax._checkpoint.families.base import Family
 from specjax._checkpoint.files import Checkpoint
 
@@ -15,14 +26,18 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.SmolLM3(),
     "qwen2": qwen.Qwen2(),
     "qwen3": qwen.Qwen3(),
+    "qwen3_moe": qwen3_moe.Qwen3Moe(),
     "mistral": mistral.Mistral(),
     "ministral": mistral.Ministral(),
     "ministral3": ministral3.Ministral3(),
     "gemma3_text": gemma3.Gemma3(),
     "qwen3_5_text": qwen3_5.Qwen3_5(),
+    "qwen3_5_moe_text": qwen3_5_moe.Qwen3_5Moe(),
+    "granitemoe": granite_moe.GraniteMoe(),
     "gemma3": gemma3.Gemma3(),
     "mistral3": mistral.Mistral(),
     "qwen3_5": qwen3_5.Qwen3_5(),
+    "qwen3_5_moe": qwen3_5_moe.Qwen3_5Moe(),
 }
 # The key in `FAMILIES` for each `general.architecture` of a GGUF file. llama.cpp's converter stores
 # earlier Mistral models as Llama's, and drops their sliding window.
@@ -34,6 +49,9 @@ GGUF_ARCHITECTURES = {
     "qwen3": "qwen3",
     "gemma3": "gemma3_text",
     "qwen35": "qwen3_5_text",
+    "qwen3moe": "qwen3_moe",
+    "qwen35moe": "qwen3_5_moe_text",
+    "granitemoe": "granitemoe",
 }
 
 
@@ -56,10 +74,7 @@ def read_config(checkpoint: Checkpoint, max_context: int | None = None) -> Confi
 def find_family(saved: Values) -> Family:
     name = saved.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
-        experts = "_moe" in str(name) or name in ("mixtral", "qwen3_next")
-        what = "a mixture-of-experts model, which is " if experts else ""
-        known = ", ".join(FAMILIES)
-        raise ValueError(f"model_type={name!r} is {what}not implemented (specjax has {known})")
+        raise unimplemented("model_type", name, ", ".join(FAMILIES))
     text = saved.get("text_config")
     if name == "mistral3" and isinstance(text, dict) and text.get("model_type") == "ministral3":
         return FAMILIES["ministral3"]  # one multimodal class serves two families

@@ -14,9 +14,11 @@ from specjax._checkpoint.config.fields import (
     unimplemented,
 )
 from specjax._checkpoint.config.rope import parse_rope
+from specjax._checkpoint.families.experts import read_experts
 from specjax._checkpoint.gguf.metadata import Metadata
 from specjax._checkpoint.gguf.tensor import GgufTensors, split_fused
 from specjax._checkpoint.reader import Reader
+from specjax._nn.experts import Experts
 from specjax._nn.layer import Attention, Layer, Mlp
 from specjax._nn.rope import Rope
 from specjax._util.checks import INT32
@@ -32,6 +34,7 @@ class Family:
     multimodal_architecture: str  # likewise, for a checkpoint with a vision tower
     multimodal_tied = True  # whether that class ties the output head whatever `text_config` says
     ignored: tuple[str, ...] = "vision_tower.", "multi_modal_projector."  # prefixes of tensors
+    has_experts = False
     activation_key = "hidden_act"
     layer_types: tuple[str, ...] = "full_attention", "sliding_attention"
     # What transformers assumes for an absent key. A null size is derived, and a null flag is off.
@@ -141,7 +144,9 @@ def read_layer(reader: Reader, config: Config, prefix: str, inputs: int | None =
     return Layer(mixer, read_mlp(reader, config, prefix))
 
 
-def read_mlp(reader: Reader, config: Config, prefix: str) -> Mlp:
+def read_mlp(reader: Reader, config: Config, prefix: str) -> Mlp | Experts:
+    if config.experts is not None:
+        return read_experts(reader, config, prefix)
     hidden, wide = config.hidden_size, reader.split(config.intermediate_size)
     mlp, gate_up, bias = f"{prefix}mlp.", ["gate_proj", "up_proj"], config.mlp_bias
     out_norm, offset = config.mlp_out_norm, config.norm_offset

@@ -22,7 +22,6 @@ _OUTER_NAMES = {
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias)?")
 _SIZES = {
     "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
     "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
 }
@@ -64,8 +63,12 @@ class _GgufModel(Checkpoint):
             raise ValueError("weights under a Hadamard transform are not implemented")
         _check_types(tensors)
         metadata = self.gguf.metadata(f"{architecture}.")
-        config = {"model_type": GGUF_ARCHITECTURES[architecture]} | _config(metadata, tensors)
-        family = FAMILIES[config["model_type"]]
+        family = FAMILIES[GGUF_ARCHITECTURES[architecture]]
+        if (experts := metadata.get("expert_count", int, 0)) and not family.has_experts:
+            raise ValueError(
+                f"a mixture of {experts} experts is not implemented for {architecture}"
+            )
+        config = {"model_type": family.model_type} | _config(metadata, tensors)
         self._config = family.gguf_config(config, metadata, tensors)
         metadata.refuse_unread(_HARMLESS)
         renamed = {_rename(name, family.gguf_names): each for name, each in tensors.items()}
@@ -111,8 +114,6 @@ def _config(metadata: Metadata, tensors: dict[str, GgufTensor]) -> Values:
     embedding = tensors.get("token_embd.weight")
     if embedding is None or len(embedding.shape) != 2:
         raise ValueError("it has no matrix token_embd.weight")
-    if experts := metadata.get("expert_count", int, 0):
-        raise ValueError(f"a mixture of {experts} experts is not implemented")
     # Nothing is allocated or looped over for a size that the tensors cannot have.
     largest = max(len(tensors), *(size for each in tensors.values() for size in each.shape))
     config: Values = {name: metadata.size(key, largest) for name, key in _SIZES.items()}
@@ -121,6 +122,7 @@ def _config(metadata: Metadata, tensors: dict[str, GgufTensor]) -> Values:
     if (value_dim := metadata.get("attention.value_length", int, dim)) != dim:
         raise ValueError(f"values of {value_dim} channels beside keys of {dim} are not implemented")
     return config | {
+        "intermediate_size": metadata.get("feed_forward_length", int, None),  # experts may lack it
         "dtype": _dtype(tensors),
         "vocab_size": embedding.shape[0],
         "num_key_value_heads": metadata.size("attention.head_count_kv", heads, heads),

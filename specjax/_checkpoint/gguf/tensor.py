@@ -55,6 +55,16 @@ class GgufTensor:
             for r in runs
         ]
 
+    def unstack(self, count: int) -> list[Self]:
+        """The `count` matrices along the first axis of a tensor that is still as in its file."""
+        if len(self.shape) != 3 or self.shape[0] != count:
+            raise ValueError(
+                f"tensor {self.name!r} has shape {self.shape}, but the metadata implies {count}"
+                " matrices"
+            )
+        shape = self.shape[1:]
+        return [dataclasses.replace(self, shape=shape, rows=self.rows.at(i)) for i in range(count)]
+
     def reorder_inputs(self, order: np.ndarray, width: int) -> Self:
         """Moves runs of `width` inputs: run `i` of the result is run `order[i]`.
 

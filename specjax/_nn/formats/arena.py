@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import mmap
 import os
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 _HUGE_PAGE, _REGION = 2 << 20, 256 << 20
+_ALIGNMENT = 64  # JAX copies an array that starts anywhere else
 _CHUNK = 8  # panels that are packed at a time, so that they stay in the CPU's cache
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -36,9 +38,22 @@ class Arena:
     def use(self, size: int) -> None:
         self._free = self._free[size:]
 
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        array = self.reserve(size).view(dtype).reshape(shape)
+        self.use(size + -size % _ALIGNMENT)
+        return array
+
     def map_chunks(self, function: Callable[[int, np.ndarray], Any], out: np.ndarray) -> list[Any]:
         """Calls `function(i, out[i : i + 8])` on all cores: reads and copies release the GIL."""
         # Each thread takes one contiguous run, since two that touch a new huge page both clear it.
         runs = [run.tolist() for run in np.array_split(range(0, len(out), _CHUNK), _THREADS)]
         done = self._pool.map(lambda run: [function(i, out[i : i + _CHUNK]) for i in run], runs)
         return list(itertools.chain(*done))
+
+
+class ScratchArena(Arena):
+    """Gives out the same bytes again and again, for matrices that are copied once packed."""
+
+    def use(self, size: int) -> None:
+        pass
