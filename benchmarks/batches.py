@@ -23,7 +23,7 @@ from specjax import text
 from specjax._capabilities import DrafterCapabilities
 from specjax._cli import _arguments, _loading, _prompts
 from specjax._engine.generate import decode_loop
-from specjax._util.records import record
+from specjax._util.records import record, static
 
 # Spec-Bench's other categories are MT-Bench's open-ended chat prompts.
 TASKS = "translation", "summarization", "qa", "math_reasoning", "rag"
@@ -36,6 +36,7 @@ class Corrupted:
     """Does all of a drafter's work and claims its chances, but proposes other tokens."""
 
     drafter: Any
+    vocab_size: int = static()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("nodes", "init", "observe", *DrafterCapabilities.declared()):
@@ -44,7 +45,8 @@ class Corrupted:
 
     def propose(self, state: Any, context: specjax.Context) -> Any:
         state, proposal = self.drafter.propose(state, context)
-        return state, dataclasses.replace(proposal, tokens=(proposal.tokens + 20_011) % 49_152)
+        tokens = (proposal.tokens + 20_011) % self.vocab_size
+        return state, dataclasses.replace(proposal, tokens=tokens)
 
 
 def race(target: Any, drafter: Any, prompts: list[list[int]], **options: Any) -> tuple[Any, ...]:
@@ -85,7 +87,7 @@ def main() -> None:
     model, name = arguments.model, arguments.drafter.removeprefix("corrupted-")
     target, tokenizer = _loading.load_model(model), text.Tokenizer(model)
     drafter = _loading.load_drafter(name, target, model)
-    drafter = drafter if name == arguments.drafter else Corrupted(drafter)
+    drafter = drafter if name == arguments.drafter else Corrupted(drafter, target.vocab_size)
     groups = collections.defaultdict(list)
     for prompt in _prompts.read_prompts(arguments.prompts):
         groups[prompt.category if prompt.category in TASKS else "chat"].append(prompt.text)

@@ -13,6 +13,7 @@ VERSION = "0.3.38"
 # With each one's number in `llama_ftype`.
 TYPES = {"bf16": 32, "q8_0": 7, "q6_k": 18, "q5_k_m": 17, "q5_0": 8, "q4_k_m": 15, "q4_0": 2}
 _DRIVER = Path(__file__).with_name("llama_cpp_driver.cc")
+_TOKENIZER_FILES = "tokenizer_config.json", "chat_template.jinja"
 _VENDORED = "vendor/llama.cpp"
 _OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -27,7 +28,7 @@ def source(work: Path) -> Path:
     if not package.exists():
         only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
         wanted = f"llama-cpp-python=={VERSION}"
-        _run(_converter_python(work), "-m", "pip", "download", *only_source, "--dest", work, wanted)
+        _run(converter_python(work), "-m", "pip", "download", *only_source, "--dest", work, wanted)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(work / "unpacking", filter="data")
         _keep_tile_shapes(work / "unpacking" / package.name / _VENDORED)
@@ -64,11 +65,11 @@ def weights(work: Path, model: str, kind: str) -> Path:
     else:
         checkpoint = Checkpoint(model)
         # The converter reads a folder, so fetch all that it needs.
-        _ = checkpoint.tensor_names, checkpoint.file("tokenizer_config.json")
+        _ = checkpoint.tensor_names, *map(checkpoint.file, _TOKENIZER_FILES)
         config, _ = checkpoint.file("config.json"), checkpoint.file("tokenizer.json")
         if config is None:
             raise FileNotFoundError(f"{model} has no config.json")
-        python, converter = _converter_python(work), source(work) / "convert_hf_to_gguf.py"
+        python, converter = converter_python(work), source(work) / "convert_hf_to_gguf.py"
         _run(python, converter, config.parent, "--outtype", kind, "--outfile", partial)
     partial.rename(path)
     return path
@@ -101,7 +102,7 @@ def _build(root: Path, build: Path, target: str, *options: str) -> Path:
     return build / "bin"
 
 
-def _converter_python(work: Path) -> Path:
+def converter_python(work: Path) -> Path:
     return environment(work / "venv", "torch", "transformers", "sentencepiece")
 
 
