@@ -44,6 +44,9 @@ class TargetCapabilities(Capabilities):
     chains_only = Capability(False, static=True)
     skips_padding = Capability(False, static=True)
     cost = Capability[Any](None)
+    # What each slot of context past `COSTED_CONTEXT` adds to `cost`, as shares of a pass of one
+    # node: for a request, and for each of its nodes.
+    _context_cost = Capability[tuple[float, float] | None](None)
     reserve = Capability[Callable[..., Any] | None](None)
     # Whether a pass's cost follows `Block._max_mean_nodes`, however wide the block is.
     _packs_nodes = Capability(False)

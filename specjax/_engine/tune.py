@@ -18,10 +18,15 @@ from specjax._util.checks import static_int
 _NODES = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64, 128)
 _NODES_IF_EACH_COMPILES = (1, 4, 16, 32, 128)
 _REPEATS = 7
+_TOKEN_STRIDE = 257  # the lowest ids are special tokens or single bytes
 
 
 def tune(target: Target, *, context: int = 400) -> Cost:
-    """Times passes of several sizes over `context` cached tokens, for `generate`'s `cost`."""
+    """Times passes of several sizes over `context` cached tokens, for `generate`'s `cost`.
+
+    For a built-in model on "ffi", leave `context` as it is: the tree budget adds what longer
+    contexts cost.
+    """
     _targets.require_target("target", target)
     one_shape = TargetCapabilities(target).skips_padding
     positions = _targets.limit(target, "max_context")
@@ -57,7 +62,9 @@ def _allocate(target: Target, slots: int) -> tuple[Any, jax.Array]:
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
 def _one_pass(target: Target, cache: Any, start: int, count: int, width: int) -> Any:
     first, valid = jnp.full(1, start, jnp.int32), jnp.full(1, count, jnp.int32)
-    block = _targets.chain(jnp.zeros((1, width), jnp.int32), first, valid)
+    # Equal tokens would choose the same experts, which makes a mixture's pass look cheap.
+    tokens = jnp.arange(width, dtype=jnp.int32)[None] * _TOKEN_STRIDE % _targets.vocab_size(target)
+    block = _targets.chain(tokens, first, valid)
     output, cache = _targets.forward(target, cache, block)
     cache = target.commit(cache, block, block.depths, jnp.zeros(1, jnp.int32))
     return cache, argmax(output.logits, block.valid)

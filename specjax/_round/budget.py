@@ -13,8 +13,9 @@ def apply_budget(target: Target, state: State, tree: DraftTree) -> tuple[State, 
     """Prunes the trees to the nodes that give the most expected tokens for their cost."""
     if state.tree_budget is None:
         return state, tree
-    values = state.tree_budget.token_values(state.running, tokens_left(state))
-    budget, sizes = state.tree_budget.choose_sizes(target, tree.block, tree.chances, values)
+    budget = state.tree_budget.at_lengths(state.lengths, state.running)
+    values = budget.token_values(state.running, tokens_left(state))
+    budget, sizes = budget.choose_sizes(target, tree.block, tree.chances, values)
     shapes = narrowed(budget.shapes, tree.shapes[-1].width)
     tree = dataclasses.replace(tree.prune(sizes), shapes=shapes)
     return dataclasses.replace(state, tree_budget=budget), tree

@@ -32,6 +32,7 @@ class Cost:
 _XLA_ON_CPU = Cost((1, 4, 8, 16, 32), (1.0, 1.2, 1.4, 1.8, 2.7))
 _ACCELERATOR = Cost((1, 16, 64, 128, 256), (1.0, 1.05, 1.15, 1.4, 2.4))
 MAX_COSTED_NODES = 2048
+COSTED_CONTEXT = 400  # the tokens of context that a `Cost` is taken to hold for
 SMALLEST_COSTED_MODEL = 1 << 25  # bytes; a smaller model's time does not follow its size
 
 

@@ -11,7 +11,7 @@ from specjax._capabilities import DrafterCapabilities, TargetCapabilities
 from specjax._drafting import DrafterCost, chances_or_shares, tree_shape, weight_bytes
 from specjax._protocols import Block, Drafter, Target
 from specjax._state.acceptance_rate import AcceptanceRate
-from specjax._state.cost import SMALLEST_COSTED_MODEL, pass_cost
+from specjax._state.cost import COSTED_CONTEXT, SMALLEST_COSTED_MODEL, pass_cost
 from specjax._state.pass_shapes import PassShape, narrowed
 from specjax._util.devices import on_cpu
 from specjax._util.records import record, static
@@ -31,11 +31,19 @@ class _Drafting(NamedTuple):
     droppable: bool
 
 
+class _ContextCost(NamedTuple):
+    """What attention over long contexts adds to a pass, in the units of `TreeBudget.costs`."""
+
+    per_slot: jax.Array  # float32 [2]: for a request, and for each of its nodes
+    now: jax.Array  # float32 [2], at the present lengths: for the batch, and for each node
+
+
 @record
 class TreeBudget:
     """Chooses which drafts a round makes and runs, from their costs and their acceptance rates."""
 
     costs: jax.Array  # float32, by node count
+    context: _ContextCost | None  # None unless the target states it
     acceptance: AcceptanceRate
     dropped: jax.Array  # bool [B]: the draft model or head cannot pay here, and no longer runs
     step: jax.Array  # int32 []: rounds so far
@@ -54,7 +62,19 @@ class TreeBudget:
         shapes: tuple[PassShape, ...],
     ) -> "TreeBudget":
         acceptance, dropped = AcceptanceRate.start(batch, nodes), jnp.zeros(batch, bool)
-        return cls(costs, acceptance, dropped, jnp.int32(0), shapes, _drafting(target, drafter))
+        context, drafting = None, _drafting(target, drafter)
+        if (per_slot := TargetCapabilities(target)._context_cost) is not None:
+            context = _ContextCost(jnp.array(per_slot, jnp.float32), jnp.zeros(2, jnp.float32))
+        return cls(costs, context, acceptance, dropped, jnp.int32(0), shapes, drafting)
+
+    def at_lengths(self, lengths: jax.Array, running: jax.Array) -> "TreeBudget":
+        """Each node is charged for the mean context of the running requests."""
+        if self.context is None:
+            return self
+        slots = jnp.where(running, (lengths - COSTED_CONTEXT).clip(0), 0).sum(dtype=jnp.float32)
+        mean = slots / running.sum(dtype=jnp.float32).clip(1)
+        context = self.context._replace(now=self.context.per_slot * jnp.stack([slots, mean]))
+        return dataclasses.replace(self, context=context)
 
     def reset(self, rows: jax.Array) -> "TreeBudget":
         """For new requests in `rows`, bool [B]."""
@@ -96,8 +116,8 @@ class TreeBudget:
     def min_chance(self, running: jax.Array, values: jax.Array) -> jax.Array:
         """float32 [B]: about the least chance, as the drafter states it, that pays for a node."""
         roots = running.sum(dtype=jnp.int32).clip(1)
-        plain = pass_cost(self.costs, roots)
-        per_node = (pass_cost(self.costs, roots + _FEW_NODES) - plain) / _FEW_NODES
+        plain = self._pass_cost(roots)
+        per_node = (self._pass_cost(roots + _FEW_NODES) - plain) / _FEW_NODES
         return per_node * roots / plain / (values * self.acceptance.calibration).clip(1e-3)
 
     def max_depth(self, running: jax.Array) -> jax.Array | None:
@@ -116,7 +136,7 @@ class TreeBudget:
         if not self.may_drop:
             return self
         tokens = 1 + self._accepted_by_depth(self.acceptance.optimistic)
-        plain = pass_cost(self.costs, running.sum(dtype=jnp.int32))
+        plain = self._pass_cost(running.sum(dtype=jnp.int32))
         pays = (tokens * plain > self._cost_by_depth(running)[None]).any(1)
         return dataclasses.replace(self, dropped=self.dropped | (running & ~pays))
 
@@ -145,11 +165,18 @@ class TreeBudget:
         )
         return budget.drop_unprofitable(running)
 
+    def _pass_cost(self, nodes: jax.Array) -> jax.Array:
+        """Of the target's passes of so many `nodes` in all."""
+        cost = pass_cost(self.costs, nodes)
+        if self.context is None:
+            return cost
+        return cost + self.context.now[0] + self.context.now[1] * nodes.astype(jnp.float32)
+
     def _best_sizes(self, gains: jax.Array, valid: jax.Array, overhead: jax.Array) -> jax.Array:
         """The sizes, for a target whose pass costs what its valid nodes cost."""
         order = _by_gain(gains, valid)
         totals = valid.T.ravel()[order].cumsum(dtype=jnp.int32)
-        rates = gains.T.ravel()[order].cumsum() / (pass_cost(self.costs, totals) + overhead)
+        rates = gains.T.ravel()[order].cumsum() / (self._pass_cost(totals) + overhead)
         best = jnp.argmax(jnp.where(totals >= valid[:, 0].sum(), rates, 0))
         return _sizes(order, jnp.arange(order.size) <= best, len(valid))
 
@@ -159,7 +186,7 @@ class TreeBudget:
         """The sizes that fill the best of the compiled shapes."""
         batch, nodes = valid.shape
         widths, means = np.array(narrowed(self.shapes, nodes), np.int32).T
-        costs = pass_cost(self.costs, jnp.asarray(batch * means)) + overhead
+        costs = self._pass_cost(jnp.asarray(batch * means)) + overhead
         if not packs:
             return jnp.asarray(widths)[jnp.argmax(gains.sum(0).cumsum()[widths - 1] / costs)]
         order = _by_gain(gains, valid)
@@ -181,7 +208,7 @@ class TreeBudget:
         nodes = (
             running.sum(dtype=jnp.int32) + (running & ~self.dropped).sum(dtype=jnp.int32) * depths
         )
-        return pass_cost(self.costs, nodes) + self._drafting_cost(running, depths)
+        return self._pass_cost(nodes) + self._drafting_cost(running, depths)
 
     def _drafting_cost(self, running: jax.Array, depth: jax.Array) -> jax.Array:
         if self.drafting is None:

@@ -24,6 +24,7 @@ from specjax._nn.packing import Packing
 from specjax._protocols import Block, Output
 from specjax._state.cost import Cost
 from specjax._util.checks import INT32, is_traced, static_int
+from specjax.models._attention_costs import load_or_measure_attention, measured_attention
 from specjax.models._default_costs import default_cost
 from specjax.models._expert_costs import cost_with_experts
 from specjax.models._measured_costs import load_or_measure, measured_cost
@@ -107,13 +108,32 @@ class Decoder(nnx.Module):
             quantized = mlps[-1].down.quantized
             cost = measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
         if mixtures := [mlp for mlp in mlps if isinstance(mlp, Experts)]:
-            read = weight_bytes((list(self.layers), self.head or self.embedding))
-            return cost_with_experts(cost, mixtures, read)
+            return cost_with_experts(cost, mixtures, self._bytes_read)
         return cost
+
+    @property
+    def _context_cost(self) -> tuple[float, float] | None:
+        if self.implementation != "ffi":  # only its attention is measured
+            return None
+        mlps = [layer.mlp for layer in self.layers]
+        cost, attention = measured_cost(mlps), measured_attention(self.config, self.cache_dtype)
+        if cost is None or attention is None:
+            return None
+        plain_pass = cost.seconds[0] * self._bytes_read / weight_bytes(mlps)
+        pairs = zip(self.layers, self.config.layer_windows, strict=True)
+        full = sum(isinstance(layer.mixer, Attention) and window is None for layer, window in pairs)
+        return attention[0] * full / plain_pass, attention[1] * full / plain_pass
+
+    @property
+    def _bytes_read(self) -> int:
+        """The weights that one node is multiplied by."""
+        return weight_bytes((list(self.layers), self.head or self.embedding))
 
     def _measure_cost(self) -> None:
         if self.implementation == "ffi" and not is_traced(self):
-            load_or_measure([layer.mlp for layer in self.layers], self._layer_config)
+            load_or_measure(mlps := [layer.mlp for layer in self.layers], self._layer_config)
+            if measured_cost(mlps) is not None:
+                load_or_measure_attention(self.config, self.cache_dtype)
 
     @property
     def _packs_nodes(self) -> bool:

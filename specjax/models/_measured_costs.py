@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +35,26 @@ _known: dict[str, Cost | None] = {}
 
 def measured_cost(mlps: Sequence[Mlp]) -> Cost | None:
     """What `load_or_measure` found for MLPs of these shapes. They may be traced."""
-    return _known.get(json.dumps(_setup(mlps)))
+    return known_cost(_setup(mlps))
 
 
 def load_or_measure(mlps: Sequence[Mlp], config: LayerConfig) -> None:
-    if weight_bytes(mlps) < SMALLEST_COSTED_MODEL or json.dumps(_setup(mlps)) in _known:
+    if weight_bytes(mlps) >= SMALLEST_COSTED_MODEL:
+        load_or_run(_setup(mlps), functools.partial(_measure, mlps, config))
+
+
+def known_cost(work: dict[str, Any]) -> Cost | None:
+    return _known.get(json.dumps(work | _machine()))
+
+
+def load_or_run(work: dict[str, Any], measure: Callable[[], Cost | None]) -> None:
+    """Makes the cost of `work` on this machine known, from its file or else by `measure`."""
+    setup, cost = work | _machine(), None
+    if json.dumps(setup) in _known:
         return
-    setup, cost = _setup(mlps), None
     with contextlib.suppress(ValueError):  # A bad file is measured again.
         cost = cost_file.load(setup)
-    if cost is None and (cost := _measure(mlps, config)) is not None:
+    if cost is None and (cost := measure()) is not None:
         with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: no home.
             cost_file.save(setup, cost)
     _known[json.dumps(setup)] = cost
@@ -55,10 +65,12 @@ def _setup(mlps: Sequence[Mlp]) -> dict[str, Any]:
     return {
         "mlps": [len(mlps), mlps[0].down.outputs, mlps[0].down.inputs],
         "formats": sorted({f"{matrix.format} {matrix.dtype}" for matrix in matrices}),
-        "cpu": _cpu_model(),
-        "instruction_set": cpu.instruction_set(),
-        "cores": cost_file.usable_cores(),
     }
+
+
+def _machine() -> dict[str, Any]:
+    cores = cost_file.usable_cores()
+    return {"cpu": _cpu_model(), "instruction_set": cpu.instruction_set(), "cores": cores}
 
 
 @functools.cache

@@ -130,6 +130,13 @@ def test_the_snapshots_that_nobody_asked_for_stay_small():
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("name", ["qwen3_moe", "ministral3_vision"])
+def test_experts_and_scaled_queries_give_the_same_bits_after_a_cached_prefix(name):
+    first, target = random_text(0, 13), load(name).paged(pages=PAGES, page_size=PAGE_SIZE)
+    assert one_by_one([first, next_turn(first, 1, name)], name=name, target=target) == [0, 17]
+
+
+@pytest.mark.thorough
 def test_generate_carries_a_dense_cache_to_a_larger_capacity():
     cache, prompt, cached = PrefixCache(), random_text(0, 13), []
     options = {"max_new_tokens": 5, "eos_token_ids": (), "sampling": Sampling(1.0), "logprobs": 0}

@@ -1,5 +1,6 @@
 """A large enough model measures its cost on first loading, and later runs read the file."""
 
+import json
 from pathlib import Path
 
 import jax
@@ -33,13 +34,28 @@ def test_it_is_measured_once_for_each_format_and_known_under_jit(new_process, tm
     jax.eval_shape(lambda target: traced.append(target.cost), target)
     assert traced[0].seconds.tolist() == first.seconds.tolist()
     new_process(dtype="bfloat16")
-    assert len(list(tmp_path.rglob("*.json"))) == 2
+    assert len(list(tmp_path.rglob("*.json"))) == 4  # the MLPs' and attention's
+
+
+def test_attention_is_charged_by_its_share_of_a_pass(new_process, tmp_path):
+    with jax.transfer_guard("disallow"):
+        assert sum(new_process()._context_cost) > 0
+    for file in tmp_path.rglob("*.json"):
+        record = json.loads(file.read_text())
+        seconds = [3e-6, 1e-5] if "attention" in record["setup"] else [1e-3, 1.0]
+        file.write_text(json.dumps(record | {"nodes": [1, 8], "seconds": seconds}))
+    model = new_process()
+    mlps = sum(leaf.nbytes for layer in model.layers for leaf in jax.tree.leaves(layer.mlp))
+    whole = sum(leaf.nbytes for leaf in jax.tree.leaves((model.layers, model.head)))
+    expected = np.array([2e-6, 1e-6]) * len(model.layers) / (1e-3 * whole / mlps)
+    np.testing.assert_allclose(model._context_cost, expected)
+    assert new_process(implementation="xla")._context_cost is None
 
 
 def test_a_damaged_file_is_replaced(new_process, tmp_path):
     new_process()
-    (file,) = tmp_path.rglob("*.json")
-    file.write_text("{")
+    for file in tmp_path.rglob("*.json"):
+        file.write_text("{")
     measured = new_process().cost
     assert new_process().cost.seconds.tolist() == measured.seconds.tolist()
 

@@ -52,6 +52,29 @@ def test_a_dearer_pass_gets_a_smaller_tree():
     assert max(sizes(TOY, scripts, cost=knee)) == 3
 
 
+@record
+class LongSighted(Toy):
+    """After 600 more tokens of context, each node costs as much as a whole pass did."""
+
+    _context_cost = 0.0, 1 / 600
+
+
+def test_a_longer_context_gets_a_smaller_tree():
+    def drafts_run(target, length):
+        prompt = [7] * length
+        text = prompt + decode(TOY, prompt, 60)
+        drafter = Scripted.knowing([text], 0.3, **CHAIN | {"capacity": 1100})
+        options = {"max_new_tokens": 60, "capacity": 1100, "cost": specjax.Cost([1, 8], [1, 1.01])}
+        padded = np.array([prompt + [0] * (1000 - length)], np.int32)
+        result = specjax.generate(target, drafter, padded, prompt_lengths=[length], **options)
+        assert outputs(result) == [text[length:]]
+        return float(result.proposed[0] / result.rounds[0])
+
+    target = LongSighted(**vars(TOY))
+    assert drafts_run(target, 300) > 5
+    assert drafts_run(target, 1000) < 2
+
+
 def test_tune_gives_a_cost_that_generate_takes():
     cost = specjax.tune(dataclasses.replace(TOY, max_block=12, max_context=30))
     assert cost.nodes.tolist() == [1, 2, 4, 6, 8, 10, 12]
