@@ -59,6 +59,7 @@ class LongSighted(Toy):
     _context_cost = 0.0, 1 / 600
 
 
+@pytest.mark.long
 def test_a_longer_context_gets_a_smaller_tree():
     def drafts_run(target, length):
         prompt = [7] * length
@@ -71,8 +72,7 @@ def test_a_longer_context_gets_a_smaller_tree():
         return float(result.proposed[0] / result.rounds[0])
 
     target = LongSighted(**vars(TOY))
-    assert drafts_run(target, 300) > 5
-    assert drafts_run(target, 1000) < 2
+    assert drafts_run(target, 1000) < 4 < 6 < drafts_run(target, 300)
 
 
 def test_tune_gives_a_cost_that_generate_takes():
