@@ -212,6 +212,7 @@ class ExpertMatrices:
     experts: ShardSpec
     prefix: str
     stack: str | None
+    offset = 0.0
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -224,6 +225,10 @@ class ExpertMatrices:
     @property
     def shards(self) -> int:
         return self.experts.shards
+
+    @property
+    def updates_on_device(self) -> bool:
+        return self.each.updates_on_device
 
     def make(self, tensors: Tensors, arena: Arena, sharding: Sharding, old: Any = None) -> Any:
         """What `tensors` lacks comes from the `old` weights."""
@@ -241,6 +246,36 @@ class ExpertMatrices:
             return out
 
         return each.linear(_device_put(matrices, self.shards, sharding), None)
+
+    def update_on_device(self, tensors: Tensors, old: Linear) -> Linear:
+        return self.each.linear(update_array(old.matrix, self._placement, tensors, 0.0), None)
+
+    def unpack(self, made: Linear) -> Iterator[tuple[jax.Array, Placement]]:
+        array = made.matrix
+        if self.each.format != "plain":
+            plain = np.stack([self.each._unpack("weight", one) for one in to_host(array)])
+            shards = np.split(plain, self.shards)
+            array = _device_put(shards.__getitem__, self.shards, array.sharding)
+        yield array, self._placement
+
+    def axes(self, name: str) -> tuple[ShardSpec, ...]:
+        whole = tuple(map(ShardSpec.whole, self.shapes[name][-2:]))
+        return whole if self.stack is None else (self.experts, *whole)
+
+    @functools.cached_property
+    def _placement(self) -> Placement:
+        if self.stack is not None:
+            specs, local = self.axes(self.stack), self.experts.local
+            shards = (pieces_of(specs, shard, shard * local) for shard in range(self.shards))
+            return {self.stack: tuple(piece for pieces in shards for piece in pieces)}
+        return {
+            f"{self.prefix}{expert}.{name}": tuple(
+                piece._replace(in_array=(i, *piece.in_array)) for piece in pieces
+            )
+            for i, expert in enumerate(self.experts.picks.ravel().tolist())
+            if expert >= 0
+            for name, pieces in self.each._placements["weight"].items()
+        }
 
     def _tensors_of(self, tensors: Tensors, expert: int) -> Tensors:
         """One expert's, under the names that `each` has for them."""

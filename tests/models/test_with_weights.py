@@ -90,7 +90,8 @@ def test_new_weights_compile_nothing_even_if_they_do_not_compress(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "name", ["llama_biases", "llama_tied_bf16", "gemma3_vision_bf16", "../golden_hybrid/qwen3_5"]
+    "name",
+    ["llama_biases", "gemma3_vision_bf16", "qwen3_moe", "granitemoe", "../golden_hybrid/qwen3_5"],
 )
 def test_weights_are_the_checkpoints(name, implementation):
     model = models.from_pretrained(GOLDEN / name, implementation=implementation)
