@@ -25,7 +25,7 @@ PYTEST := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/programs" \
 # This keeps neighbouring tests, which share programs, on one worker.
 PARALLEL := -n $(WORKERS) --dist worksteal
 KERNEL_TESTS ?= tests/ops tests/sglang tests/backends/test_threads.py \
-	$(addprefix tests/nn/test_,block_table.py delta_net.py experts.py model_kernels.py quantized.py)
+	$(addprefix tests/nn/test_,block_table.py delta_net.py experts.py kv_entry.py model_kernels.py quantized.py)
 WITHOUT_KERNELS := ops/test_rejection ops/test_tree_sampling sglang/test_target_only_sampling
 CMAKE := PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" cmake
 

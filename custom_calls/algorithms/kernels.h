@@ -15,6 +15,8 @@
 
 namespace specjax {
 
+enum class CacheType { kF32, kBf16, kInt8 };
+
 // One layer's attention, for the valid nodes of a block. A request's slots fill its `width` pages
 // and then wrap around. Without a block table, its one page is its row of the cache.
 struct Attention {
@@ -27,12 +29,13 @@ struct Attention {
   const bool* visible;   // [batch, nodes, nodes]
   const int32_t* first;  // [batch, nodes], from 0 to start: the first committed slot that a node sees
   const int32_t* table;  // [batch, width], any values; or null
-  void* cache;           // [batch, layers, 2, kv_heads, slots, dim]; with a table, one row for all
+  void* cache;           // [batch, layers, 2, kv_heads, slots, entry_size]; with a table, one row for all
   float* out;            // [batch, nodes, heads, dim]
   const int32_t* tokens;  // the valid nodes as request * nodes + node, ascending
   int64_t token_count, batch, nodes, heads, kv_heads, dim, layers, layer, slots, width, page_size;
+  int64_t entry_size;  // `dim`, and for int8 the four bytes of a scale
   float epsilon, scale;
-  bool bf16;
+  CacheType type;
 };
 
 struct Kernels {

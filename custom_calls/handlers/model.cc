@@ -131,14 +131,15 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
                      Floats sin, Floats query_norm, Floats key_norm, Ints start, Bools valid,
                      Bools visible, Ints layer, Ints first, Ints table, Out<ffi::AnyBuffer> cache,
                      Out<Floats> out, int64_t page_size, float epsilon, float scale) {
-  const bool bf16 = cache->element_type() == ffi::BF16;
+  const bool bf16 = cache->element_type() == ffi::BF16, int8 = cache->element_type() == ffi::S8;
+  const CacheType type = int8 ? CacheType::kInt8 : bf16 ? CacheType::kBf16 : CacheType::kF32;
   const auto shape = cache->dimensions();
-  SPECJAX_REQUIRE(bf16 || cache->element_type() == ffi::F32);
+  SPECJAX_REQUIRE(bf16 || int8 || cache->element_type() == ffi::F32);
   SPECJAX_REQUIRE(old_cache.untyped_data() == cache->untyped_data());
   SPECJAX_REQUIRE(shape.size() == 6 && shape[2] == 2 && out->dimensions().size() == 4);
-  const int64_t layers = shape[1], kv_heads = shape[3], slots = shape[4], dim = shape[5];
+  const int64_t layers = shape[1], kv_heads = shape[3], slots = shape[4], entry_size = shape[5];
   const int64_t batch = out->dimensions()[0], nodes = out->dimensions()[1];
-  const int64_t heads = out->dimensions()[2];
+  const int64_t heads = out->dimensions()[2], dim = int8 ? entry_size - 4 : entry_size;
   const bool paged = page_size > 0;
   SPECJAX_REQUIRE(shape[0] == (paged ? 1 : batch) && page_size <= slots);
   SPECJAX_REQUIRE(!paged || (table.dimensions().size() == 2 && table.dimensions()[0] == batch));
@@ -179,7 +180,7 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::AnyBuffer old_cache, Floats qkv,
                        paged ? table.typed_data() : nullptr, cache->untyped_data(),
                        out->typed_data(), tokens.data(), static_cast<int64_t>(tokens.size()), batch,
                        nodes, heads, kv_heads, dim, layers, *layer.typed_data(), slots, width,
-                       page_size, epsilon, scale, bf16});
+                       page_size, entry_size, epsilon, scale, type});
   return ffi::Error::Success();
 }
 

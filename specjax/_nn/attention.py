@@ -10,7 +10,7 @@ import numpy as np
 from specjax._backends import native
 from specjax._backends.dispatch import Implementation, dispatch
 from specjax._backends.native import or_empty
-from specjax._nn import attention_kernel, block_table
+from specjax._nn import attention_kernel, block_table, kv_entry
 from specjax._nn.linear import rms_norm
 from specjax._nn.rope import Rope
 from specjax._util.masks import node_mask, slot_mask
@@ -127,9 +127,10 @@ def write_cache(
     is stored as zeros with a NaN key, and attention can read the cache as it is.
     """
     like = first_array(cache)
-    keys, values = keys.astype(like.dtype), values.astype(like.dtype)
-    finite = jnp.isfinite(values).all(-1, keepdims=True)
-    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    keys, values = kv_entry.encode(keys, like.dtype), kv_entry.encode(values, like.dtype)
+    finite = jnp.isfinite(kv_entry.decode(values)).all(-1, keepdims=True)
+    keys = jnp.where(finite, keys, kv_entry.nan_fill(like.dtype))
+    values = jnp.where(finite, values, 0)
     fits = _fits(metadata, block_table.slot_count(like, table, page_size))
     nodes = jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
     slots = block_table.slot_mapping(like, table, page_size, metadata.start, nodes)
@@ -154,7 +155,7 @@ def _attend_xla(
     scale: float,
 ) -> jax.Array:
     """Attention of `queries` [B, T, heads, D] over a cache that already holds the block."""
-    keys, values = _read_layer(cache, table, page_size, layer)
+    keys, values = map(kv_entry.decode, _read_layer(cache, table, page_size, layer))
     (batch, kv_heads, slots, dim), nodes = keys.shape, queries.shape[1]
     # Fused into the softmax, the mask's gather makes a GPU's kernel spill registers.
     mask = jax.lax.optimization_barrier(_mask(metadata, slots))
@@ -201,7 +202,7 @@ def _read_layer(
         at = cache.at[rows, layers, kinds[:, :, kind, None], heads, slots]
         return at.get(mode="fill", fill_value=without_a_page, wrap_negative_indices=False)[:, 0, 0]
 
-    return gather(0, np.nan), gather(1, 0)
+    return gather(0, kv_entry.nan_fill(cache.dtype)), gather(1, 0)
 
 
 def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax import ops
 from specjax._backends.dispatch import Implementation
-from specjax._nn import block_table
+from specjax._nn import block_table, kv_entry
 from specjax._nn.attention import AttentionMetadata, Storage, attention, first_array, rope_metadata
 from specjax._nn.attention_kernel import TILE
 from specjax._nn.block_table import SLOT_AXIS
@@ -54,6 +54,7 @@ class KvCache:
     Attributes:
         kv: `[B, layers, 2, kv_heads, slots, D]`; if paged, one row that is the pool. Where
             `is_unstacked`, one layer's keys and its values, each `[B, 1, 1, kv_heads, slots, D]`.
+            In int8 the last axis is longer: see `kv_entry.py`.
         table: the block table, int32 [B, W]: each request's pages and then -1; None if dense.
         index: what the pool's pages hold, where prefix caching is on; else None.
         window: how many positions a node sees, its own included.
@@ -81,7 +82,7 @@ class KvCache:
         paging: Paging | None = None,
     ) -> "KvCache":
         """If paged, no request has a page until `reserve` gives it one."""
-        if implementation == "xla" and jax.default_backend() == "cpu":
+        if implementation == "xla" and jax.default_backend() == "cpu" and dtype != np.int8:
             dtype = np.float32  # to update a bfloat16 buffer, XLA may widen all of it
         if window is not None:
             slots = min(slots, window - 1 + RING_BLOCK)
@@ -93,10 +94,11 @@ class KvCache:
             table = jnp.full((batch, -(-slots // page_size)), -1, jnp.int32)
             rows, slots = 1, page_size * (pages if window is None else min(pages, table.size))
         kv: Storage
+        head = slots, kv_entry.entry_size(head_dim, dtype)
         if layers == 1 and is_unstacked(implementation, paging):
-            kv = tuple(jnp.zeros((rows, 1, 1, kv_heads, slots, head_dim), dtype) for _ in range(2))
+            kv = tuple(jnp.zeros((rows, 1, 1, kv_heads, *head), dtype) for _ in range(2))
         else:
-            kv = jnp.zeros((rows, layers, 2, kv_heads, slots, head_dim), dtype)
+            kv = jnp.zeros((rows, layers, 2, kv_heads, *head), dtype)
         return cls(kv, table, None, page_size, window, implementation)
 
     def place(self, block: Block, rope: Rope) -> AttentionMetadata:
@@ -129,11 +131,11 @@ class KvCache:
 
     def stacked(self) -> jax.Array:
         """`[B, layers, 2, kv_heads, slots, D]`, however it is stored. It may be a copy."""
-        return jnp.concatenate(jax.tree.leaves(self.kv), 2)
+        return kv_entry.decode(jnp.concatenate(jax.tree.leaves(self.kv), 2))
 
     @property
     def head_dim(self) -> int:
-        return first_array(self.kv).shape[-1]
+        return kv_entry.head_dim_of(first_array(self.kv))
 
     @property
     def pages(self) -> int:

@@ -33,6 +33,7 @@ def from_pretrained(
     quantize: str | None = None,
     revision: str | None = None,
     max_context: int | None = None,
+    kv_cache_dtype: str | None = None,
 ) -> Model:
     """Loads a Llama, SmolLM3, Qwen, Mistral, Gemma 3 or Granite MoE model as a `Target`.
 
@@ -52,13 +53,19 @@ def from_pretrained(
         revision: on the hub, a branch, a tag or a commit.
         max_context: how many positions it has, in place of the config's number. RoPE stays as the
             config has it, so the model may answer badly beyond the length it was trained for.
+        kv_cache_dtype: "int8" stores each head's keys and values as 8-bit integers with a scale,
+            in about half of bfloat16's memory. That too changes the logits. Not under "pallas".
     """
     check_recipe(quantize)
+    if kv_cache_dtype not in (None, "int8"):
+        raise ValueError(f"kv_cache_dtype must be 'int8' or None, got {kv_cache_dtype!r}")
+    if kv_cache_dtype and implementation == "pallas":
+        raise ValueError("kv_cache_dtype='int8' needs implementation 'ffi' or 'xla', not 'pallas'")
     if max_context is not None:
         max_context = static_int("max_context", max_context, 1, INT32.max)
     checkpoint = with_gguf_weights(Checkpoint(name, revision))
     reader = Reader(checkpoint, dtype, implementation, mesh, quantize)
-    model: Any = _read_decoder(reader, max_context)
+    model: Any = _read_decoder(reader, max_context, np.dtype(kv_cache_dtype or reader.dtype))
     model.sources = reader.sources(model)
     if mesh is not None:
         return Sharded.of(model, mesh)
@@ -82,7 +89,7 @@ def recommended_sampling(name: str | os.PathLike[str], *, revision: str | None =
     return sampling
 
 
-def _read_decoder(reader: Reader, max_context: int | None) -> Decoder:
+def _read_decoder(reader: Reader, max_context: int | None, cache_dtype: np.dtype) -> Decoder:
     checkpoint, config = reader.checkpoint, read_config(reader.checkpoint, max_context)
     family, stored = find_family(checkpoint.config()), checkpoint.tensor_names
     body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
@@ -96,7 +103,7 @@ def _read_decoder(reader: Reader, max_context: int | None) -> Decoder:
         reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
         None if tied else reader.matrix("", [head], *vocabulary, output=True),
         reader.implementation,
-        cache_dtype=reader.dtype,
+        cache_dtype,
     )
     spare = "rotary_emb.inv_freq", "lm_head.weight"  # a tied head may be stored as well
     reader.refuse_unread(
