@@ -44,6 +44,8 @@ class TargetCapabilities(Capabilities):
     chains_only = Capability(False, static=True)
     skips_padding = Capability(False, static=True)
     cost = Capability[Any](None)
+    # For a mixture of experts, the `cost` if more nodes read no more weights, as in a drafter.
+    _dense_cost = Capability[Any](None)
     # What each slot of context past `COSTED_CONTEXT` adds to `cost`, as shares of a pass of one
     # node: for a request, and for each of its nodes.
     _context_cost = Capability[tuple[float, float] | None](None)

@@ -27,11 +27,19 @@ def nan_fill(dtype: Any) -> float:
 
 def encode(x: jax.Array, dtype: Any) -> jax.Array:
     """Entries for `x` [..., D]. In int8, one element that is not finite makes all of them NaN."""
-    if np.dtype(dtype) != np.int8:
-        return x.astype(dtype)
+    return _quantize(x) if np.dtype(dtype) == np.int8 else x.astype(dtype)
+
+
+@jax.custom_jvp
+def _quantize(x: jax.Array) -> jax.Array:
     scale = jnp.where(jnp.isfinite(x).all(-1), jnp.abs(x).max(-1) / 127, jnp.nan)
     rounded = jnp.where(scale[..., None] > 0, jnp.round(x / scale[..., None]), 0).astype(jnp.int8)
     return jnp.concatenate([rounded, jax.lax.bitcast_convert_type(scale, jnp.int8)], -1)
+
+
+@_quantize.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError("no gradient flows through an int8 KV cache: load without kv_cache_dtype")
 
 
 def decode(entries: jax.Array) -> jax.Array:

@@ -41,15 +41,17 @@ def pass_cost(costs: Any, nodes: Any) -> Any:
     return costs[nodes.clip(max=MAX_COSTED_NODES)] * (nodes / MAX_COSTED_NODES).clip(1)
 
 
+def backend_cost() -> Cost:
+    return _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+
+
 def cost_table(cost: Cost | None, target: Target) -> np.ndarray:
     return tabulate(TargetCapabilities(target).cost if cost is None else cost)
 
 
 def tabulate(cost: Cost | None) -> np.ndarray:
     """The time for every node count up to `MAX_COSTED_NODES`, so that no cost changes a shape."""
-    if cost is None:
-        cost = _XLA_ON_CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-    nodes, seconds = parse_cost(cost)
+    nodes, seconds = parse_cost(backend_cost() if cost is None else cost)
     every = np.arange(MAX_COSTED_NODES + 1)
     slope = max(0, (seconds[-1] - seconds[-2]) / (nodes[-1] - nodes[-2]))
     table = np.interp(every, nodes, seconds) + slope * (every - nodes[-1]).clip(0)

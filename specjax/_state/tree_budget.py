@@ -11,7 +11,7 @@ from specjax._capabilities import DrafterCapabilities, TargetCapabilities
 from specjax._drafting import DrafterCost, chances_or_shares, tree_shape, weight_bytes
 from specjax._protocols import Block, Drafter, Target
 from specjax._state.acceptance_rate import AcceptanceRate
-from specjax._state.cost import COSTED_CONTEXT, SMALLEST_COSTED_MODEL, pass_cost
+from specjax._state.cost import COSTED_CONTEXT, SMALLEST_COSTED_MODEL, pass_cost, tabulate
 from specjax._state.pass_shapes import PassShape, narrowed
 from specjax._util.devices import on_cpu
 from specjax._util.records import record, static
@@ -43,6 +43,7 @@ class TreeBudget:
     """Chooses which drafts a round makes and runs, from their costs and their acceptance rates."""
 
     costs: jax.Array  # float32, by node count
+    dense_costs: jax.Array | None  # for the drafter's passes, if the target has experts
     context: _ContextCost | None  # None unless the target states it
     acceptance: AcceptanceRate
     dropped: jax.Array  # bool [B]: the draft model or head cannot pay here, and no longer runs
@@ -65,7 +66,9 @@ class TreeBudget:
         context, drafting = None, _drafting(target, drafter)
         if (per_slot := TargetCapabilities(target)._context_cost) is not None:
             context = _ContextCost(jnp.array(per_slot, jnp.float32), jnp.zeros(2, jnp.float32))
-        return cls(costs, context, acceptance, dropped, jnp.int32(0), shapes, drafting)
+        if (dense := TargetCapabilities(target)._dense_cost) is not None:
+            dense = jnp.asarray(tabulate(dense))
+        return cls(costs, dense, context, acceptance, dropped, jnp.int32(0), shapes, drafting)
 
     def at_lengths(self, lengths: jax.Array, running: jax.Array) -> "TreeBudget":
         """Each node is charged for the mean context of the running requests."""
@@ -216,7 +219,8 @@ class TreeBudget:
         share, nodes, passes, _ = self.drafting
         drafted = (running & ~self.dropped).sum(dtype=jnp.int32)
         count = jnp.array(passes, jnp.float32)[(depth - 1).clip(0, len(passes) - 1)]
-        return share * count * pass_cost(self.costs, drafted * nodes) * (drafted > 0)
+        costs = self.costs if self.dense_costs is None else self.dense_costs
+        return share * count * pass_cost(costs, drafted * nodes) * (drafted > 0)
 
 
 def _drafting(target: Target, drafter: Drafter | None) -> _Drafting | None:

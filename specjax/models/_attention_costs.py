@@ -26,7 +26,8 @@ def measured_attention(config: Config, dtype: np.dtype) -> tuple[float, float] |
 
 
 def load_or_measure_attention(config: Config, dtype: np.dtype) -> None:
-    load_or_run(_setup(config, dtype), functools.partial(_measure, config, dtype))
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):  # also beside a GPU
+        load_or_run(_setup(config, dtype), functools.partial(_measure, config, dtype))
 
 
 def _setup(config: Config, dtype: np.dtype) -> dict[str, Any]:

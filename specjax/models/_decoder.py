@@ -22,7 +22,7 @@ from specjax._nn.layer import Attention, Layer, LayerConfig, run_layers
 from specjax._nn.linear import Linear, embed, rms_norm
 from specjax._nn.packing import Packing
 from specjax._protocols import Block, Output
-from specjax._state.cost import Cost
+from specjax._state.cost import Cost, backend_cost
 from specjax._util.checks import INT32, is_traced, static_int
 from specjax.models._attention_costs import load_or_measure_attention, measured_attention
 from specjax.models._default_costs import default_cost
@@ -103,13 +103,25 @@ class Decoder(nnx.Module):
 
     @property
     def cost(self) -> Cost | None:
-        mlps, cost = [layer.mlp for layer in self.layers], None
-        if self.implementation == "ffi":
-            quantized = mlps[-1].down.quantized
-            cost = measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
-        if mixtures := [mlp for mlp in mlps if isinstance(mlp, Experts)]:
-            return cost_with_experts(cost, mixtures, self._bytes_read)
-        return cost
+        if self._mixtures:
+            return cost_with_experts(self._dense_cost, self._mixtures, self._bytes_read)
+        return self._matmul_cost
+
+    @property
+    def _dense_cost(self) -> Cost | None:
+        return (self._matmul_cost or backend_cost()) if self._mixtures else None
+
+    @property
+    def _matmul_cost(self) -> Cost | None:
+        if self.implementation != "ffi":
+            return None
+        mlps = [layer.mlp for layer in self.layers]
+        quantized = mlps[-1].down.quantized
+        return measured_cost(mlps) or default_cost(cpu.instruction_set(), self.dtype, quantized)
+
+    @property
+    def _mixtures(self) -> list[Experts]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
 
     @property
     def _context_cost(self) -> tuple[float, float] | None:

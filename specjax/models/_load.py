@@ -65,7 +65,7 @@ def from_pretrained(
         max_context = static_int("max_context", max_context, 1, INT32.max)
     checkpoint = with_gguf_weights(Checkpoint(name, revision))
     reader = Reader(checkpoint, dtype, implementation, mesh, quantize)
-    model: Any = _read_decoder(reader, max_context, np.dtype(kv_cache_dtype or reader.dtype))
+    model: Any = _read_decoder(reader, max_context, kv_cache_dtype)
     model.sources = reader.sources(model)
     if mesh is not None:
         return Sharded.of(model, mesh)
@@ -89,7 +89,7 @@ def recommended_sampling(name: str | os.PathLike[str], *, revision: str | None =
     return sampling
 
 
-def _read_decoder(reader: Reader, max_context: int | None, cache_dtype: np.dtype) -> Decoder:
+def _read_decoder(reader: Reader, max_context: int | None, kv_cache_dtype: str | None) -> Decoder:
     checkpoint, config = reader.checkpoint, read_config(reader.checkpoint, max_context)
     family, stored = find_family(checkpoint.config()), checkpoint.tensor_names
     body = next((body for body in _LAYOUTS if f"{body}embed_tokens.weight" in stored), "model.")
@@ -103,7 +103,7 @@ def _read_decoder(reader: Reader, max_context: int | None, cache_dtype: np.dtype
         reader.scale(f"{body}norm", config.hidden_size, config.norm_offset),
         None if tied else reader.matrix("", [head], *vocabulary, output=True),
         reader.implementation,
-        cache_dtype,
+        cache_dtype=np.dtype(kv_cache_dtype or reader.dtype),
     )
     spare = "rotary_emb.inv_freq", "lm_head.weight"  # a tied head may be stored as well
     reader.refuse_unread(

@@ -19,6 +19,7 @@ import numpy as np
 
 from specjax._backends import cpu
 from specjax._drafting import weight_bytes
+from specjax._nn.experts import Experts
 from specjax._nn.layer import LayerConfig, Mlp
 from specjax._state import cost_file
 from specjax._state.cost import SMALLEST_COSTED_MODEL, Cost
@@ -62,8 +63,11 @@ def load_or_run(work: dict[str, Any], measure: Callable[[], Cost | None]) -> Non
 
 def _setup(mlps: Sequence[Mlp]) -> dict[str, Any]:
     matrices = [matrix for mlp in mlps for matrix in (mlp.gate_up, mlp.down)]
+    sizes = [len(mlps), mlps[0].down.outputs, mlps[0].down.inputs]
+    if any(isinstance(mlp, Experts) for mlp in mlps):
+        sizes.append(weight_bytes(mlps))  # which counts the experts that a token chooses
     return {
-        "mlps": [len(mlps), mlps[0].down.outputs, mlps[0].down.inputs],
+        "mlps": sizes,
         "formats": sorted({f"{matrix.format} {matrix.dtype}" for matrix in matrices}),
     }
 

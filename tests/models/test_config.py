@@ -250,3 +250,9 @@ def test_refuses_by_name(read, tmp_path, keys, named):
 def test_folder_without_a_config(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
         read_config(Checkpoint(tmp_path))
+
+
+def test_a_config_is_refused_before_any_weights_are_fetched(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    with pytest.raises(ValueError, match="model_type='mixtral'"):
+        models.from_pretrained(tmp_path)

@@ -34,11 +34,12 @@ def test_the_cache_is_smaller_and_the_logits_are_close(implementation):
     )
     assert 0 < abs(p - q).max() < 0.5
     assert (np.exp(p) * (p - q)).sum(1).mean() < 0.005
-    assert 2 * jax.tree.leaves(small)[0].nbytes <= jax.tree.leaves(exact)[0].nbytes
+    floats, entries = (jax.tree.leaves(cache)[0] for cache in (exact, small))
+    assert entries.nbytes == floats.size + 4 * floats[..., 0].size  # a byte each, and the scales
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "paged"), [("smollm3", True), ("gemma3", False)])
+@pytest.mark.parametrize(("name", "paged"), [("gemma3", True), ("smollm3", False)])
 def test_speculation_gives_plain_decodings_tokens_and_logprobs(name, paged):
     model, prompts = load(name, kv_cache_dtype="int8"), [[3, 1, 4] * 9, [3, 1, 4] * 8 + [2]]
     options = {"max_new_tokens": 200, "eos_token_ids": (), "logprobs": 0}
@@ -51,6 +52,12 @@ def test_speculation_gives_plain_decodings_tokens_and_logprobs(name, paged):
     assert outputs(result) == outputs(plain)
     jax.tree.map(np.testing.assert_array_equal, result.logprobs, plain.logprobs)
     assert ((result.rounds > 40) & (result.rounds < 150)).all()
+
+
+def test_a_gradient_is_refused_and_not_silently_zero():
+    model = load("smollm3", implementation="xla", kv_cache_dtype="int8")
+    with pytest.raises(TypeError, match="kv_cache_dtype"):
+        jax.grad(lambda model: logprobs_and_cache(model, np.int32([1, 2]))[0].sum())(model)
 
 
 @pytest.mark.parametrize(

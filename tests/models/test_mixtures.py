@@ -19,6 +19,7 @@ from support.weights import assert_same_weights
 import specjax
 from specjax import drafters, fitting, models
 from specjax._drafting import weight_bytes
+from specjax._state import tree_budget
 from specjax._state.cost import cost_table
 from specjax._targets import chain
 from specjax.models import _decoder
@@ -50,6 +51,7 @@ def files(tmp_path_factory):
     )
     metadata = {key.replace("llama.", "qwen3moe."): value for key, value in metadata.items()}
     sizes = {"expert_count": COUNT, "expert_used_count": 2, "expert_feed_forward_length": WIDTH}
+    sizes["expert_shared_feed_forward_length"] = 0  # as in Qwen3-Coder's files
     metadata |= {f"qwen3moe.{key}": value for key, value in sizes.items()}
     metadata["general.architecture"] = "qwen3moe"
     tensors |= {f"blk.0.attn_{x}_norm.weight": np.ones(WIDTH // 2, np.float32) for x in "qk"}
@@ -172,3 +174,13 @@ def test_the_cost_of_a_pass_follows_the_bytes_that_it_reads(monkeypatch):
 def test_fit_head_refuses_an_mtp_head_with_experts(tmp_path):
     with pytest.raises(ValueError, match="the target's experts"):
         fitting.fit_head(drafters.Mtp, load(GOLDEN / "qwen3_moe"), [[1]], tmp_path, steps=1)
+
+
+def test_a_drafters_passes_are_not_charged_for_the_targets_experts(monkeypatch):
+    monkeypatch.setattr(_decoder, "default_cost", lambda *_: specjax.Cost((1, 2), (1.0, 1.0)))
+    monkeypatch.setattr(tree_budget, "SMALLEST_COSTED_MODEL", 0)
+    model = load(GOLDEN / "qwen3_moe", implementation="ffi")
+    drafter, costs = drafters.DraftModel(model, width=4, depth=2), cost_table(None, model)
+    budget = tree_budget.TreeBudget.start(model, drafter, costs, 1, drafter.nodes, ())
+    assert costs[5] > 1.2
+    assert budget._drafting_cost(jnp.ones(1, bool), jnp.int32(2)) == pytest.approx(2)

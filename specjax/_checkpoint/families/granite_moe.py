@@ -34,6 +34,7 @@ class GraniteMoe(Llama):
         return dataclasses.replace(
             super().parse(values | experts.WITHOUT_EXPERTS),
             experts=dataclasses.replace(sizes, module=_MODULE, router=_ROUTER, stacks=stacks),
+            intermediate_size=sizes.top_k * sizes.width,  # for a dense draft head
             embedding_scale=number(values, "embedding_multiplier"),
             score_scale=number(values, "attention_multiplier"),
             residual_scale=number(values, "residual_multiplier"),

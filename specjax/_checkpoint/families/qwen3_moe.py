@@ -3,7 +3,7 @@
 import dataclasses
 
 from specjax._checkpoint.config import Config
-from specjax._checkpoint.config.fields import Values, flag, size
+from specjax._checkpoint.config.fields import Values, flag, size, unimplemented
 from specjax._checkpoint.families import experts
 from specjax._checkpoint.families.qwen import Qwen3
 from specjax._checkpoint.gguf.metadata import Metadata
@@ -48,6 +48,8 @@ class Qwen3Moe(Qwen3):
 
     def gguf_config(self, values: Values, metadata: Metadata, tensors: GgufTensors) -> Values:
         """The file does not state `norm_topk_prob`, and llama.cpp assumes it."""
+        if shared := metadata.get("expert_shared_feed_forward_length", int, 0):
+            raise unimplemented("expert_shared_feed_forward_length", shared, "0 for qwen3moe")
         own = {_WIDTH: metadata.get("expert_feed_forward_length", int), "norm_topk_prob": True}
         return values | own | experts.gguf_expert_counts(metadata)
 
