@@ -22,7 +22,7 @@ class Model(Target, Protocol):
 
     @property
     def dtype(self) -> Any:
-        """The dtype of its weights, or the `dtype=` that it was loaded with if they are quantized."""
+        """The dtype of its weights, or its `dtype=` if they are quantized."""
 
     def paged(self, *, pages: int, page_size: int = 16) -> Self:
         """The same model, sharing its weights, whose requests share a pool of cache pages.

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from specjax import models
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.families import read_config
 from specjax._checkpoint.files import Checkpoint
