@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -239,10 +240,12 @@ class ExpertMatrices:
             # Padding, which no token chooses, repeats the last expert.
             for i, expert in enumerate(self.experts.picks[shard] % self.experts.size):
                 given = self._tensors_of(tensors, expert)
-                matrix = each.pack(given, 0, scratch, lambda i=i: before[i]) if given else before[i]
+                kept = functools.partial(operator.getitem, before, i)
+                matrix = each.pack(given, 0, scratch, kept) if given else kept()
                 if out is None:
                     out = arena.array((self.experts.local, *matrix.shape), matrix.dtype)
                 out[i] = matrix
+            assert out is not None
             return out
 
         return each.linear(_device_put(matrices, self.shards, sharding), None)

@@ -135,7 +135,7 @@ def _assign_tiles(chosen: jax.Array, held: int, size: int) -> tuple[jax.Array, j
     ranks = hits.cumsum(0, dtype=jnp.int32)
     tiles = -(-ranks[-1] // size)
     ends = tiles.cumsum(dtype=jnp.int32)
-    owners = (np.arange(count, dtype=np.int32)[:, None] >= ends[None]).sum(1, dtype=jnp.int32)
+    owners = (jnp.arange(count, dtype=jnp.int32)[:, None] >= ends[None]).sum(1, dtype=jnp.int32)
     rows = (ends - tiles)[None] * size + ranks - 1
     places = jnp.take_along_axis(rows, chosen.clip(0, held - 1), 1, mode="clip")
     return owners, jnp.where((chosen >= 0) & (chosen < held), places, count * size)

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from specjax._checkpoint.config import Config
 from specjax._checkpoint.reader import Reader
-from specjax._checkpoint.weight_loaders import Matrix, parts
+from specjax._checkpoint.weight_loaders import Matrix, Vector, parts
 from specjax._nn.linear import Linear
 from specjax.drafters import DFlash, Eagle3, Mtp
 from specjax.drafters._pretrained import AnyHead, read_head
@@ -90,6 +90,7 @@ class Blank:
                 if loader.bias:
                     self._split_matrix(loader, "bias", trained[i].bias)
             else:
+                assert isinstance(loader, Vector)  # `fit_head` makes no experts
                 values = np.asarray(trained[i]) - loader.offset
                 self._tensors[loader.name][loader.rows.picks[0]] = values
         safetensors.numpy.save_file(self._tensors, folder / "model.safetensors", {"format": "pt"})

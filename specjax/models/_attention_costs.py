@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from specjax import _targets
@@ -50,14 +51,17 @@ def _measure(config: Config, dtype: np.dtype) -> Cost:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _empty_cache(config: Config, dtype: np.dtype, layers: int) -> KvCache:
-    sizes = {"layers": layers, "kv_heads": config.kv_heads, "head_dim": config.head_dim}
-    return KvCache.empty(1, _SLOTS + _NODES[-1], **sizes, dtype=dtype, implementation="ffi")
+    sizes: dict[str, Any] = {"kv_heads": config.kv_heads, "head_dim": config.head_dim}
+    return KvCache.empty(
+        1, _SLOTS + _NODES[-1], **sizes, layers=layers, dtype=dtype, implementation="ffi"
+    )
 
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
 def _run(cache: KvCache, count: jax.Array, config: Config) -> tuple[KvCache, jax.Array]:
-    block = _targets.chain(np.zeros((1, _NODES[-1]), np.int32), np.full(1, _SLOTS, np.int32), count)
+    tokens, start = jnp.zeros((1, _NODES[-1]), jnp.int32), jnp.full(1, _SLOTS, jnp.int32)
+    block = _targets.chain(tokens, start, count)
     metadata = cache.place(block, config.rope)
-    qkv = np.zeros((1, _NODES[-1], config.heads + 2 * config.kv_heads, config.head_dim), np.float32)
-    layers = np.arange(cache.kv.shape[1], dtype=np.int32)
+    qkv = jnp.zeros((*tokens.shape, config.heads + 2 * config.kv_heads, config.head_dim), "float32")
+    layers = jnp.arange(cache.kv.shape[1], dtype=jnp.int32)
     return jax.lax.scan(lambda cache, layer: cache.attend(layer, qkv, metadata), cache, layers)

@@ -54,6 +54,16 @@ def test_speculation_gives_plain_decodings_tokens_and_logprobs(name, paged):
     assert ((result.rounds > 40) & (result.rounds < 150)).all()
 
 
+@pytest.mark.long
+def test_a_cached_prefix_gives_the_same_bits():
+    model, cache = load("smollm3", kv_cache_dtype="int8"), specjax.PrefixCache()
+    options = {"max_new_tokens": 5, "eos_token_ids": (), "logprobs": 0, "prefix_cache": cache}
+    target, prompts = model.paged(pages=20, page_size=4), [[3, 1, 4] * 9]
+    first, again = (specjax.generate(target, None, prompts, **options) for _ in range(2))
+    assert again.cached_tokens[0] >= 24
+    jax.tree.map(np.testing.assert_array_equal, again.logprobs, first.logprobs)
+
+
 def test_a_gradient_is_refused_and_not_silently_zero():
     model = load("smollm3", implementation="xla", kv_cache_dtype="int8")
     with pytest.raises(TypeError, match="kv_cache_dtype"):

@@ -64,6 +64,12 @@ def test_logits_match_transformers(name, sizes, implementation):
     np.testing.assert_allclose(logits, golden["logits"], atol=1e-4, rtol=0)
 
 
+def test_an_int8_cache_rounds_as_on_one_device():
+    load = functools.partial(models.from_pretrained, GOLDEN / "smollm3", kv_cache_dtype="int8")
+    tokens = np.arange(24, dtype=np.int32).reshape(2, -1)
+    np.testing.assert_allclose(score(load(mesh=AUTO), tokens), score(load(), tokens), atol=1e-3)
+
+
 def test_a_device_holds_only_its_share_of_a_layer():
     mesh = jax.make_mesh((2,), ("model",))
     load = functools.partial(models.from_pretrained, GOLDEN / "llama", implementation="xla")
