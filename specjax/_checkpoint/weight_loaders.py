@@ -240,7 +240,7 @@ class ExpertMatrices:
             # Padding, which no token chooses, repeats the last expert.
             for i, expert in enumerate(self.experts.picks[shard] % self.experts.size):
                 given = self._tensors_of(tensors, expert)
-                kept = functools.partial(operator.getitem, before, i)
+                kept: Callable[[], Any] = functools.partial(operator.getitem, before, i)
                 matrix = each.pack(given, 0, scratch, kept) if given else kept()
                 if out is None:
                     out = arena.array((self.experts.local, *matrix.shape), matrix.dtype)
