@@ -2,7 +2,15 @@
 
 from specjax._grammar.automaton import Automaton
 from specjax._grammar.matcher import Grammar
-from specjax.constraints._compile import grammar, json_schema, regex
+from specjax.constraints._compile import grammar, json_schema, regex, tool_call
 from specjax.constraints._xgrammar import xgrammar_bitmask
 
-__all__ = ["Automaton", "Grammar", "grammar", "json_schema", "regex", "xgrammar_bitmask"]
+__all__ = [
+    "Automaton",
+    "Grammar",
+    "grammar",
+    "json_schema",
+    "regex",
+    "tool_call",
+    "xgrammar_bitmask",
+]

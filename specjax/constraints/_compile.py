@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from specjax._grammar.automaton import Automaton, NoAutomaton, after_thinking, forcing
@@ -49,7 +49,12 @@ def regex(
 
 
 def json_schema(
-    schema: Any, name: str | os.PathLike[str], *, force: bool = False, revision: str | None = None
+    schema: Any,
+    name: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    revision: str | None = None,
+    on_host: bool = False,
 ) -> Automaton | Grammar:
     """A constraint for JSON that is valid under `schema`, spaced as `json.dumps` spaces it.
 
@@ -59,6 +64,8 @@ def json_schema(
     Args:
         schema: a JSON Schema of draft 4 or later, as a dict or as JSON text; or a pydantic model.
         name: as for `regex`, and so are `force` and `revision`.
+        on_host: make no automaton. A server wants that, since a larger automaton than any before
+            has `generate_many` compile its programs again.
     """
     _require_extra()
     from specjax.constraints import _llguidance
@@ -68,9 +75,12 @@ def json_schema(
 
     shapes, vocabulary = schema_shapes(schema), read_vocabulary(name, revision)
 
-    def on_host(why: object) -> Grammar:
-        return _llguidance.from_text(_llguidance.json_grammar(shapes), vocabulary, force, str(why))
+    def to_grammar(why: object) -> Grammar:
+        text = f"start: {_llguidance.json_rule(shapes)}"
+        return _llguidance.from_text(text, vocabulary, force, str(why))
 
+    if on_host:
+        return to_grammar("on_host is set")
     try:
         automaton = _automaton(
             lambda budget, counted: json_expression(shapes, budget, counted=counted),
@@ -78,9 +88,9 @@ def json_schema(
             force,
         )
     except NoAutomaton as why:
-        return on_host(why)
+        return to_grammar(why)
     if is_any_json(shapes):
-        return dataclasses.replace(automaton, unbounded=on_host("JSON may nest to any depth"))
+        return dataclasses.replace(automaton, unbounded=to_grammar("JSON may nest to any depth"))
     return automaton
 
 
@@ -105,6 +115,41 @@ def grammar(
             f"a grammar may have at most {_MAX_CHARACTERS:,} characters and {_MAX_LINES:,} lines"
         )
     return _llguidance.from_text(text, read_vocabulary(name, revision), force, "it is a grammar")
+
+
+def tool_call(
+    tools: Sequence[Mapping[str, Any]],
+    name: str | os.PathLike[str],
+    *,
+    required: bool = True,
+    parallel: bool = True,
+    answer_schema: Any = None,
+    revision: str | None = None,
+) -> Grammar:
+    """A constraint for calls to these tools, in the model's format, with valid arguments.
+
+    It is matched on the host. To force one tool, give only that one here and all in the prompt.
+
+    Args:
+        tools: as for `text.generate`. Their parameters are read as `json_schema` reads a schema.
+        name: as for `regex`, and so is `revision`.
+        required: if false, the model may answer in text, with or without calls after it.
+        parallel: whether there may be more than one call.
+        answer_schema: where no call is required, the schema that an answer must fit instead.
+    """
+    _require_extra()
+    from specjax.constraints import _llguidance
+    from specjax.constraints._tool_call import tool_grammar
+    from specjax.constraints._vocabulary import read_vocabulary
+    from specjax.text._messages import tool_schemas
+
+    if not (schemas := tool_schemas(tools)):
+        raise ValueError("tools must hold at least one function, got none")
+    if required and answer_schema is not None:
+        raise ValueError("answer_schema needs required=False; a required call leaves no answer")
+    vocabulary = read_vocabulary(name, revision)
+    text = tool_grammar(vocabulary.tokenizer, schemas, required, parallel, answer_schema)
+    return _llguidance.from_text(text, vocabulary, False, "it is a tool call")
 
 
 def _automaton(

@@ -71,14 +71,19 @@ def _new_parser(tokenizer: llguidance.LLTokenizer, lark: str) -> llguidance.LLMa
 
 
 def regex_grammar(expression: Expression) -> str:
-    return f"start: /{_rust(expression, Budget())}/"
+    return f"start: /{regex_of(expression)}/"
 
 
-def json_grammar(shapes: Shapes) -> str:
+def regex_of(expression: Expression) -> str:
+    return _rust(expression, Budget())
+
+
+def json_rule(shapes: Shapes, roots: list[Shape] | None = None) -> str:
+    """A rule's body, for JSON in one of the shapes `roots`: by default the whole schema's."""
     writer = _SchemaWriter(shapes)
-    root = writer.location(next(iter(shapes)))
+    root = writer.any_of(roots or next(iter(shapes.values())))
     definitions = {str(i): writer.shape(shape) for i, shape in enumerate(writer.shapes)}
-    return f"start: %json {json.dumps(root | {'$defs': definitions, 'x-guidance': _SPACING})}"
+    return f"%json {json.dumps(root | {'$defs': definitions, 'x-guidance': _SPACING})}"
 
 
 class _SchemaWriter:
@@ -93,8 +98,11 @@ class _SchemaWriter:
         self._numbers: dict[Shape, int] = {}
 
     def location(self, location: Location) -> dict[str, Any]:
+        return self.any_of(self._by_location[location])
+
+    def any_of(self, shapes: list[Shape]) -> dict[str, Any]:
         references = []
-        for shape in self._by_location[location]:
+        for shape in shapes:
             if self._numbers.setdefault(shape, len(self.shapes)) == len(self.shapes):
                 self.shapes.append(shape)
             references.append({"$ref": f"#/$defs/{self._numbers[shape]}"})

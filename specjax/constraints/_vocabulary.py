@@ -8,18 +8,8 @@ from typing import Any
 
 from specjax._checkpoint.files import Checkpoint
 from specjax._grammar.thinking import Thinking
-from specjax.text._tokenizer import FALLBACK_BYTE, Tokenizer
+from specjax.text._tokenizer import Tokenizer
 
-# Byte-level BPE writes a printable byte as itself, and the others as characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
-_THINKING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-)
 _LONGEST_WORD = 64  # bytes
 _TURN_START = 3  # tokens, as in `<|im_start|>assistant` and a line break
 
@@ -31,7 +21,7 @@ class Vocabulary:
         self, name: str, revision: str | None, tokenizer: Tokenizer, pieces: list[bytes]
     ) -> None:
         self.pieces = pieces
-        self._source, self._tokenizer = (name, revision), tokenizer
+        self._source, self.tokenizer = (name, revision), tokenizer
         self._tokens = {piece: token for token, piece in enumerate(pieces) if piece}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,7 +31,7 @@ class Vocabulary:
         """The token that a model is likeliest to begin `text` with, in mid-output; or -1."""
         # Start with a line break, so that the tokenizer's prefix space does not join `text`.
         before = b""
-        for token in self._tokenizer.encode("\n" + text.decode(errors="ignore")):
+        for token in self.tokenizer.encode("\n" + text.decode(errors="ignore")):
             piece = self.pieces[token]
             if before.endswith(b"\n") and piece and text.startswith(piece):
                 return token
@@ -63,18 +53,16 @@ class Vocabulary:
     @functools.cached_property
     def thinking(self) -> Thinking | None:
         """None unless the tags around thinking are tokens of their own."""
-        added = self._tokenizer._added
-        for opening, closing in _THINKING_TAGS:
-            if opening in added and closing in added:
-                breaks = self._tokens.get(b"\n", -1), self._tokens.get(b"\n\n", -1)
-                turn_start = self._turn_start(added[opening])
-                return Thinking(added[opening], added[closing], *breaks, turn_start)
-        return None
+        if (tags := self.tokenizer._thinking_tags) is None:
+            return None
+        opening, closing = (self.tokenizer._added[tag] for tag in tags)
+        breaks = self._tokens.get(b"\n", -1), self._tokens.get(b"\n\n", -1)
+        return Thinking(opening, closing, *breaks, self._turn_start(opening))
 
     def _turn_start(self, opening: int) -> tuple[int, ...]:
         """What the chat template ends every prompt with, before any tag that it opens itself."""
         try:
-            chats = [self._tokenizer.encode_chat([{"role": "user", "content": c}]) for c in "a1"]
+            chats = [self.tokenizer.encode_chat([{"role": "user", "content": c}]) for c in "a1"]
         except ValueError:  # There is no template, or none that renders this.
             return ()
         pairs = zip(*map(reversed, chats), strict=False)
@@ -97,37 +85,5 @@ def _read(name: str, revision: str | None, file: Path, modified: int) -> Vocabul
     known = layout["model"]["vocab"]
     ids = known.values() if isinstance(known, dict) else range(len(known))
     tokens = range(1 + max([*ids, *tokenizer._added.values()]))
-    pieces = _pieces(tokenizer, tokens, layout.get("decoder") or {}, file)
+    pieces = [b"" if t in tokenizer._special else tokenizer.token_bytes(t) for t in tokens]
     return Vocabulary(name, revision, tokenizer, pieces)
-
-
-def _pieces(
-    tokenizer: Tokenizer, tokens: range, decoder: dict[str, Any], file: Path
-) -> list[bytes]:
-    stages = {stage.get("type"): stage for stage in decoder.get("decoders", [decoder])}
-    spellings = (tokenizer._spelling(token) or "" for token in tokens)
-    if "ByteLevel" in stages:
-        return list(map(_byte_level, spellings))
-    if "Metaspace" in stages or stages.get("Replace", {}).get("pattern") == {"String": "▁"}:
-        return [_sentence_piece(spelling, "ByteFallback" in stages) for spelling in spellings]
-    if stages.keys() <= {"WordPiece", "Fuse", None}:
-        # Each token is whole characters, and reads the same after any other.
-        decode = tokenizer.decode
-        return [decode([token] * 2)[len(decode([token])) :].encode() for token in tokens]
-    raise ValueError(
-        "constraints need a byte-level BPE, a SentencePiece or a WordPiece vocabulary, but the "
-        f"decoder of {file} is {', '.join(map(str, stages))}"
-    )
-
-
-def _byte_level(spelling: str) -> bytes:
-    try:
-        return bytes([_BYTE_OF[character] for character in spelling])
-    except KeyError:  # An added token is plain text.
-        return spelling.encode()
-
-
-def _sentence_piece(spelling: str, falls_back: bool) -> bytes:
-    if falls_back and (byte := FALLBACK_BYTE.fullmatch(spelling)):
-        return bytes.fromhex(byte[1])
-    return spelling.replace("▁", " ").encode()

@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from specjax.text._reply import Reply, ToolCall
+from specjax.text._reply_parser import ReplyParser
 from specjax.text._tokenizer import Tokenizer
 
-__all__ = ["Generation", "Tokenizer", "generate", "stream"]
+__all__ = ["Generation", "Reply", "ReplyParser", "Tokenizer", "ToolCall", "generate", "stream"]
 
 if TYPE_CHECKING:
     from specjax.text._generate import generate, stream

@@ -25,15 +25,17 @@ class Answer:
         prompt: Sequence[int] = (),
         eos_token_ids: Collection[int] = (),
         skip_special_tokens: bool = True,
+        keep: Collection[int] = (),
     ) -> None:
         self.tokens: list[int] = []
         self.stopped = self.at_eos = False
-        self._stream = TextStream(tokenizer, prompt, skip_special_tokens)
+        self._stream = TextStream(tokenizer, prompt, skip_special_tokens, keep)
         self._eos = eos_token_ids
         self._held = ""
         # A skipped special token that a stop string names is searched for as a lone surrogate,
         # which no text has, and is removed from what is shown.
         named = tokenizer._special_tokens_in(stops) if skip_special_tokens and stops else {}
+        named = {token: text for token, text in named.items() if token not in keep}
         self._marks = {token: chr(_FIRST_SURROGATE + i) for i, token in enumerate(named)}
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
         marked = list(stops)

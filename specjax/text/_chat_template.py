@@ -10,6 +10,7 @@ from specjax._checkpoint.files import Checkpoint
 from specjax.text._messages import Message, parse_messages, parse_tools, rewrite_calls
 from specjax.text._sandbox import Template, TemplateTimeout
 from specjax.text._special_tokens import named_tokens, read_tokenizer_config
+from specjax.text._tool_formats import HERMES, ToolFormat, detect_format, write_hermes
 
 # Put into a message to find where, or whether, the template writes it.
 _MARKER = "SPECJAX_MARKER"
@@ -63,9 +64,12 @@ class ChatTemplate:
         if "developer" not in template.source:  # OpenAI's newer name for the system's role
             chat = [m | {"role": "system"} if m["role"] == "developer" else m for m in chat]
         render = functools.partial(self._render, template, variables)
-        if continue_final_message:
-            return _render_unfinished(render, _fit_tool_calls(render, chat))
-        return render(_fit_tool_calls(render, chat))
+        chat = _fit_tool_calls(render, chat, detect_format(template.source))
+        return _render_unfinished(render, chat) if continue_final_message else render(chat)
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        return detect_format(self._for_tools.source)
 
     @functools.cached_property
     def end_of_turn(self) -> str:
@@ -130,15 +134,17 @@ def _parse_kwargs(kwargs: Any, template: Template) -> dict[str, Any]:
             raise ValueError(f"{name} is an argument of its own, not one of chat_template_kwargs")
     # Not an error: clients send the same options, such as enable_thinking, to every model.
     if unused := [name for name in kwargs if name not in template.variables]:
-        warnings.warn(f"the chat template does not use {', '.join(unused)}", stacklevel=4)
+        warnings.warn(f"the chat template does not use {', '.join(unused):.200}", stacklevel=4)
     return dict(kwargs)
 
 
-def _fit_tool_calls(render: Callable[[list[Message]], str], chat: list[Any]) -> list[Message]:
+def _fit_tool_calls(
+    render: Callable[[list[Message]], str], chat: list[Any], tool_format: ToolFormat | None
+) -> list[Message]:
     """Puts earlier tool calls in the form that this template writes out.
 
     Most want arguments as an object and content as a string. DeepSeek's want JSON text, and skip
-    the calls of a message whose content is not null.
+    the calls of a message whose content is not null. SmolLM3's reads only the content.
     """
     if not any("tool_calls" in message for message in chat):
         return chat
@@ -152,9 +158,19 @@ def _fit_tool_calls(render: Callable[[list[Message]], str], chat: list[Any]) -> 
         except ValueError:
             continue
     chat = rewrite_calls(chat, null_content=False, parse=True)
+    if tool_format is HERMES:
+        return [*map(_with_calls_in_content, chat)]
     render(chat)  # An error says more than the warning would.
     warnings.warn("the chat template leaves out the messages' tool_calls", stacklevel=4)
     return chat
+
+
+def _with_calls_in_content(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    parts = [str(message["content"]), *map(write_hermes, message["tool_calls"])]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, parts))}
 
 
 def _render_unfinished(render: Callable[[list[Message]], str], chat: list[Message]) -> str:

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from specjax import _targets
 from specjax._engine.generate import init_with_matchers, refuse_bitmask, run
-from specjax._engine.host_grammars import Matchers
 from specjax._engine.prefix_cache import store_of
 from specjax._engine.requests import parse_eos
 from specjax._protocols import Drafter, Target
-from specjax._state.state import State
 from specjax.text._answer import Answer, parse_batch_stops
 from specjax.text._generation import Generation
 from specjax.text._messages import Message, is_chat, is_message
+from specjax.text._reply_parser import ReplyParser
 from specjax.text._tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message]
@@ -21,6 +20,15 @@ Prompt = str | Sequence[Message]
 class Encoded(NamedTuple):
     tokens: list[int]
     is_chat: bool
+
+
+class _Reading(NamedTuple):
+    """How tokens become text and replies."""
+
+    stop: Any
+    tools: Any
+    skip_special_tokens: bool
+    batched: bool
 
 
 def generate(
@@ -41,13 +49,8 @@ def generate(
     With no stop strings and no grammar it runs `specjax.generate`'s compiled loop.
     """
     batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
-    state, matchers, answers, ends_on_device = _start(
-        target, drafter, tokenizer, batch, stop, skip_special_tokens, options
-    )
-    store = store_of(options.get("prefix_cache"))
-    if ends_on_device:
-        state = run(target, drafter, state)
-    generation = Generation(target, drafter, state, answers, _is_batch(prompts), matchers, store)
+    reading = _Reading(stop, tools, skip_special_tokens, _is_batch(prompts))
+    generation = _start(target, drafter, tokenizer, batch, reading, options, to_end=True)
     for _ in generation:
         pass
     return generation
@@ -84,11 +87,8 @@ def stream(
             `eos_token_ids`, a chat ends at the tokenizer's as well as at the target's.
     """
     batch = _encode(tokenizer, prompts, tools, chat_template_kwargs, continue_final_message)
-    state, matchers, answers, _ = _start(
-        target, drafter, tokenizer, batch, stop, skip_special_tokens, options
-    )
-    store = store_of(options.get("prefix_cache"))
-    return Generation(target, drafter, state, answers, _is_batch(prompts), matchers, store)
+    reading = _Reading(stop, tools, skip_special_tokens, _is_batch(prompts))
+    return _start(target, drafter, tokenizer, batch, reading, options, to_end=False)
 
 
 def find_eos(target: Target, tokenizer: Tokenizer, chat: bool, given: Any = None) -> list[int]:
@@ -105,23 +105,39 @@ def _start(
     drafter: Drafter | None,
     tokenizer: Tokenizer,
     batch: list[Encoded],
-    stop: Any,
-    skip_special_tokens: bool,
+    reading: _Reading,
     options: dict[str, Any],
-) -> tuple[State, Matchers | None, list[Answer], bool]:
-    """The prefilled state, its matchers and answers, and whether it ends without the host."""
+    to_end: bool,
+) -> Generation:
+    """Prefills. If `to_end`, it also runs the rounds, unless they need the host."""
     refuse_bitmask(options)
-    stops, given = parse_batch_stops(stop, len(batch)), options.get("eos_token_ids")
+    stops, given = parse_batch_stops(reading.stop, len(batch)), options.get("eos_token_ids")
     eos = {chat: find_eos(target, tokenizer, chat, given) for chat in {p.is_chat for p in batch}}
     answers = [
-        Answer(tokenizer, own, prompt.tokens, eos[prompt.is_chat], skip_special_tokens)
+        Answer(tokenizer, own, prompt.tokens, eos[prompt.is_chat], reading.skip_special_tokens)
         for prompt, own in zip(batch, stops, strict=True)
     ]
     # A batch shares its EOS ids. Beside bare text, a chat's further ones are matched on the host.
     options["eos_token_ids"] = shared = min(eos.values(), key=len)
     state, matchers = init_with_matchers(target, drafter, [p.tokens for p in batch], **options)
     on_host = matchers or any(stops) or any(ids != shared for ids in eos.values())
-    return state, matchers, answers, not on_host
+    store = store_of(options.get("prefix_cache"))
+    if to_end and not on_host:
+        state = run(target, drafter, state)
+
+    def new_parser(row: int) -> ReplyParser:
+        tokens, chat = batch[row]
+        return ReplyParser(
+            tokenizer,
+            tokens,
+            tools=reading.tools if chat else None,
+            stop=stops[row],
+            eos_token_ids=eos[chat],
+            skip_special_tokens=reading.skip_special_tokens,
+            raw=not chat,
+        )
+
+    return Generation(target, drafter, state, answers, reading.batched, matchers, store, new_parser)
 
 
 def _is_batch(prompts: Any) -> bool:

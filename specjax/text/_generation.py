@@ -18,6 +18,8 @@ from specjax._state.state import State, finish
 from specjax._status import Status
 from specjax._util.signals import run_uninterrupted
 from specjax.text._answer import Answer
+from specjax.text._reply import Reply, join
+from specjax.text._reply_parser import ReplyParser
 
 
 class Generation:
@@ -37,6 +39,7 @@ class Generation:
         batched: bool,
         matchers: Matchers | None = None,
         store: PrefixStore | None = None,
+        new_parser: Callable[[int], ReplyParser] | None = None,
     ) -> None:
         self._target, self._drafter, self._state, self._batched = target, drafter, state, batched
         self._first = np.array(to_host(state.requests.prompt_lengths))
@@ -44,6 +47,9 @@ class Generation:
         self._answers, self._store = answers, store
         self._pieces: list[list[str]] = []
         self._given = 0
+        # Replies are parsed only on demand, since a format of tool calls may be unknown.
+        self._new_parser, self._replies = new_parser, list[list[Reply]]()
+        self._replies_given, self._parsed = 0, [0] * len(answers)
         text = to_host(state.text)
         self._append_tokens([row[first:] for row, first in zip(text, self._first, strict=True)])
         self._step: Callable[..., Any]
@@ -72,6 +78,24 @@ class Generation:
         rows = range(len(self._answers))
         return self._unbatch(["".join(piece[row] for piece in self._pieces) for row in rows])
 
+    @property
+    def reply(self) -> Any:
+        """The `Reply` so far, with its reasoning and tool calls apart; for a batch, a list."""
+        run_uninterrupted(self._parse)
+        return self._unbatch([parser.reply for parser in self._parsers])
+
+    def replies(self) -> Iterator[Any]:
+        """Runs rounds as iterating does, and gives the pieces of `reply` in place of the text's."""
+        while True:
+            run_uninterrupted(self._parse)
+            if self._replies_given < len(self._replies):
+                self._replies_given += 1
+                yield self._unbatch(self._replies[self._replies_given - 1])
+            elif self._running:
+                run_uninterrupted(self._run_round)
+            else:
+                return
+
     def result(self) -> Result:
         """The tokens so far, with a batch axis even for one prompt.
 
@@ -87,6 +111,21 @@ class Generation:
         lengths, status, accepted = jax.device_put((lengths, status, self._accepted.copy()))
         state = dataclasses.replace(state, lengths=lengths, status=status)
         return state.with_progress(accepted_by_depth=accepted).result()
+
+    @functools.cached_property
+    def _parsers(self) -> list[ReplyParser]:
+        assert self._new_parser is not None
+        return [*map(self._new_parser, range(len(self._answers)))]
+
+    def _parse(self) -> None:
+        """Gives each parser the tokens that it has not seen."""
+        pieces = []
+        for row, (parser, answer) in enumerate(zip(self._parsers, self._answers, strict=True)):
+            new = [*map(parser.push, answer.tokens[self._parsed[row] :])]
+            pieces.append(join([*new, parser.flush()] if self._ended[row] else new))
+            self._parsed[row] = len(answer.tokens)
+        if any(pieces):
+            self._replies.append(pieces)
 
     def _run_round(self) -> None:
         self._state, info = self._step(self._target, self._drafter, self._state)
@@ -108,9 +147,10 @@ class Generation:
         stopped = running & np.array([answer.stopped for answer in self._answers])
         if stopped.any():
             self._state = finish(self._state, stopped, status=Status.STOP)
-        self._running = bool((running & ~stopped).any())
+        self._ended = stopped | ~running
+        self._running = not self._ended.all()
         if self._store is not None:
             self._store.track(self._state, ended=not self._running)
 
-    def _unbatch(self, texts: list[str]) -> str | list[str]:
-        return list(texts) if self._batched else texts[0]
+    def _unbatch(self, parts: list[Any]) -> Any:
+        return list(parts) if self._batched else parts[0]

@@ -1,6 +1,7 @@
 """Turns messages and tools, as OpenAI's clients send them, into what chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ Message = Mapping[str, Any]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+_FUNCTION_NAME = re.compile(r"[\w.:/-]+")
 
 
 def is_message(value: Any) -> bool:
@@ -41,6 +43,23 @@ def parse_tools(tools: Any) -> list[dict[str, Any]] | None:
             f" got {tools!r:.80}"
         )
     return [_plain(tool) for tool in tools] or None
+
+
+def tool_schemas(tools: Any) -> dict[str, Any]:
+    """Each function's parameters, by its name."""
+    schemas = {}
+    for i, tool in enumerate(parse_tools(tools) or ()):
+        function = tool.get("function", tool)
+        name = function.get("name") if isinstance(function, dict) else None
+        if not (isinstance(name, str) and _FUNCTION_NAME.fullmatch(name)):
+            raise ValueError(
+                f"tools[{i}] must be a function whose name has only letters, digits and _-.:/,"
+                f" got {tool!r:.80}"
+            )
+        if name in schemas:
+            raise ValueError(f"tools has two functions named {name}")
+        schemas[name] = function.get("parameters") or {}
+    return schemas
 
 
 def rewrite_calls(

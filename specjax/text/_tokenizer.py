@@ -3,8 +3,7 @@
 import functools
 import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,14 @@ from specjax._checkpoint.files import Checkpoint
 from specjax.text._chat_template import ChatTemplate
 from specjax.text._messages import Message
 from specjax.text._special_tokens import named_tokens, read_tokenizer_config, tokens_to_add
+from specjax.text._token_bytes import bytes_reader
+from specjax.text._tool_formats import ToolFormat
 
-# How a SentencePiece vocabulary spells a byte that is in none of its pieces.
-FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+_THINKING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+)
 
 
 class Tokenizer:
@@ -111,6 +115,29 @@ class Tokenizer:
             )
         kept = [token for token in ids.tolist() if self._spelling(token, skip_special_tokens)]
         return self._backend.decode(kept, skip_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be only part of a character."""
+        return self._read_bytes(token)
+
+    @functools.cached_property
+    def _read_bytes(self) -> Callable[[int], bytes]:
+        decoder = (self._checkpoint.json("tokenizer.json") or {}).get("decoder") or {}
+        decode = functools.partial(self.decode, skip_special_tokens=False)
+        return bytes_reader(decoder, lambda token: self._spelling(token, False) or "", decode)
+
+    @property
+    def _thinking_tags(self) -> tuple[str, str] | None:
+        """The tags around the model's reasoning, if they are tokens of their own."""
+        return next((tags for tags in _THINKING_TAGS if self._added.keys() >= {*tags}), None)
+
+    def _tool_format(self) -> ToolFormat:
+        if form := self.chat_template and self.chat_template.tool_format:
+            return form
+        raise ValueError(
+            f"{self._checkpoint.name} has no chat template with tool calls in a format that specjax"
+            " reads: Hermes's (Qwen3, SmolLM3), Qwen3.5's, Mistral's or Llama 3's"
+        )
 
     def _spelling(self, token: int, skip_special_tokens: bool = True) -> str | None:
         """How the vocabulary writes a token; None for one that is skipped or that it lacks."""

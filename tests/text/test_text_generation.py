@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import tool_cases
 from support.interrupts import finish_despite, lines_run, press_ctrl_c
 from support.tiny_text import (
     VOCABULARY,
@@ -10,8 +11,9 @@ from support.tiny_text import (
     write_model,
 )
 
-from specjax import PrefixCache, Sampling, Status, drafters, models, testing, text
+from specjax import PrefixCache, Sampling, Status, drafters, models, rules, testing, text
 from specjax.text import _answer, _stream
+from specjax.text._reply import join
 
 BUDGET = 20
 CHAT = [{"role": "user", "content": "hi"}]
@@ -171,3 +173,20 @@ def test_special_tokens_can_stop_an_answer_or_stay_in_it(scripted):
 def test_template_options_reach_the_prompt(scripted, options):
     """After "b" the model ends its turn at once."""
     assert scripted([[{"role": "assistant", "content": "b"}]] * 2, **options).text == ["", ""]
+
+
+def test_a_reply_is_split_whole_and_as_it_streams(loaded, tmp_path):
+    tokenizer = text.Tokenizer(tool_cases.write_tokenizer(tmp_path, "mistral"))
+    answer = tokenizer.encode("[THINK]a[/THINK]b[TOOL_CALLS]get[ARGS]{}[TOOL_CALLS]get")[1:]
+    prompts, rule = [CHAT, "bare"], rules.TeacherForcing([answer] * 2)
+    options = {"tools": tool_cases.TOOLS, "rule": rule, "max_new_tokens": len(answer)}
+    streamed = text.stream(loaded[0], None, tokenizer, prompts, **options)
+    assert streamed.reply == [text.Reply(), text.Reply()]
+    pieces = list(streamed.replies())
+    expected = [
+        text.Reply("a", "b[TOOL_CALLS]get", tool_cases.CALLS[1:]),
+        text.Reply("", "abget{}get"),
+    ]
+    assert [*map(join, zip(*pieces, strict=True))] == streamed.reply == expected
+    assert pieces[0] == [text.Reply("a"), text.Reply("", "a")]
+    assert streamed.text == ["abget{}get"] * 2
