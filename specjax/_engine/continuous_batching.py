@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -35,9 +36,10 @@ from specjax._sharding.mesh import (
     to_host,
 )
 from specjax._state.outputs import Outputs
-from specjax._state.state import State, finish
+from specjax._state.state import State, finish, pause_prefills, resume_prefills
 from specjax._status import Status
 from specjax._util.checks import static_int
+from specjax._util.devices import on_cpu
 from specjax._util.padding import pad_to
 from specjax._util.records import copy_tree
 from specjax._util.signals import run_uninterrupted
@@ -46,6 +48,7 @@ from specjax._util.signals import run_uninterrupted
 _HEADROOM = 16
 # How long Ctrl-C waits for the caller's `requests` or `until`. An exception would end a generator.
 _CALLBACK_SECONDS = 0.5
+_SLICES_PER_ROUND = 2  # of a prefill: one chunk, which is timed, and then as many as fit a slice
 
 
 def generate_many(
@@ -56,6 +59,7 @@ def generate_many(
     capacity: int,
     rows: int = 8,
     poll_every: int = 32,
+    stream: bool = False,
     prefix_cache: PrefixCache | Literal[False] | None = None,
     **options: Any,
 ) -> "Completions":
@@ -69,6 +73,8 @@ def generate_many(
         capacity: the most tokens that a request may hold, prompt and output together.
         rows: how many run at once.
         poll_every: the most rounds between two looks at `cancel`, `Request.until` and `requests`.
+        stream: at each such look, also give a `RUNNING` completion, with all its tokens so far, for
+            each request that has new ones; and run rounds between the slices of a long prefill.
         prefix_cache: one to carry from call to call, or False for none. By default a paged
             built-in model has one for this call alone.
         options: for `init_rows`.
@@ -86,7 +92,7 @@ def generate_many(
     else:
         store = open_store(prefix_cache, target, drafter, rule)
     new_state = functools.partial(empty_rows, **arguments.arguments, store=store)
-    return Completions(target, drafter, new_state, store, iter(requests), rule, poll_every)
+    return Completions(target, drafter, new_state, store, iter(requests), rule, poll_every, stream)
 
 
 class Completions:
@@ -107,10 +113,12 @@ class Completions:
         requests: Iterator[Request | None],
         rule: Any,
         poll_every: int,
+        stream: bool,
     ) -> None:
         self._target, self._drafter, self._new_state = target, drafter, new_state
         self._state, self._state_is_lost = new_state(), False
         self._store, self._rule, self._poll_every = store, rule, poll_every
+        self._stream = stream
         self._track(ended=False)
         self._source, self._sequences = RequestSource(requests), list[Sequence]()
         # On a mesh, the order in which rows are filled must alternate devices.
@@ -122,6 +130,10 @@ class Completions:
 
     def __next__(self) -> Completion:
         while not (ready := self._ready):
+            for sequence in self._running.values():
+                if (partial := sequence.partial) is not None:
+                    sequence.partial, sequence.streamed = None, len(partial.tokens)
+                    return partial
             if self._source.ended and not self._sequences:
                 self._leave_store()
                 raise self._source.take_failure() or StopIteration
@@ -165,6 +177,10 @@ class Completions:
         return [s.completion for s in self._sequences if s.completion is not None]
 
     @property
+    def _prefilling(self) -> set[int]:
+        return set(np.flatnonzero(waiting_rows(self._state)).tolist())
+
+    @property
     def _matchers(self) -> host_grammars.Matchers:
         sequences = map(self._running.get, range(len(self._rows)))
         return [None if sequence is None else sequence.matcher for sequence in sequences]
@@ -175,12 +191,18 @@ class Completions:
         if self._collect():
             return
         run_uninterrupted(self._admit, _CALLBACK_SECONDS)
-        # At least one round, or requests that end in prefill could stall the rest.
-        # One that is held back may fit now, by sharing the pages of a new prompt.
-        rounds = 1 if self._prefill() and (self._collect() or self._waiting) else self._poll_every
-        if any(matchers := self._matchers):
-            self._update(_step_with_matchers, matchers)
-        elif self._running:
+        rounds, paused = self._poll_every, set[int]()
+        if self._prefill():
+            has_news, paused = self._collect(), self._prefilling
+            if has_news and not self._ready:  # First tokens go out at once.
+                return
+            # At least one round, or requests that end in prefill could stall the rest.
+            # One that is held back may fit now, by sharing the pages of a new prompt.
+            rounds = 1 if has_news or paused or self._waiting else rounds
+        matchers = [None if row in paused else own for row, own in enumerate(self._matchers)]
+        if any(matchers):
+            self._update(host_grammars.advance, matchers)
+        elif self._running.keys() - paused:
             self._decode(rounds)
 
     def _update(self, program: Callable[..., State], *arguments: Any) -> None:
@@ -280,14 +302,18 @@ class Completions:
 
     def _prefill(self) -> bool:
         """Runs the prompts of newly admitted requests, and says whether there were any."""
-        slices, rows = time_slices(), np.flatnonzero(waiting_rows(self._state)).tolist()
-        if not rows:
+        if not (rows := self._prefilling):
             return False
         bitmask = host_grammars.first_bitmask(self._matchers, self._state.vocab_size)
         bitmask = None if bitmask is None else bitmask[:, None]
-        while waiting_rows(self._state).any():
-            self._update(functools.partial(prefill_slice, admitted=True), bitmask, next(slices))
-        self._save(rows)
+        # Where drafts decide the tokens, a round must not disturb a half-prefilled drafter.
+        pauses = self._stream and not self._state.requests.rule._by_probability
+        for chunks in itertools.islice(time_slices(), _SLICES_PER_ROUND if pauses else None):
+            self._update(functools.partial(prefill_slice, admitted=True), bitmask, chunks)
+            if not (left := self._prefilling):
+                break
+        if rows - left:
+            self._save(sorted(rows - left))
         return True
 
     def _decode(self, rounds: int) -> None:
@@ -300,37 +326,41 @@ class Completions:
             left -= turns
 
     def _collect(self) -> bool:
-        """Completes the requests that have ended or must end, and says whether there were any."""
+        """Completes the requests that have ended or must end. True if there is news to hand out."""
         before, had_rows = len(self._ready), set(self._running)
         for sequence in self._waiting:
             if sequence.cancelled:
                 sequence.completion = Completion(sequence.id, [], Status.CANCELLED)
         running = _on_host(self._state.status) == Status.RUNNING
+        counts = _on_host(self._state.lengths) - _on_host(self._state.requests.prompt_lengths)
         for row, sequence in self._running.items():
-            if not running[row] or sequence.cancelled or sequence.until is not None:
+            is_due = sequence.until is not None or (
+                self._stream and counts[row] > sequence.streamed
+            )
+            if not running[row] or sequence.cancelled or is_due:
                 run_uninterrupted(functools.partial(self._poll, sequence), _CALLBACK_SECONDS)
         ended = running & ~np.isin(np.arange(len(running)), list(self._running))
         if ended.any():
             self._state = finish(self._state, ended)
         if freed := had_rows - set(self._running):
             self._save(sorted(freed))
-        return len(self._ready) > before
+        return len(self._ready) > before or any(s.partial for s in self._running.values())
 
     def _poll(self, sequence: Sequence) -> None:
-        outputs = _read_row(self._state.outputs, sequence.row, mesh_of(self._state))
-        completion = read_completion(sequence, jax.tree.map(_on_host, outputs))
+        outputs, mesh = self._state.outputs, mesh_of(self._state)
+        if mesh is None and on_cpu():  # Views cost nothing, and a stream reads after every round.
+            outputs = jax.tree.map(lambda rows: np.asarray(rows)[sequence.row], outputs)
+        else:
+            outputs = jax.tree.map(_on_host, _read_row(outputs, sequence.row, mesh))
+        completion = read_completion(sequence, outputs)
         if completion.status != Status.RUNNING:
             sequence.completion = completion
+        elif self._stream and len(completion.tokens) > sequence.streamed:
+            sequence.partial = completion
 
 
 def _on_host(array: Any) -> np.ndarray:
     return np.array(to_host(array))  # a copy: a view would keep the state from being donated
-
-
-def _step_with_matchers(
-    target: Target, drafter: Drafter | None, state: State, matchers: host_grammars.Matchers
-) -> State:
-    return host_grammars.step_with_matchers(target, drafter, state, matchers)[0]
 
 
 def _place(
@@ -352,6 +382,7 @@ def _advance(
     target: Target, drafter: Drafter | None, state: State, turns: int, group: int
 ) -> State:
     """Runs a `group` of rounds up to `turns` times, while no request ends."""
+    state = pause_prefills(state)
     before, busy = state.running, all_reduce_any(state.running.any())
 
     def goes_on(carry: tuple[jax.Array, State]) -> jax.Array:
@@ -360,7 +391,7 @@ def _advance(
     def run(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         return carry[0] + 1, run_rounds(target, drafter, group, carry[1])
 
-    return jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1]
+    return resume_prefills(jax.lax.while_loop(goes_on, run, (jnp.int32(0), state))[1])
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Rounds under constraints that are matched on the host: propose, make the masks, verify."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +10,29 @@ import numpy as np
 
 from specjax._grammar.automaton import Automaton
 from specjax._grammar.matcher import Grammar, Matcher
-from specjax._protocols import Drafter, Target
+from specjax._protocols import Drafter, Proposal, Target
 from specjax._round.forcing import ForcedLength
 from specjax._round.step import propose, verify
 from specjax._sharding.mesh import to_host
 from specjax._state.outputs import Info
-from specjax._state.state import State
+from specjax._state.state import State, pause_prefills, resume_prefills
 from specjax._status import Status
 
 Matchers = Sequence[Matcher | None]  # one for each row
 
-_propose, _verify = jax.jit(propose, donate_argnums=2), jax.jit(verify, donate_argnums=2)
+
+@functools.partial(jax.jit, donate_argnums=2)
+def _propose(target: Target, drafter: Drafter | None, state: State) -> tuple[State, Proposal]:
+    state, proposal = propose(target, drafter, pause_prefills(state))
+    return resume_prefills(state), proposal
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+def _verify(
+    target: Target, drafter: Drafter | None, state: State, proposal: Proposal, bitmask: Any
+) -> tuple[State, Info]:
+    state, info = verify(target, drafter, pause_prefills(state), proposal, bitmask=bitmask)
+    return resume_prefills(state), info
 
 
 def grammar_of(constraint: Any) -> Grammar | None:
@@ -92,9 +105,13 @@ def step_with_matchers(
     return _verify(target, drafter, state, proposal, bitmask=bitmask)
 
 
+def advance(target: Target, drafter: Drafter | None, state: State, matchers: Matchers) -> State:
+    return step_with_matchers(target, drafter, state, matchers)[0]
+
+
 def run_with_matchers(
     target: Target, drafter: Drafter | None, state: State, matchers: Matchers
 ) -> State:
     while (to_host(state.status) == Status.RUNNING).any():
-        state, _ = step_with_matchers(target, drafter, state, matchers)
+        state = advance(target, drafter, state, matchers)
     return state

@@ -18,7 +18,7 @@ class Completion:
     Attributes:
         id: the request's.
         tokens: new tokens, EOS included.
-        status: why it ended. A bad request has `INVALID_INPUT`.
+        status: why it ended, or in a stream `RUNNING`. A bad request has `INVALID_INPUT`.
         error: what went wrong, or None. It is set where `Result.raise_for_status` would raise.
         rounds: target passes after the prompt.
         proposed: drafts that the target ran.
@@ -62,6 +62,8 @@ class Sequence:
     cancelled: bool = False
     shown: int = 0  # tokens that `until` has seen
     stopped: bool = False
+    partial: Completion | None = None  # for a stream, until it is handed out
+    streamed: int = 0  # tokens that were in the last such
 
 
 def read_completion(sequence: Sequence, row: Outputs) -> Completion:

@@ -2,7 +2,8 @@
 
 When the pool is short, a request first runs a smaller tree and then waits. If the longest request
 would have to wait, the shortest are preempted instead: their pages are freed, and their KV cache is
-recomputed once there is room. So every round emits a token or finishes a request.
+recomputed once there is room. So every round emits a token or finishes a request, unless it
+runs while a prefill is paused.
 
 Preemption touches only the target's cache. The text, the drafter's state and `committed` stay as
 they are, which is why the output cannot change.
@@ -90,7 +91,8 @@ def free_pages(target: Target, state: State) -> State:
 
 def _slots_in_use(state: State) -> jax.Array:
     slots = jnp.maximum(state.progress.committed, state.requests.prompt_lengths)
-    slots = jnp.where(state.running, slots, state.progress.committed if state.keeps_finished else 0)
+    finished = state.progress.committed if state.keeps_finished else 0
+    slots = jnp.where(state.running | state.paused, slots, finished)
     return jnp.where(is_resident(state), slots, 0)
 
 
@@ -142,7 +144,8 @@ def _preempt_for_longest(
 ) -> tuple[State, jax.Array]:
     """Preempts the shortest requests until the longest has its `least` slots.
 
-    A request that cannot fit even when it has the whole pool finishes with `OUT_OF_PAGES`.
+    A request that cannot fit even when it has the whole pool finishes with `OUT_OF_PAGES`. While a
+    prefill is paused it only waits: that prompt could not be recomputed, and will soon be done.
     """
 
     def attempt(carry: tuple[Any, State, jax.Array]) -> tuple[Any, State, jax.Array]:
@@ -150,7 +153,7 @@ def _preempt_for_longest(
         state = carry[1].with_progress(resident=resident)  # Finished requests give way first.
         longest = _pick(state.lengths, waiting & (resident | ~(waiting & resident).any()))
         held = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), longest, least)
-        refused = (longest & (held.slots < least)).any()
+        refused = (longest & (held.slots < least)).any() & ~state.paused.any()
         victim = refused & _pick(-state.lengths, resident & ~longest)
         state = dataclasses.replace(state, cache=held.cache)
         state = state.with_progress(resident=is_resident(state) & ~victim)

@@ -16,6 +16,10 @@ from specjax._status import Status
 from specjax._util.checks import Arguments
 from specjax._util.records import on_mesh, record, static
 
+# In place of a status, and never outside a program: the rounds take such a request for one that has
+# ended, except that it keeps its pages.
+_PAUSED = -1
+
 
 @record
 class State:
@@ -60,6 +64,10 @@ class State:
         return self.running & (self.progress.committed < self.requests.prompt_lengths)
 
     @property
+    def paused(self) -> jax.Array:
+        return self.status == _PAUSED
+
+    @property
     def max_depth(self) -> int:
         return self.progress.accepted_by_depth.shape[-1]
 
@@ -101,3 +109,13 @@ def finish(state: State, which: Any, *, status: Status = Status.CANCELLED) -> St
         raise ValueError("status must be one that ends a request, got RUNNING")
     ended = jnp.where(which & state.running, int(status), state.status)
     return dataclasses.replace(state, status=ended)
+
+
+def pause_prefills(state: State) -> State:
+    """Lets rounds run while some prompts are half prefilled. Undo it with `resume_prefills`."""
+    return dataclasses.replace(state, status=jnp.where(state.waiting, _PAUSED, state.status))
+
+
+def resume_prefills(state: State) -> State:
+    status = jnp.where(state.paused, int(Status.RUNNING), state.status)
+    return dataclasses.replace(state, status=status)
