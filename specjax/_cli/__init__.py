@@ -18,6 +18,7 @@ _EXTRAS = {
     **dict.fromkeys(["huggingface_hub", "jinja2", "rich", "safetensors", "tokenizers"], "hub"),
     "gguf": "hub",
     **dict.fromkeys(["llguidance", "referencing"], "constraints"),
+    **dict.fromkeys(["pydantic", "starlette", "uvicorn"], "serve"),
 }
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 

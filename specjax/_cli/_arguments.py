@@ -11,6 +11,7 @@ from specjax._cli import _terminal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_ROWS = 8
+DEFAULT_CONTEXT = 8192  # at most, for `chat` and `serve`, which allocate it at the start
 DRAFTERS = "recycle", "lookup", "mtp", "none"
 NEUTRAL_SAMPLING: dict[str, Any] = {
     "temperature": 0.0,
@@ -87,12 +88,7 @@ def parser() -> argparse.ArgumentParser:
         help="share a cache of N pages of 16 tokens (default: room for the longest in every row)",
     )
     _add_decoding(generate, default_budget=256, least_budget=0)
-    generate.add_argument(
-        "--memory",
-        metavar="FILE",
-        type=Path,
-        help="keep what the drafter learns, traces of your text included, for the next run",
-    )
+    _add_memory(generate)
     _add_sampling(generate, default_seed="a new one, which is printed; 0 with --prompts")
     generate.add_argument(
         "--stop",
@@ -121,6 +117,9 @@ def parser() -> argparse.ArgumentParser:
         "--compare", action="store_true", help="also decode plainly; compare speed and output"
     )
 
+    _add_conversation(command("chat", "Hold a conversation in the terminal."))
+    _add_server(command("serve", "Serve the model to OpenAI's clients."))
+
     bench = command("bench", "Time speculative against plain decoding on a file of prompts.")
     bench.add_argument(
         "file", metavar="FILE", type=Path, help='JSON lines, each with "prompt" or "turns"'
@@ -145,13 +144,89 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budget: int) -> None:
+def _add_conversation(sub: argparse.ArgumentParser) -> None:
+    _add_drafter(sub)
+    _add_memory(sub)
+    _add_context(sub)
+    sub.add_argument(
+        "--max-new-tokens",
+        metavar="N",
+        type=_integer(1, _MAX_INT32),
+        help="the longest answer (default: what the context holds)",
+    )
+    _add_template(sub)
+    _add_sampling(sub, default_seed="a new one, which is printed", recommended=True)
+    sub.add_argument("--show-drafts", action="store_true", help="colour the accepted drafts")
+
+
+def _add_server(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--host", default="127.0.0.1", help="where to listen (default: %(default)s)")
+    sub.add_argument(
+        "--port",
+        metavar="N",
+        type=_integer(0, 65535),
+        default=8000,
+        help="0 takes any free one (default: %(default)s)",
+    )
+    sub.add_argument(
+        "--api-key", metavar="KEY", help="what clients must send (default: $SPECJAX_API_KEY)"
+    )
+    sub.add_argument(
+        "--served-model-name", metavar="NAME", help="what clients call it (default: --model)"
+    )
+    _add_drafter(sub)
+    _add_context(sub)
+    sub.add_argument(
+        "--rows",
+        metavar="N",
+        type=_integer(1, _MAX_ROWS),
+        default=DEFAULT_ROWS,
+        help="requests that run at once (default: %(default)s)",
+    )
+    sub.add_argument(
+        "--pages",
+        metavar="N",
+        type=_integer(1, _MAX_INT32),
+        help="the KV cache, in pages of 16 tokens (default: room for two whole contexts)",
+    )
+    sub.add_argument(
+        "--max-requests",
+        metavar="N",
+        type=_integer(1, _MAX_INT32),
+        default=256,
+        help="the most that run or wait; further ones get a 503 (default: %(default)s)",
+    )
+
+
+def _add_context(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "--max-context",
+        metavar="N",
+        type=_integer(2, _MAX_INT32),
+        help=f"tokens in all, answer included (default: the model's, up to {DEFAULT_CONTEXT})",
+    )
+
+
+def _add_memory(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "--memory",
+        metavar="FILE",
+        type=Path,
+        help="keep what the drafter learns, traces of your text included, for the next run",
+    )
+
+
+def _add_drafter(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "--drafter",
         default="recycle",
         help=f"{', '.join(DRAFTERS)}, or a draft head or draft model, named like --model "
         "(default: %(default)s)",
     )
+
+
+def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budget: int) -> None:
+    _add_drafter(sub)
     sub.add_argument(
         "--max-new-tokens",
         metavar="N",
@@ -161,19 +236,23 @@ def _add_decoding(sub: argparse.ArgumentParser, default_budget: int, least_budge
     )
 
 
-def _add_chat(sub: argparse.ArgumentParser) -> None:
+def _add_template(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--system", metavar="TEXT", help="the system message of a chat that has none")
-    sub.add_argument(
-        "--tools",
-        metavar="FILE",
-        type=Path,
-        help="a JSON list of functions that the model may call",
-    )
     sub.add_argument(
         "--chat-template-kwargs",
         metavar="JSON",
         type=_json_object,
         help="""variables for the chat template, such as '{"enable_thinking": false}'""",
+    )
+
+
+def _add_chat(sub: argparse.ArgumentParser) -> None:
+    _add_template(sub)
+    sub.add_argument(
+        "--tools",
+        metavar="FILE",
+        type=Path,
+        help="a JSON list of functions that the model may call",
     )
     sub.add_argument(
         "--continue-final-message",
@@ -182,13 +261,17 @@ def _add_chat(sub: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
+def _add_sampling(
+    sub: argparse.ArgumentParser, default_seed: str, recommended: bool = False
+) -> None:
+    """If `recommended`, the defaults are always the checkpoint's."""
+    default = "the checkpoint's; 0 is greedy" if recommended else "0, which is greedy"
     sub.add_argument(
         "--temperature",
         metavar="T",
         type=LINE_OPTIONS["temperature"],
         default=UNSET_TEMPERATURE,
-        help="sample at this temperature (default: 0, which is greedy)",
+        help=f"sample at this temperature (default: {default})",
     )
     sub.add_argument(
         "--top-k", metavar="K", type=LINE_OPTIONS["top_k"], help="sample from the K likeliest"
@@ -207,11 +290,14 @@ def _add_sampling(sub: argparse.ArgumentParser, default_seed: str) -> None:
     ):
         flag = f"--{name.replace('_', '-')}"
         sub.add_argument(flag, metavar=metavar, type=LINE_OPTIONS[name], help=meaning)
-    sub.add_argument(
-        "--recommended-sampling",
-        action="store_true",
-        help="take the defaults of these from the model's generation_config.json",
-    )
+    if recommended:
+        sub.set_defaults(recommended_sampling=True)
+    else:
+        sub.add_argument(
+            "--recommended-sampling",
+            action="store_true",
+            help="take the defaults of these from the model's generation_config.json",
+        )
     sub.add_argument(
         "--seed",
         metavar="N",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 
 # C0 and C1 controls other than tab and newline. Every escape sequence starts with one of them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -16,10 +17,15 @@ def one_line(text: str) -> str:
     return escape_controls(" ".join(text.split()))
 
 
-def write(text: str) -> None:
-    """Writes and flushes stdout: as UTF-8 to a file or pipe, and escaped to a terminal."""
+def write(text: str, styles: Sequence[str] = ()) -> None:
+    """Writes and flushes stdout: as UTF-8 to a file or pipe, and escaped to a terminal.
+
+    Only a terminal gets the `styles`, which are the numbers of its colours and effects.
+    """
     if sys.stdout.isatty():
-        data = escape_controls(text).encode(sys.stdout.encoding, "replace")
+        text = escape_controls(text)
+        text = f"\x1b[{';'.join(styles)}m{text}\x1b[0m" if styles else text
+        data = text.encode(sys.stdout.encoding, "replace")
     else:
         data = text.encode(errors="replace")
     sys.stdout.buffer.write(data)

@@ -5,6 +5,7 @@ import os
 import jax
 import numpy as np
 import pytest
+from support import tool_cases
 from support.tiny_text import write_byte_level_tokenizer, write_model
 
 from specjax import drafters, models
@@ -20,6 +21,7 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "Qwen/Qwen3-8B",
 )
+WITH_TOOLS = "HuggingFaceTB/SmolLM3-3B"
 HEAD = "AngelSlim/Qwen3-8B_eagle3"
 
 
@@ -32,7 +34,9 @@ def stand_ins(tmp_path_factory):
     target, random = models.from_pretrained(model), np.random.default_rng(0)
     blank = Blank(drafters.Eagle3, target, (1, 1, 1), 3, np.arange(64), random)
     blank.save(blank.trained, head)
-    return {**dict.fromkeys(MODELS, model), HEAD: head}
+    with_tools = tool_cases.write_tokenizer(tmp_path_factory.mktemp("tools"), "hermes")
+    write_model(with_tools, vocabulary=10_000, context=512)
+    return {**dict.fromkeys(MODELS, model), WITH_TOOLS: with_tools, HEAD: head}
 
 
 @pytest.fixture
