@@ -149,8 +149,10 @@ def _preempt_for_longest(
     """
 
     def attempt(carry: tuple[Any, State, jax.Array]) -> tuple[Any, State, jax.Array]:
-        resident, waiting = carry[1].running & is_resident(carry[1]), asking & carry[1].running
-        state = carry[1].with_progress(resident=resident)  # Finished requests give way first.
+        state = carry[1]
+        resident = (state.running | state.paused) & is_resident(state)
+        state = state.with_progress(resident=resident)  # Finished requests give way first.
+        waiting = asking & state.running
         longest = _pick(state.lengths, waiting & (resident | ~(waiting & resident).any()))
         held = _allocate(target, _Allocation(state.cache, _slots_in_use(state)), longest, least)
         refused = (longest & (held.slots < least)).any() & ~state.paused.any()

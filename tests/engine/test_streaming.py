@@ -59,8 +59,10 @@ def test_partial_completions_grow_into_the_output_alone(slots, page_size):
     assert not owned_pages(target, completions._state.cache).any()
 
 
-@pytest.mark.parametrize("slots", [192, 69], ids=["roomy", "too few pages to go on"])
-def test_others_decode_during_a_long_prefill_which_is_never_preempted(slots):
+@pytest.mark.parametrize("slots", [192, 50], ids=["roomy", "too few pages to go on"])
+def test_others_decode_during_a_long_prefill_which_is_never_preempted(slots, monkeypatch):
+    # The room that admission leaves would outlast so short a prefill.
+    monkeypatch.setattr(continuous_batching.Completions, "_has_room", lambda *_: True)
     completions = stream(PagedToy.make(slots, 1), [Request([1], 40), Request(LONG, 8)])
     events = [event for event in completions if event.id != "opener"]
     ids = [event.id for event in events]
