@@ -44,7 +44,8 @@ def from_text(text: str, vocabulary: Vocabulary, force: bool, why: str) -> Gramm
     options = json.dumps({"no_forcing": not force})
     lark = f"{llguidance.grammar_from('grammar', text)}\n%llguidance {options}\n"
     # llguidance recurses along a chain of rules, and a stack overflow would end the process.
-    with _STACK_SIZE_LOCK, ThreadPoolExecutor(1) as pool:
+    # The lock is released before the pool is waited for, so a slow grammar holds up no other.
+    with ThreadPoolExecutor(1) as pool, _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
         try:
             compiling = pool.submit(_new_parser, tokenizer, lark)

@@ -9,6 +9,7 @@ from support.server_clients import CONTEXT, MAX_REQUESTS, receive, send, wait_un
 import specjax
 from specjax._cli._decoder import compilations
 from specjax._engine.continuous_batching import Completions
+from specjax.constraints import _llguidance
 
 pytestmark = pytest.mark.long
 
@@ -84,19 +85,19 @@ def test_a_full_queue_gets_a_503_at_once(server, client, held):
 
 
 def test_a_slow_schema_holds_up_no_other_request(server, monkeypatch):
-    began, go, real = threading.Event(), threading.Event(), specjax.constraints.json_schema
+    began, go, real = threading.Event(), threading.Event(), _llguidance._new_parser
 
-    def slow(schema, **options):
-        if schema == {"const": "slow"}:
+    def slow(*arguments):
+        if not began.is_set():
             began.set()
-            go.wait(60)
-        return real(schema, **options)
+            assert go.wait(60)
+        return real(*arguments)
 
     def ask(value):
         body = {"prompt": "a", "response_format": schema({"const": value})}
         return send(server.port, "/v1/completions", body)
 
-    monkeypatch.setattr(specjax.constraints, "json_schema", slow)
+    monkeypatch.setattr(_llguidance, "_new_parser", slow)
     waiting = ask("slow")
     assert began.wait(60)
     assert receive(ask("quick"))[1]["choices"][0]["text"] == '"quick"'
