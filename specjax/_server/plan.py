@@ -90,7 +90,7 @@ def plan_chat(served: Served, body: ChatBody) -> Plan:
     shown = body.tools if tools else None
     with blaming("tools"):
         text.ReplyParser(served.tokenizer, (), tools=shown)
-    whole = json.dumps([body.messages, shown], ensure_ascii=False)
+    whole = json.dumps([body.messages, shown, body.chat_template_kwargs], ensure_ascii=False)
     _check_characters(served, whole, "messages")
     with blaming("messages"):
         prompt = served.tokenizer.encode_chat(

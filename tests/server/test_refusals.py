@@ -31,6 +31,7 @@ NOT = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {}}
         ({"messages": [{"role": "user"}]}, "messages", "must be a list of"),
         ({"messages": IMAGE}, "messages", "only text"),
         ({"messages": CHAT * CONTEXT}, "messages", "maximum context length is 512"),
+        ({"chat_template_kwargs": {"bos_token": "a" * 2**15}}, "messages", "characters"),
         ({"tools": [{"type": "custom"}]}, "tools", "must be a function"),
         ({"tool_choice": "required"}, "tool_choice", "among the functions"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice", "expected"),
