@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -53,9 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
 def bind(host: str, port: int) -> socket.socket:
     """It does not listen yet, so a port in use is reported at once, and no client waits."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -98,4 +98,11 @@ def new_server(service: "Service", api_key: str | None) -> uvicorn.Server:
 
     app = create_app(service, api_key)
     options: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
-    return uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", **options))
+    return _Server(uvicorn.Config(app, lifespan="off", ws="none", **options))
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        # From Python 3.12 on, even uvicorn's forced exit waits for the open connections.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)

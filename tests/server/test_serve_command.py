@@ -39,6 +39,12 @@ def test_sigterm_lets_requests_finish_and_no_prompt_is_logged(server, model, tmp
     assert "and 600 new" in log and "private" not in log
 
 
+def test_a_second_ctrl_c_is_left_to_end_the_process(ctrl_c):
+    http = _serve.new_server(mock.MagicMock(), None)
+    http.handle_exit(signal.SIGINT, None)
+    assert http.should_exit and signal.getsignal(signal.SIGINT) == signal.SIG_DFL
+
+
 def test_a_port_in_use_is_reported_before_the_model_loads(capsys):
     with _serve.bind("127.0.0.1", 0) as taken:
         taken.listen()
