@@ -71,8 +71,11 @@ def _read_message() -> str:
 
 
 def _enable_line_editing() -> None:
-    if sys.stdin.isatty():
+    if not sys.stdin.isatty():
+        return
+    try:
         import readline  # `input` uses it once it is imported.
-
-        # Python turns this off. With it, pasted lines make one message.
-        readline.parse_and_bind("set enable-bracketed-paste on")
+    except ImportError:  # Python can be built without it.
+        return
+    # Python turns this off. With it, pasted lines make one message.
+    readline.parse_and_bind("set enable-bracketed-paste on")

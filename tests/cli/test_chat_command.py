@@ -4,12 +4,13 @@ import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from support.tiny_text import write_byte_level_tokenizer
 
 from specjax import models, text
-from specjax._cli import _terminal
+from specjax._cli import _chat, _terminal
 
 pytestmark = pytest.mark.long
 
@@ -79,6 +80,12 @@ def test_what_cannot_work_is_refused(command, tmp_path):
     write_byte_level_tokenizer(tmp_path, chat_template=None)
     (tmp_path / "config.json").write_text("{}")
     assert "has no chat template" in command("chat", "--model", tmp_path).err
+
+
+def test_a_python_without_readline_will_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "readline", None)
+    monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
+    _chat._enable_line_editing()
 
 
 @pytest.mark.thorough
