@@ -99,7 +99,7 @@ test-docs: setup docs
 notebooks: $(TOOLS)/.installed
 	$(PYTHON) -m venv --clear --without-pip .venv-colab
 	$(UV) pip install --quiet --python .venv-colab/bin/python pip --requirement .ci/colab.txt
-	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) .venv-colab/bin/python .ci/run_notebooks.py $(SOURCE)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_COMPILE) .venv-colab/bin/python .ci/run_notebooks.py $(ARGS) $(SOURCE)
 
 # The wheel is built from the sdist, so a file that the sdist lacks is missed.
 dist: $(TOOLS)/.installed
