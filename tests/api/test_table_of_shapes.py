@@ -18,7 +18,7 @@ def rows_of(module):
     rows = {}
     for line in table.partition("\n\n")[0].splitlines()[2:]:
         _, names, takes, *_ = line.replace("the links", LINKS).split("|")
-        rows |= dict.fromkeys(re.findall(r"\w+", names), set(re.findall(r"\w+", takes)))
+        rows |= {name: set(re.findall(r"\w+", takes)) for name in re.findall(r"\w+", names)}
     return rows
 
 
