@@ -312,8 +312,7 @@ class Completions:
             self._update(functools.partial(prefill_slice, admitted=True), bitmask, chunks)
             if not (left := self._prefilling):
                 break
-        if rows - left:
-            self._save(sorted(rows - left))
+        self._save(sorted(rows - left))  # It shares the pages of unfinished prefills too.
         return True
 
     def _decode(self, rounds: int) -> None:

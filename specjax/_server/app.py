@@ -21,6 +21,7 @@ from specjax._server.fields import Body, ChatBody, TextBody
 from specjax._server.service import Service
 
 MAX_BODY_BYTES = 4 << 20
+_BODY_SECONDS = 60  # Half a body would otherwise hold up a shutdown for ever.
 _log = logging.getLogger(__name__)
 
 
@@ -64,9 +65,11 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _authorize(request := Request(scope, receive), self._api_key)
         try:
-            body = self._kind.parse(await _read_body(request))
+            body = self._kind.parse(await asyncio.wait_for(_read_body(request), _BODY_SECONDS))
         except ClientDisconnect:
             return
+        except TimeoutError:
+            raise ApiError(f"the body took over {_BODY_SECONDS} s to arrive", status=408) from None
         answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # After the body, that is all that can come.
         try:

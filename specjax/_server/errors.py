@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class ApiError(Exception):
+class ApiError(RuntimeError):
     """`param` is the field at fault."""
 
     def __init__(

@@ -92,6 +92,12 @@ def test_bad_http_gets_an_error_in_json(server, path, body, headers, status):
     assert (got, set(reply["error"])) == (status, {"message", "type", "param", "code"})
 
 
+def test_half_a_body_times_out(server, monkeypatch):
+    monkeypatch.setattr("specjax._server.app._BODY_SECONDS", 0.05)
+    connection = send(server.port, "/v1/completions", {"prompt": "a"}, **{"Content-Length": "999"})
+    assert receive(connection)[0] == 408
+
+
 def test_an_error_after_a_stream_has_begun_is_an_event(client):
     # Only the EOS may follow the 1, and it is not allowed yet.
     one = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}
