@@ -76,7 +76,7 @@ class Engine:
                     self._running.add(job)
                 elif self._closed:
                     return
-            yield job and dataclasses.replace(job.request, id=job)
+            yield None if job is None else dataclasses.replace(job.request, id=job)
 
     def _run(self) -> None:
         try:

@@ -95,11 +95,11 @@ class Body(_Object):
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as errors:
-            error = errors.errors(include_input=False)[0]
-        param = ".".join(map(str, error["loc"]))[:200]
-        if error["type"] == "extra_forbidden":
+            first = errors.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"]))[:200]
+        if first["type"] == "extra_forbidden":
             raise ApiError("this field is not implemented", param, code="unsupported_parameter")
-        raise ApiError(error["msg"], param)
+        raise ApiError(first["msg"], param)
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:

@@ -128,7 +128,7 @@ def _plan(
         if body.n * (echoed + len(prompts) * max_tokens) * (1 + top_logprobs) > _MAX_LOGPROBS:
             raise ApiError(f"a response may hold at most {_MAX_LOGPROBS:,} of them", "logprobs")
     eos = [] if body.ignore_eos else [token for token in dict.fromkeys(eos) if token < vocab_size]
-    new_parser = functools.partial(
+    new_parser: Any = functools.partial(
         text.ReplyParser,
         served.tokenizer,
         stop=body.stop,

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
@@ -79,10 +80,10 @@ def regex_of(expression: Expression) -> str:
     return _rust(expression, Budget())
 
 
-def json_rule(shapes: Shapes, roots: list[Shape] | None = None) -> str:
+def json_rule(shapes: Shapes, roots: Sequence[Shape] = ()) -> str:
     """A rule's body, for JSON in one of the shapes `roots`: by default the whole schema's."""
     writer = _SchemaWriter(shapes)
-    root = writer.any_of(roots or next(iter(shapes.values())))
+    root = writer.any_of(list(roots) or next(iter(shapes.values())))
     definitions = {str(i): writer.shape(shape) for i, shape in enumerate(writer.shapes)}
     return f"%json {json.dumps(root | {'$defs': definitions, 'x-guidance': _SPACING})}"
 

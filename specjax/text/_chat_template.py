@@ -64,8 +64,8 @@ class ChatTemplate:
         if "developer" not in template.source:  # OpenAI's newer name for the system's role
             chat = [m | {"role": "system"} if m["role"] == "developer" else m for m in chat]
         render = functools.partial(self._render, template, variables)
-        chat = _fit_tool_calls(render, chat, detect_format(template.source))
-        return _render_unfinished(render, chat) if continue_final_message else render(chat)
+        fitted = _fit_tool_calls(render, chat, detect_format(template.source))
+        return _render_unfinished(render, fitted) if continue_final_message else render(fitted)
 
     @property
     def tool_format(self) -> ToolFormat | None:

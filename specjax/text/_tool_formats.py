@@ -69,7 +69,7 @@ def _read_hermes(text: str, schemas: Schemas) -> tuple[list[Call], int]:
 
 def _read_xml(text: str, schemas: Schemas) -> tuple[list[Call], int]:
     function = _expect(r"\s*<function=([^>\n]+)>", text, len(QWEN_XML.opening))
-    name, arguments, end = function[1], {}, function.end()
+    name, arguments, end = function[1], dict[str, Any](), function.end()
     while True:
         tag = _expect(r"\s*(?:<parameter=([^>\n]+)>|</function>\s*</tool_call>)", text, end)
         if tag[1] is None:
