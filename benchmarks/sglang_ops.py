@@ -1,8 +1,7 @@
 """Times five of SGLang's operations together, inside a compiled loop, `xla` beside `ffi`.
 
 They are tree building (mask mode 1), slot assignment, verification, bonus tokens and accepted
-slots, with 1,024 tokens of context. The baseline is stated, not measured here: it is what SGLang's
-C++ took, called from PyTorch, on two Zen 5 cores.
+slots, with 1,024 tokens of context.
 
     python benchmarks/sglang_ops.py
 """
@@ -31,12 +30,7 @@ class Case(NamedTuple):
     nodes: int
 
 
-BASELINE_MICROSECONDS = {
-    Case(1, 4, 3, 8): 30,
-    Case(8, 4, 4, 16): 34,
-    Case(64, 8, 5, 32): 55,
-    Case(256, 10, 6, 64): 510,
-}
+CASES = Case(1, 4, 3, 8), Case(8, 4, 4, 16), Case(64, 8, 5, 32), Case(256, 10, 6, 64)
 
 
 class Inputs(NamedTuple):
@@ -150,14 +144,12 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print(f"Microseconds a round on jax {jax.__version__}, outputs compared\n")
-    print("| batch, topk, depth, nodes | SGLang (stated) | xla | ffi | SGLang / ffi |")
-    print("|---|---|---|---|---|")
-    for case, baseline in BASELINE_MICROSECONDS.items():
+    print("| batch, topk, depth, nodes | xla | ffi |")
+    print("|---|---|---|")
+    for case in CASES:
         xla, ffi = measure(case, arguments.seconds, arguments.repeats).values()
         shape = ", ".join(map(str, case))
-        print(
-            f"| {shape} | {baseline} | {xla:.1f} | {ffi:.1f} | {baseline / ffi:.1f}x |", flush=True
-        )
+        print(f"| {shape} | {xla:.1f} | {ffi:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

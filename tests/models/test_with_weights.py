@@ -125,8 +125,9 @@ def test_device_arrays_stay_on_the_device_and_are_copied(caplog):
     with jax.transfer_guard("disallow_explicit"):
         updated = models.with_weights(model, given)
         read = models.weights(updated)
+        again = models.with_weights(updated, read)
         with jax.log_compiles():
-            program(models.with_weights(updated, read))
+            program(again)
         with pytest.raises(RuntimeError, match="Disallowed host-to-device"):
             models.with_weights(model, new)
     assert "Compiling" not in caplog.text

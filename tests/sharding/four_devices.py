@@ -274,14 +274,15 @@ def test_each_replica_shares_and_caches_prefixes_of_its_own():
 
     model = models.from_pretrained(GOLDEN / "mistral", mesh=EXPLICIT)
     paged = models.from_pretrained(FOLDER, mesh=EXPLICIT).paged(pages=32, page_size=4)
-    for target in model, paged:
+    # The twelfth token fills a page, which a replica's second row then shares with its first.
+    for target, expected in (model, [11] * 4), (paged, [11, 12, 11, 12]):
         prompts, cache = [PROMPTS[0]] * 4, specjax.PrefixCache()
         own = {"max_new_tokens": 4, "eos_token_ids": (), "logits_processor": no_sevens}
         first = specjax.generate(target, None, prompts, prefix_cache=cache, **own)
         assert np.asarray(first.cached_tokens).tolist() == [0, 7, 0, 7]
         prompts = [PROMPTS[0] + outputs(first)[0] + [tail] for tail in range(4)]
         cached = specjax.generate(target, None, prompts, prefix_cache=cache, **own)
-        assert np.asarray(cached.cached_tokens).tolist() == [11] * 4
+        assert np.asarray(cached.cached_tokens).tolist() == expected
         cache.clear()
         assert outputs(cached) == outputs(
             specjax.generate(target, None, prompts, prefix_cache=cache, **own)
