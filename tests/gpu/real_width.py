@@ -9,6 +9,7 @@ import specjax
 from specjax._checkpoint.config import Config
 from specjax._nn.layer import Attention, Layer, Mlp
 from specjax._nn.linear import Linear
+from specjax._nn.rope import Rope
 from specjax.models._decoder import Decoder
 
 CAPACITY, LIVE = 8192, 1024
@@ -23,7 +24,7 @@ def model_of(name, implementation, layers):
     """With fewer layers than the real model, its vocabulary shrinks in proportion."""
     vocabulary, hidden, mlp, depth, heads, kv_heads, dim = SHAPES[name]
     sizes = vocabulary * layers // depth, hidden, mlp, layers, heads, kv_heads, dim
-    config = Config(*sizes, 1e-5, 2 * CAPACITY, True, (1.0,) * (dim // 2))
+    config = Config(*sizes, 1e-5, 2 * CAPACITY, True, Rope((1.0,) * (dim // 2)))
     norm = jax.ShapeDtypeStruct((hidden,), jnp.float32)
 
     def linear(inputs, outputs, gated=False):
