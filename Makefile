@@ -106,7 +106,7 @@ dist: $(TOOLS)/.installed
 	$(UV) build --quiet --clear --python $(PYTHON)
 
 test-release:
-	.ci/run setup release cross interpreted
+	.ci/run setup release long older_gpus cross interpreted
 
 # The GPU needs no C++ library, and CUDA's packages are large, so they get a venv of their own.
 gpu-check:
