@@ -137,8 +137,10 @@ def _body(chance: random.Random) -> tuple[str | None, dict[str, Any]]:
     if kind == "bad":
         return kind, chance.choice(BAD)
     shared = [chance.randrange(2, 6)] * chance.choice([0, 20, 90])
+    own = [chance.randrange(2, 258) for _ in range(chance.randint(0, 39))]
     body = {
-        "prompt": shared + [chance.randrange(2, 258) for _ in range(chance.randint(1, 40))],
+        # It ends in ASCII: an answer's text omits bytes that finish the prompt's last character.
+        "prompt": [*shared, *own, chance.randrange(2, 90)],
         "max_tokens": 300 if kind else chance.randint(1, 40),
         "temperature": chance.choice([0, 1.5]),
         "seed": chance.randrange(2**31),
