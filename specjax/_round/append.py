@@ -69,7 +69,9 @@ def _write_logprobs(logits: NodeLogits, logprobs: Logprobs, kept: ops.Accepted) 
         if logprobs.processed:
             scores = logits.log_probabilities(nodes)
         else:
-            scores = jax.nn.log_softmax(logits_at(logits.raw, nodes).astype(jnp.float32))
+            # Where no token was emitted, the node may be padding, whose logits were not written.
+            raw = jnp.where(tokens[..., None] >= 0, logits_at(logits.raw, nodes), 0)
+            scores = jax.nn.log_softmax(raw.astype(jnp.float32))
         return logprobs.write(state.lengths + j, scores, tokens, state.implementation)
 
     def one_at_a_time() -> Logprobs:

@@ -57,7 +57,7 @@ def block_to_run(drafter: Drafter | None, state: State, block: Block) -> Block:
     unread = (
         (drafter is None or ignores_padding(drafter))
         and type(state.requests.rule) is SameTokens
-        and state.progress.logprobs is None
+        and not (state.progress.logprobs and state.progress.logprobs.processed)
     )
     return dataclasses.replace(request_taps(block, drafter), _reads_padding=not unread)
 
