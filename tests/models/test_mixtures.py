@@ -3,7 +3,6 @@
 Their logits are compared with transformers' beside those of the other families.
 """
 
-import json
 from pathlib import Path
 
 import gguf
@@ -11,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from support import tiny_gguf
+from support.checkpoints import saved
 from support.quantized import random_rows
 from support.weights import assert_same_weights
 
@@ -32,14 +32,6 @@ MLP = "model.layers.0.mlp"
 
 def load(name, **options):
     return models.from_pretrained(name, **{"dtype": "float32", "implementation": "xla"} | options)
-
-
-def saved(folder, like, tensors, **changes):
-    folder.mkdir()
-    config = json.loads((like / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")

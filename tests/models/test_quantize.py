@@ -1,6 +1,5 @@
 """`quantize=`, and checkpoints of FP8 or NVFP4."""
 
-import json
 from pathlib import Path
 
 import gguf
@@ -8,7 +7,8 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
+from support.checkpoints import saved
 from support.tiny_text import write_model
 from support.weights import assert_same_weights
 
@@ -24,14 +24,6 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     write_model(folder, width=64)
     return folder
-
-
-def saved(to, like, tensors, **changes):
-    to.mkdir()
-    config = json.loads((like / "config.json").read_text())
-    (to / "config.json").write_text(json.dumps(config | changes))
-    save_file(tensors, to / "model.safetensors")
-    return to
 
 
 def rounded(tensor, kind):
