@@ -17,7 +17,7 @@ from specjax._protocols import Block, Target
 from specjax._sampling.ranking import argmax
 from specjax._sharding.mesh import mesh_of, per_shard, to_host
 from specjax._sharding.shard_spec import DATA
-from specjax._state.logprobs import Logprobs
+from specjax._state.logprobs import Logprobs, logprob_entries
 from specjax._util.control_flow import order_after
 from specjax._util.records import on_mesh, record
 
@@ -179,7 +179,8 @@ def _logprobs(
     def write(old: Logprobs, first: jax.Array | int, count: int) -> Logprobs:
         at, own = (jax.lax.dynamic_slice_in_dim(x, first, count, 1) for x in (nodes, tokens))
         rows = jax.nn.log_softmax(_targets.logits_at(logits.value, at).astype(jnp.float32))
-        return old.write(jnp.full(batch, first, jnp.int32), rows, own, implementation)
+        new = logprob_entries(rows, own, k, implementation)
+        return old.write(jnp.full(batch, first, jnp.int32), new, implementation)
 
     def one_at_a_time() -> Logprobs:
         most = (tokens >= 0).sum(1, dtype=jnp.int32).max()

@@ -11,7 +11,7 @@ from specjax import ops
 from specjax._backends.dispatch import looping_on_cpu
 from specjax._round.logits import NodeLogits
 from specjax._round.stopping import finish_requests, truncate_at_stop
-from specjax._state.logprobs import Logprobs
+from specjax._state.logprobs import Logprobs, logprob_entries
 from specjax._state.state import State
 from specjax._targets import logits_at
 from specjax._util.indexing import take
@@ -60,26 +60,29 @@ def update_constraint_and_logprobs(logits: NodeLogits, state: State, kept: ops.A
 
 
 def _write_logprobs(logits: NodeLogits, logprobs: Logprobs, kept: ops.Accepted) -> Logprobs:
-    state = logits.state
+    state, k = logits.state, logprobs.top.shape[-1]
 
-    def score(logprobs: Logprobs, j: jax.Array | int, count: int) -> Logprobs:
-        nodes, tokens = (
-            jax.lax.dynamic_slice_in_dim(field, j, count, 1) for field in (kept.path, kept.tokens)
-        )
+    def score(logits: NodeLogits, nodes: jax.Array, tokens: jax.Array) -> dict[str, jax.Array]:
         if logprobs.processed:
             scores = logits.log_probabilities(nodes)
         else:
             # Where no token was emitted, the node may be padding, whose logits were not written.
             raw = jnp.where(tokens[..., None] >= 0, logits_at(logits.raw, nodes), 0)
             scores = jax.nn.log_softmax(raw.astype(jnp.float32))
-        return logprobs.write(state.lengths + j, scores, tokens, state.implementation)
+        return logprob_entries(scores, tokens, k, state.implementation)
+
+    def write_one(j: jax.Array, logprobs: Logprobs) -> Logprobs:
+        node, token = (jax.lax.dynamic_slice_in_dim(x, j, 1, 1) for x in (kept.path, kept.tokens))
+        new = logits.map_requests(score, node, token, blank=logprobs.blank_entries())
+        return logprobs.write(state.lengths + j, new, state.implementation)
 
     def one_at_a_time() -> Logprobs:
         """Most rounds emit far fewer tokens than they could."""
-        most = kept.count.max()
-        return jax.lax.fori_loop(jnp.int32(0), most, lambda j, old: score(old, j, 1), logprobs)
+        return jax.lax.fori_loop(jnp.int32(0), kept.count.max(), write_one, logprobs)
 
-    width = min(kept.path.shape[1], logits.raw.shape[1])
-    return looping_on_cpu(
-        state.implementation, loop=one_at_a_time, at_once=lambda: score(logprobs, 0, width)
-    )
+    def at_once() -> Logprobs:
+        width = min(kept.path.shape[1], logits.raw.shape[1])
+        new = score(logits, kept.path[:, :width], kept.tokens[:, :width])
+        return logprobs.write(state.lengths, new, state.implementation)
+
+    return looping_on_cpu(state.implementation, loop=one_at_a_time, at_once=at_once)

@@ -1,5 +1,9 @@
 """The target's logits at each node of a tree, and the tokens that it would choose there."""
 
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import jax
 import jax.numpy as jnp
 
@@ -12,10 +16,15 @@ from specjax._sampling.ranking import argmax
 from specjax._sampling.user_processor import apply_processor
 from specjax._state.state import State
 from specjax._targets import logits_at
-from specjax._util.indexing import first_true, take
+from specjax._util.control_flow import map_rows
+from specjax._util.indexing import first_true, read_row, take
 
 # Error codes, in place of a token where none could be chosen.
 NON_FINITE, DEAD_END, NO_PATH = -1, -2, -3
+
+_LARGE_VOCABULARY = 8192  # below this, a loop over requests costs a CPU more than it saves
+
+T = TypeVar("T")
 
 
 class NodeLogits:
@@ -35,6 +44,8 @@ class NodeLogits:
         self.bitmask, self.draft_probs, self.after_prompt = bitmask, draft_probs, after_prompt
         self.noise, self.constraint = state.requests.noise, state.requests.constraint
         self.rule, self.processor = state.requests.rule, state.logits_processor
+        self.text, self.prompt_lengths = state.text, state.requests.prompt_lengths
+        self.eos_token_ids = jnp.atleast_2d(state.requests.eos_token_ids)
         if self.constraint is not None:
             self.cursors = self.constraint.node_cursors(block)
 
@@ -42,21 +53,38 @@ class NodeLogits:
     def has_only_sampling_options(self) -> bool:
         return self.constraint is None and self.bitmask is None and self.processor is None
 
+    def map_requests(self, function: Callable[..., T], nodes: jax.Array, *rows: Any, blank: T) -> T:
+        """`function(self, nodes, *rows)`, for `nodes` [B, 1], where a node of -1 may give `blank`.
+
+        It takes the requests one by one, so that a CPU does not read the vocabulary for idle rows,
+        nor sample for all in the way that one needs.
+        """
+        # A user's processor sees the whole batch, and a slice of a constraint would copy its table.
+        needs_batch = self.processor is not None or self.constraint is not None
+        if needs_batch or len(nodes) == 1 or self.raw.shape[-1] < _LARGE_VOCABULARY:
+            return function(self, nodes, *rows)
+
+        def one(row: jax.Array) -> T:
+            own = copy.copy(self)
+            names = "block", "raw", "bitmask", "noise", "text", "prompt_lengths", "eos_token_ids"
+            vars(own).update(read_row({name: vars(self)[name] for name in names}, row))
+            return function(own, *read_row((nodes, *rows), row))
+
+        return map_rows(one, nodes[:, 0] >= 0, blank)
+
     def processed(self, nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """float32 [B, R, V]: the logits at `nodes` [B, R] after all processors and masks.
 
         And bool [B, R], the dead ends: where the masks or the user's processor took every token.
         """
-        state, block, nodes = self.state, self.block, nodes.clip(0)
+        block, nodes = self.block, nodes.clip(0)
         logits = logits_at(self.raw, nodes).astype(jnp.float32)
         ancestors = jnp.take_along_axis(block.visible, nodes[..., None], 1, mode="clip")
         path = jnp.where(ancestors, block.tokens[:, None], -1)
-        text = {"text": state.text, "prompt_lengths": state.requests.prompt_lengths}
+        text = {"text": self.text, "prompt_lengths": self.prompt_lengths}
         if self.noise is not None:
-            eos = state.requests.eos_token_ids
-            logits = process(
-                logits, self.noise.sampling, **text, drafts=path[..., 1:], eos_token_ids=eos
-            )
+            sampling, eos = self.noise.sampling, self.eos_token_ids
+            logits = process(logits, sampling, **text, drafts=path[..., 1:], eos_token_ids=eos)
         if self.has_only_sampling_options:
             return logits, jnp.zeros(nodes.shape, bool)
         masked, masks = logits, []
@@ -123,7 +151,7 @@ class NodeLogits:
 
         def descend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             node, chosen = carry[0][:, None], carry[1]
-            token = self.tokens_after(node)
+            token = self.map_requests(NodeLogits.tokens_after, node, blank=jnp.full_like(node, -1))
             child = first_true((block.parents == node) & (node >= 0) & (block.tokens == token))
             return child, jnp.where(node_ids == node, token, chosen)
 

@@ -26,20 +26,32 @@ class Logprobs:
         top = jnp.zeros((batch, capacity, k), jnp.float32)
         return cls(jnp.zeros((batch, capacity), jnp.float32), top.astype(jnp.int32), top, processed)
 
-    def write(
-        self, start: jax.Array, rows: jax.Array, tokens: jax.Array, implementation: Implementation
-    ) -> "Logprobs":
-        """Notes `tokens` [B, R], chosen from `rows` [B, R, V], from position `start` [B] on.
+    def blank_entries(self) -> dict[str, jax.Array]:
+        """Like the `logprob_entries` of one token for each request."""
+        names = ("chosen", "top", "top_tokens") if self.top.shape[-1] else ("chosen",)
+        return {name: jnp.zeros_like(getattr(self, name)[:, :1]) for name in names}
 
-        A token of -1 lies past the text's end, where what is noted is never read.
-        """
-        new = {"chosen": take(rows, tokens[..., None])[..., 0]}
-        if k := self.top.shape[-1]:
-            top, best = top_k(rows, k, tokens >= 0, implementation=implementation)
-            new |= {"top": top, "top_tokens": jnp.where(top > -jnp.inf, best, -1)}
-        old = {name: getattr(self, name) for name in new}
-        written: Any = ops.write_kv(old, new, start, implementation=implementation)
+    def write(
+        self, start: jax.Array, entries: dict[str, jax.Array], implementation: Implementation
+    ) -> "Logprobs":
+        """Notes `logprob_entries` from position `start` [B] on."""
+        old = {name: getattr(self, name) for name in entries}
+        written: Any = ops.write_kv(old, entries, start, implementation=implementation)
         return dataclasses.replace(self, **written)
+
+
+def logprob_entries(
+    scores: jax.Array, tokens: jax.Array, k: int, implementation: Implementation
+) -> dict[str, jax.Array]:
+    """The fields of `Logprobs` for `tokens` [B, R], which were chosen from `scores` [B, R, V].
+
+    A token of -1 lies past the text's end, where what is noted is never read.
+    """
+    entries = {"chosen": take(scores, tokens[..., None])[..., 0]}
+    if k:
+        top, best = top_k(scores, k, tokens >= 0, implementation=implementation)
+        entries |= {"top": top, "top_tokens": jnp.where(top > -jnp.inf, best, -1)}
+    return entries
 
 
 def parse_logprobs(k: Any, processed: bool, vocab_size: int) -> int | None:

@@ -1,5 +1,6 @@
 """Control flow that keeps a KV cache in place, and that does not make a GPU wait for the host."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax._util.devices import on_cpu, on_gpu
+from specjax._util.indexing import first_true
 
 T = TypeVar("T")
 
@@ -29,6 +31,18 @@ def repeat(turns: int, update: Callable[[T], T], carry: T) -> T:
     if turns == 1:
         return update(carry)
     return jax.lax.fori_loop(0, turns, lambda _, carry: update(carry), carry)
+
+
+def map_rows(function: Callable[[jax.Array], T], wanted: jax.Array, blank: T) -> T:
+    """`blank` [B, ...], with `function(row)` [1, ...] in each row that is `wanted`, bool [B]."""
+    rows = jnp.arange(len(wanted), dtype=jnp.int32)
+
+    def write(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        row, results = carry
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
+        return first_true(wanted & (rows > row)), jax.tree.map(put, results, function(row))
+
+    return jax.lax.while_loop(lambda carry: carry[0] >= 0, write, (first_true(wanted), blank))[1]
 
 
 def cond_in_place(needed: jax.Array, update: Callable[[T], T], carry: T) -> T:

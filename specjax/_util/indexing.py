@@ -59,3 +59,8 @@ def follow(successor: jax.Array, length: int) -> jax.Array:
         path = jnp.concatenate([path, take(successor, path)], axis=1)
         successor = take(successor, successor)
     return path[:, :length]
+
+
+def read_row(tree: Any, row: jax.Array) -> Any:
+    """A batch of one, from a pytree of arrays [B, ...]. An array [1, ...] is every row's."""
+    return jax.tree.map(lambda rows: jax.lax.dynamic_slice_in_dim(rows, row, 1), tree)

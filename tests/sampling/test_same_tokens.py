@@ -71,6 +71,28 @@ def test_x64_changes_no_token(plain):
         assert outputs(generate(drafter, logprobs=2, stop_sequences=[[1] * 5])) == plain
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("processed", [False, True])
+def test_a_large_vocabulary_is_sampled_request_by_request_to_the_same_effect(processed):
+    toy, keys, budgets = Toy.make(8200), jax.random.split(KEY, 4), [9, 12, 2, 7]
+    each = {name: x for name, x in vars(MIXED).items() if isinstance(x, list)}
+    each["logit_bias"] = np.random.default_rng(0).normal(size=(4, 8200)).astype(np.float32)
+    options = {"logprobs": 2, "processed_logprobs": processed, "capacity": 32, "adaptive": False}
+
+    def run(drafter, rows):
+        sampling = Sampling(**{name: x[rows] for name, x in each.items()})
+        own = {"sampling": sampling, "key": keys[rows], "max_new_tokens": budgets[rows]}
+        return specjax.generate(toy, drafter, PROMPTS[rows], **own, **options)
+
+    alone = [run(None, slice(row, row + 1)) for row in range(4)]
+    texts = [prompt + outputs(own)[0] for prompt, own in zip(PROMPTS, alone, strict=True)]
+    batch = run(Scripted.knowing(texts, 0.2, vocab_size=8200, parents=BUSHY), slice(4))
+    assert outputs(batch) == [outputs(own)[0] for own in alone] and batch.accepted.sum() > 5
+    for row, (own, budget) in enumerate(zip(alone, budgets, strict=True)):
+        np.testing.assert_array_equal(batch.top_tokens[row, :budget], own.top_tokens[0])
+        np.testing.assert_allclose(batch.logprobs[row, :budget], own.logprobs[0], atol=1e-6)
+
+
 def test_penalties_equal_a_naive_loop(plain):
     def choose(logits, text):
         times = np.bincount(text[1:], minlength=100)
