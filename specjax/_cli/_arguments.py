@@ -184,6 +184,13 @@ def _add_server(sub: argparse.ArgumentParser) -> None:
         help="requests that run at once (default: %(default)s)",
     )
     sub.add_argument(
+        "--poll-every",
+        metavar="N",
+        type=_integer(1, _MAX_INT32),
+        default=8,
+        help="the most rounds between a stream's events; 1 is smoothest (default: %(default)s)",
+    )
+    sub.add_argument(
         "--pages",
         metavar="N",
         type=_integer(1, _MAX_INT32),

@@ -38,7 +38,8 @@ class Conversation:
         self._eos = find_eos(model.target, tokenizer, chat=True)
         self._sampling, self._key = _loading.load_sampling(sampling), jax.random.key(seed)
         self._pending: list[specjax.Request] = []
-        self._completions = model.stream(iter(self._next_request, ...), rows=1, memory=memory)
+        requests = iter(self._next_request, ...)
+        self._completions = model.stream(requests, rows=1, poll_every=1, memory=memory)
         self._turns = 0
         self.clear()
         _terminal.progress("Compiling...")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The engine's thread takes the GIL several times a round, and would wait 5 ms for it each time
 # that another thread is busy with a large schema.
 _SWITCH_SECONDS = 0.0002
+_UNREAD_SECONDS = 60.0  # A client that stops reading would otherwise hold up a shutdown for ever.
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -59,6 +60,9 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if sys.platform == "linux":  # Connections inherit it.
+                milliseconds = int(1000 * _UNREAD_SECONDS)
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
             listener.bind(address)
         except OSError:
             listener.close()
@@ -85,7 +89,8 @@ def start_service(arguments: argparse.Namespace) -> "Service":
     name = arguments.served_model_name or arguments.model
     source = arguments.model, arguments.revision
     served = Served(name, *source, model.target, tokenizer, model.context, sampling)
-    options = {"rows": arguments.rows, "logprobs": min(MAX_TOP_LOGPROBS, model.target.vocab_size)}
+    options = {"rows": arguments.rows, "poll_every": arguments.poll_every}
+    options["logprobs"] = min(MAX_TOP_LOGPROBS, model.target.vocab_size)
     engine = Engine(lambda requests: model.stream(requests, **options))
     service = Service(served, engine, arguments.max_requests)
     _terminal.progress("Compiling...")

@@ -20,7 +20,7 @@ class Model(NamedTuple):
     def stream(
         self, requests: Iterable[specjax.Request | None], **options: Any
     ) -> specjax.Completions:
-        options |= {"capacity": self.context, "cost": self.cost, "poll_every": 1, "stream": True}
+        options |= {"capacity": self.context, "cost": self.cost, "stream": True}
         return specjax.generate_many(self.target, self.drafter, requests, **options)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -15,31 +16,29 @@ from specjax import _targets
 from specjax._engine import host_grammars
 from specjax._engine.admission import NewRequest, match_shapes, parse_new_request
 from specjax._engine.generate import rounds_per_test, run_rounds
-from specjax._engine.prefill_loop import prefill_slice, waiting_rows
+from specjax._engine.polling import RowStatus, read_outputs, read_status
+from specjax._engine.prefill_loop import prefill_slice
 from specjax._engine.prefix_cache import PrefixCache, PrefixStore, default_store, open_store
 from specjax._engine.prefix_programs import Hit, cached_prefix, index_and_free, load_hit
 from specjax._engine.request_source import RequestSource
 from specjax._engine.requests import Request
 from specjax._engine.rows import empty_rows, init_rows, place
 from specjax._engine.sequence import Completion, Sequence, read_completion
-from specjax._engine.time_slices import time_slices
+from specjax._engine.time_slices import time_slices, turns_per_slice
 from specjax._grammar.matcher import Matcher
 from specjax._nn.cache_rows import share_pages
 from specjax._protocols import Drafter, Target
 from specjax._round.stopping import tokens_left
 from specjax._sharding.mesh import (
-    all_gather_rows,
     all_reduce_any,
     mesh_of,
     per_shard,
     round_robin_order,
     to_host,
 )
-from specjax._state.outputs import Outputs
 from specjax._state.state import State, finish, pause_prefills, resume_prefills
 from specjax._status import Status
 from specjax._util.checks import static_int
-from specjax._util.devices import on_cpu
 from specjax._util.padding import pad_to
 from specjax._util.records import copy_tree
 from specjax._util.signals import run_uninterrupted
@@ -74,7 +73,8 @@ def generate_many(
         rows: how many run at once.
         poll_every: the most rounds between two looks at `cancel`, `Request.until` and `requests`.
         stream: at each such look, also give a `RUNNING` completion, with all its tokens so far, for
-            each request that has new ones; and run rounds between the slices of a long prefill.
+            each request that has new ones. Looks then come several times a second, if rounds are
+            that fast, and rounds run between the slices of a long prefill.
         prefix_cache: one to carry from call to call, or False for none. By default a paged
             built-in model has one for this call alone.
         options: for `init_rows`.
@@ -119,10 +119,14 @@ class Completions:
         self._state, self._state_is_lost = new_state(), False
         self._store, self._rule, self._poll_every = store, rule, poll_every
         self._stream = stream
+        self._compiles_snapshots = stream  # all at once, so that no later request stalls the others
+        self._last_read: tuple[State, RowStatus] | None = None
+        self._slice = set[int](), 1  # the rows that were last timed, and how many turns then fit
         self._track(ended=False)
         self._source, self._sequences = RequestSource(requests), list[Sequence]()
         # On a mesh, the order in which rows are filled must alternate devices.
-        order = round_robin_order(len(self._state.status), mesh_of(self._state))
+        self._mesh = mesh_of(self._state)
+        order = round_robin_order(len(self._state.status), self._mesh)
         self._rows: list[int] = order.argsort().tolist()
 
     def __iter__(self) -> "Completions":
@@ -177,8 +181,15 @@ class Completions:
         return [s.completion for s in self._sequences if s.completion is not None]
 
     @property
+    def _status(self) -> RowStatus:
+        """Read once for each state, since a stream needs them after every round."""
+        if self._last_read is None or self._last_read[0] is not self._state:
+            self._last_read = self._state, read_status(self._state, self._mesh)
+        return self._last_read[1]
+
+    @property
     def _prefilling(self) -> set[int]:
-        return set(np.flatnonzero(waiting_rows(self._state)).tolist())
+        return self._status.prefilling
 
     @property
     def _matchers(self) -> host_grammars.Matchers:
@@ -228,6 +239,9 @@ class Completions:
     def _save(self, rows: Iterable[int]) -> None:
         """Puts the rows' texts in the prefix cache."""
         if self._store is not None:
+            if self._compiles_snapshots:
+                self._update(self._store.compile_snapshots)
+                self._compiles_snapshots = False
             self._store.save_snapshots(self._state, rows)
             if _targets.is_paged(self._target):
                 self._update(index_and_free)
@@ -258,17 +272,8 @@ class Completions:
 
     def _has_room(self, row: int, new: NewRequest, hit: Hit) -> bool:
         which, hit = np.arange(len(self._rows)) == row, hit._replace(copies=None)
-        return bool(
-            _on_host(
-                _grants(
-                    self._target,
-                    self._state,
-                    which,
-                    pad_to(new.prompt, self._state.text.shape[1]),
-                    hit,
-                )
-            ).all()
-        )
+        prompt = pad_to(new.prompt, self._state.text.shape[1])
+        return bool(to_host(_grants(self._target, self._state, which, prompt, hit)).all())
 
     def _take_next(self) -> bool:
         """Reads a request, if there is one. A bad one completes at once."""
@@ -316,13 +321,17 @@ class Completions:
         return True
 
     def _decode(self, rounds: int) -> None:
-        """Runs up to so many rounds, and stops once a request has ended."""
-        group, slices = min(rounds_per_test(), self._poll_every), time_slices()
-        left, before = max(1, rounds // group), _on_host(self._state.status)
-        while left and np.array_equal(_on_host(self._state.status), before):
-            turns = min(next(slices), left)
+        """Runs up to so many rounds, until a request ends. A stream takes one slice of time."""
+        group, running = min(rounds_per_test(), self._poll_every), self._status.running
+        left = max(1, rounds // group)
+        while left:
+            timed_rows, turns = self._slice
+            turns, began = min(turns, left) if timed_rows == running else 1, time.perf_counter()
             self._update(functools.partial(_advance, group=group), turns)
-            left -= turns
+            if self._status.running != running:
+                return
+            self._slice = running, turns_per_slice(turns, time.perf_counter() - began)
+            left = 0 if self._stream else left - turns
 
     def _collect(self) -> bool:
         """Completes the requests that have ended or must end. True if there is news to hand out."""
@@ -330,36 +339,26 @@ class Completions:
         for sequence in self._waiting:
             if sequence.cancelled:
                 sequence.completion = Completion(sequence.id, [], Status.CANCELLED)
-        running = _on_host(self._state.status) == Status.RUNNING
-        counts = _on_host(self._state.lengths) - _on_host(self._state.requests.prompt_lengths)
+        running, _, new_tokens = self._status
         for row, sequence in self._running.items():
             is_due = sequence.until is not None or (
-                self._stream and counts[row] > sequence.streamed
+                self._stream and new_tokens[row] > sequence.streamed
             )
-            if not running[row] or sequence.cancelled or is_due:
+            if row not in running or sequence.cancelled or is_due:
                 run_uninterrupted(functools.partial(self._poll, sequence), _CALLBACK_SECONDS)
-        ended = running & ~np.isin(np.arange(len(running)), list(self._running))
-        if ended.any():
-            self._state = finish(self._state, ended)
+        if ended := running - self._running.keys():
+            self._state = finish(self._state, np.isin(np.arange(len(self._rows)), list(ended)))
         if freed := had_rows - set(self._running):
             self._save(sorted(freed))
         return len(self._ready) > before or any(s.partial for s in self._running.values())
 
     def _poll(self, sequence: Sequence) -> None:
-        outputs, mesh = self._state.outputs, mesh_of(self._state)
-        if mesh is None and on_cpu():  # Views cost nothing, and a stream reads after every round.
-            outputs = jax.tree.map(lambda rows: np.asarray(rows)[sequence.row], outputs)
-        else:
-            outputs = jax.tree.map(_on_host, _read_row(outputs, sequence.row, mesh))
-        completion = read_completion(sequence, outputs)
+        assert sequence.row is not None
+        completion = read_completion(sequence, read_outputs(self._state, sequence.row, self._mesh))
         if completion.status != Status.RUNNING:
             sequence.completion = completion
         elif self._stream and len(completion.tokens) > sequence.streamed:
             sequence.partial = completion
-
-
-def _on_host(array: Any) -> np.ndarray:
-    return np.array(to_host(array))  # a copy: a view would keep the state from being donated
 
 
 def _place(
@@ -368,11 +367,6 @@ def _place(
     state, new = match_shapes(state, new)
     state = place(target, drafter, state, np.arange(len(state.status)) == row, new)
     return load_hit(target, drafter, state, row, hit)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _read_row(outputs: Outputs, row: int, mesh: Any) -> Outputs:
-    return jax.tree.map(lambda rows: rows[row], all_gather_rows(outputs, mesh))
 
 
 @functools.partial(jax.jit, donate_argnums=2, static_argnames="group")

@@ -182,6 +182,16 @@ class PrefixStore:
             fitting = max(2, int((totals <= self._memory_share * _nbytes(caches)).sum()))
             self._snapshots = snapshots[-min(fitting, self._max_snapshots) :]
 
+    def compile_snapshots(self, target: Target, drafter: Drafter | None, state: State) -> State:
+        """Copies and loads a snapshot of each size, for no row. It donates the state."""
+        if not (self._max_snapshots and cache_rows.needs_copies(row_caches(state))):
+            return state
+        (rows, capacity), no_row = state.text.shape, -1
+        for slots in {bucket(length, _SMALLEST_SNAPSHOT) for length in range(1, capacity + 1)}:
+            copies = copy_row(state, np.arange(rows) == no_row, slots)
+            state = load_hit(target, drafter, state, no_row, Hit(1, True, copies))
+        return state
+
     def find(self, state: State, row: int, prompt: np.ndarray) -> Hit:
         most = len(prompt) - 1  # The last token is run for its logits.
         if not cache_rows.needs_copies(row_caches(state)):

@@ -22,6 +22,7 @@ from support.toys import decode
 
 import specjax
 from specjax import Request, Sampling, Status, drafters
+from specjax._cli._decoder import compilations
 from specjax._engine import continuous_batching
 
 pytestmark = pytest.mark.thorough
@@ -116,3 +117,35 @@ def test_shared_prefixes_survive_pauses_and_cancelling(name, pages):
             last[i].tokens
             == tokens[: 16 if last[i].status == Status.LENGTH else len(last[i].tokens)]
         )
+
+
+@pytest.mark.parametrize(("fitting", "expected"), [(1, [1, 1, 1]), (3, [1, 3, 3]), (99, [1, 5, 5])])
+def test_a_look_follows_as_many_rounds_as_fit_a_slice_of_time(monkeypatch, fitting, expected):
+    monkeypatch.setattr(continuous_batching, "turns_per_slice", lambda *_: fitting)
+    options = {"rows": 1, "capacity": CAPACITY, "poll_every": 5, "stream": True}
+    completions = specjax.generate_many(TOY, None, [Request([1], 20)], **options)
+    lengths = [len(completion.tokens) for completion in completions]
+    assert np.diff(lengths)[:3].tolist() == expected and lengths[-1] == 20
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_longer_text_compiles_no_program_for_its_snapshot(name):
+    model, key = prefixes.load(name), jax.random.key(0)
+    first = prefixes.random_text(0, 90)
+    second = first + prefixes.own_draws(model, first, key, 3)[0] + [1, 2]
+    options = {"sampling": Sampling(1.0), "key": key, "eos_token_ids": ()}
+    completions = specjax.generate_many(
+        model.paged(pages=64, page_size=4),
+        None,
+        [Request(prompt, 3, **options) for prompt in ([1, 2], first, second)],
+        rows=1,
+        capacity=prefixes.CAPACITY,
+        stream=True,
+    )
+    finished = (each for each in completions if each.status != Status.RUNNING)
+    next(finished)
+    with compilations() as compiled:
+        *_, last = finished
+    assert not compiled and last.cached_tokens == 92
+    assert last.tokens == prefixes.own_draws(model, second, key, 3)[0]

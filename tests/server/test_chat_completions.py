@@ -1,4 +1,6 @@
 import json
+import runpy
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -6,6 +8,7 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from support.server_clients import KEY
 from support.tiny_text import EOS, byte_ids
 from support.tool_cases import TOOLS, WEATHER
 
@@ -71,6 +74,18 @@ def test_a_named_tool_is_called_and_its_result_goes_back(client, tokenizer):
     usage = client.chat.completions.create(**fields | {"messages": chat, "max_tokens": 1}).usage
     assert usage.prompt_tokens == len(tokenizer.encode_chat(chat, tools=TOOLS))
     assert usage.prompt_tokens_details.cached_tokens >= len("get_weather;get;[user]Hi")
+
+
+@pytest.mark.filterwarnings("ignore:the chat template does not use")
+def test_the_example_of_a_tool_exchange_runs(server, monkeypatch, capsys):
+    """The tiny model calls no tool, so the exchange ends with its first answer."""
+    url = f"http://127.0.0.1:{server.port}/v1"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("sys.argv", ["tool_exchange.py", "--url", url, "--api-key", KEY])
+    example = Path(__file__).parents[2] / "examples/tool_exchange.py"
+    runpy.run_path(str(example), run_name="__main__")
+    usage = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert usage["completion_tokens"] > 0
 
 
 def test_a_call_that_does_not_parse_is_content_unless_its_tool_is_strict(client):

@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -79,3 +81,15 @@ def test_bad_flags_are_refused(model, monkeypatch, tmp_path, capsys, flags, mess
     monkeypatch.setattr("specjax._cli._cache.keep_compiled_programs", lambda: None)
     assert main(["serve", "--model", str(model), "--port", "0", *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such timeout")
+def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(_serve, "_UNREAD_SECONDS", 0.3)
+    with _serve.bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as connection:
+            connection.settimeout(30)
+            with pytest.raises(TimeoutError) as dropped:
+                connection.sendall(bytes(64 << 20))
+    assert dropped.value.errno == errno.ETIMEDOUT  # the system's timeout, and not this test's
