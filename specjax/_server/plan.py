@@ -78,6 +78,8 @@ def plan_text(served: Served, body: TextBody) -> Plan:
 def plan_chat(served: Served, body: ChatBody) -> Plan:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("it needs logprobs to be true", "top_logprobs")
+    if body.add_generation_prompt == body.continue_final_message:
+        raise ApiError("it must be the opposite of continue_final_message", "add_generation_prompt")
     budgets = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(budgets) > 1:
         raise ApiError("it differs from max_completion_tokens", "max_tokens")
@@ -99,11 +101,12 @@ def plan_chat(served: Served, body: ChatBody) -> Plan:
             chat_template_kwargs=body.chat_template_kwargs,
             continue_final_message=body.continue_final_message,
         )
-    max_tokens = next((budget for budget in budgets if budget is not None), served.context)
+    top = body.top_logprobs if body.logprobs else None
+    most = served.context if top is None else _MAX_LOGPROBS // (body.n * (1 + top))
+    max_tokens = next((budget for budget in budgets if budget is not None), most)
     _check_tokens(served, prompt, max_tokens, "messages")
 
     eos = [*served.target.eos_token_ids, *served.tokenizer.eos_token_ids]
-    top = body.top_logprobs if body.logprobs else None
     plan = _plan(served, body, [prompt], max_tokens, top, eos, tools=tools)
     is_strict = any(tool.get("function", tool).get("strict") for tool in tools)
     if tools and (required or is_strict or plan.constraint or len(tools) < len(body.tools)):
@@ -126,7 +129,8 @@ def _plan(
     if top_logprobs is not None:
         echoed = sum(map(len, prompts)) if isinstance(body, TextBody) and body.echo else 0
         if body.n * (echoed + len(prompts) * max_tokens) * (1 + top_logprobs) > _MAX_LOGPROBS:
-            raise ApiError(f"a response may hold at most {_MAX_LOGPROBS:,} of them", "logprobs")
+            limit = f"a response may hold at most {_MAX_LOGPROBS:,} of them"
+            raise ApiError(f"{limit}; lower n or max_tokens", "logprobs")
     eos = [] if body.ignore_eos else [token for token in dict.fromkeys(eos) if token < vocab_size]
     new_parser: Any = functools.partial(
         text.ReplyParser,

@@ -97,6 +97,13 @@ def test_a_call_that_does_not_parse_is_content_unless_its_tool_is_strict(client)
     assert [call.function.arguments for call in choice.message.tool_calls] == ["{}"]
 
 
+def test_the_default_budget_keeps_within_the_limit_on_logprobs(client, monkeypatch):
+    monkeypatch.setattr("specjax._server.plan._MAX_LOGPROBS", 30)
+    fields = ASK | {"max_tokens": None, "n": 2, "logprobs": True, "top_logprobs": 2}
+    response = client.chat.completions.create(**fields, extra_body={"ignore_eos": True})
+    assert response.usage.completion_tokens == 10
+
+
 def test_tool_choice_none_hides_the_tools(client, tokenizer):
     fields = ASK | {"tools": TOOLS, "tool_choice": "none", "max_tokens": 1}
     usage = client.chat.completions.create(**fields).usage
@@ -106,7 +113,7 @@ def test_tool_choice_none_hides_the_tools(client, tokenizer):
 def test_reasoning_has_fields_of_its_own(client):
     begun = [*CHAT, {"role": "assistant", "content": "<think>"}]
     fields = {"messages": begun, "max_tokens": 3, "logit_bias": {str(byte_ids(b"a")[0]): 100}}
-    extra = {"continue_final_message": True}
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
     message = client.chat.completions.create(**ASK | fields, extra_body=extra).choices[0].message
     assert (message.content, message.reasoning_content, message.reasoning) == ("", "aaa", "aaa")
 

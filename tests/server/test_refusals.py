@@ -24,6 +24,7 @@ NOT = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {}}
         ({"n": MAX_REQUESTS + 1}, "n", f"at most {MAX_REQUESTS}"),
         ({"max_tokens": -1}, "max_tokens", "greater than or equal to 0"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "differs"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "the opposite"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logit_bias": {"264": 1}}, "logit_bias", "from 0 to 263"),
         ({"stop": ""}, "stop", "must not be empty"),
