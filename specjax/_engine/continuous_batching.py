@@ -19,7 +19,13 @@ from specjax._engine.generate import rounds_per_test, run_rounds
 from specjax._engine.polling import RowStatus, read_outputs, read_status
 from specjax._engine.prefill_loop import prefill_slice
 from specjax._engine.prefix_cache import PrefixCache, PrefixStore, default_store, open_store
-from specjax._engine.prefix_programs import Hit, cached_prefix, index_and_free, load_hit
+from specjax._engine.prefix_programs import (
+    Hit,
+    cached_prefix,
+    compile_snapshot,
+    index_and_free,
+    load_hit,
+)
 from specjax._engine.request_source import RequestSource
 from specjax._engine.requests import Request
 from specjax._engine.rows import empty_rows, init_rows, place
@@ -119,7 +125,8 @@ class Completions:
         self._state, self._state_is_lost = new_state(), False
         self._store, self._rule, self._poll_every = store, rule, poll_every
         self._stream = stream
-        self._compiles_snapshots = stream  # all at once, so that no later request stalls the others
+        # A stream compiles them all at its start, so that no later request stalls the others.
+        self._sizes_to_compile = store.snapshot_sizes(self._state) if store and stream else []
         self._last_read: tuple[State, RowStatus] | None = None
         self._slice = set[int](), 1  # the rows that were last timed, and how many turns then fit
         self._track(ended=False)
@@ -236,12 +243,11 @@ class Completions:
         self._track(ended=True)
         self._store = None
 
-    def _save(self, rows: Iterable[int]) -> None:
-        """Puts the rows' texts in the prefix cache."""
+    def _save(self, rows: list[int]) -> None:
+        """Puts the rows' snapshots, and every request's pages, in the prefix cache."""
         if self._store is not None:
-            if self._compiles_snapshots:
-                self._update(self._store.compile_snapshots)
-                self._compiles_snapshots = False
+            while self._sizes_to_compile:
+                self._update(compile_snapshot, self._sizes_to_compile.pop())
             self._store.save_snapshots(self._state, rows)
             if _targets.is_paged(self._target):
                 self._update(index_and_free)
@@ -307,17 +313,21 @@ class Completions:
 
     def _prefill(self) -> bool:
         """Runs the prompts of newly admitted requests, and says whether there were any."""
-        if not (rows := self._prefilling):
+        if not self._prefilling:
             return False
         bitmask = host_grammars.first_bitmask(self._matchers, self._state.vocab_size)
         bitmask = None if bitmask is None else bitmask[:, None]
         # Where drafts decide the tokens, a round must not disturb a half-prefilled drafter.
         pauses = self._stream and not self._state.requests.rule._by_probability
         for chunks in itertools.islice(time_slices(), _SLICES_PER_ROUND if pauses else None):
-            self._update(functools.partial(prefill_slice, admitted=True), bitmask, chunks)
-            if not (left := self._prefilling):
+            stops: Any = self._store.snapshot_points(self._state) if self._store else -1
+            self._update(functools.partial(prefill_slice, admitted=True), bitmask, chunks, stops)
+            if self._store:
+                self._store.save_prompts(self._state, stops)
+            if not self._prefilling:
                 break
-        self._save(sorted(rows - left))  # It shares the pages of unfinished prefills too.
+        self._save([])  # It shares the pages of all prompts, unfinished ones too.
+        self._slice = set(), 1  # Rounds may now take longer.
         return True
 
     def _decode(self, rounds: int) -> None:

@@ -13,7 +13,13 @@ from specjax._backends.dispatch import Implementation
 from specjax._engine import host_grammars
 from specjax._engine.host_grammars import Matchers
 from specjax._engine.prefill_loop import run_prefill
-from specjax._engine.prefix_cache import PrefixCache, load_prompts, open_store, store_of
+from specjax._engine.prefix_cache import (
+    PrefixCache,
+    load_prompts,
+    open_store,
+    rewinds_fully,
+    store_of,
+)
 from specjax._engine.requests import (
     Request,
     choose_capacity,
@@ -138,9 +144,8 @@ def init(
     )
     if store is not None:
         state = load_prompts(target, drafter, state, store)
-    state = run_prefill(target, drafter, state, bitmask)
-    if store is not None:
-        store.save_prompts(state)
+    saving = None if store is None or rewinds_fully(state) else store
+    state = run_prefill(target, drafter, state, bitmask, store=saving)
     if is_traced(state):
         width = capacity if is_traced(requests.budgets) else int(requests.budgets.max())
         state = dataclasses.replace(state, width=width)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax._engine.prefix_cache import PrefixStore
 from specjax._engine.time_slices import time_slices
 from specjax._protocols import Drafter, Target
 from specjax._round.prefill import (
@@ -32,13 +33,22 @@ def run_prefill(
     bitmask: Any = None,
     *,
     admitted: bool = False,
+    store: PrefixStore | None = None,
 ) -> State:
-    """Donates the state. `admitted` means that the prompts have come among running requests."""
+    """Donates the state.
+
+    Args:
+        admitted: whether the prompts have come among running requests.
+        store: where their snapshots go.
+    """
     slices = time_slices()
     while not is_traced((target, drafter, state)):
         if not waiting_rows(state).any():
             return state
-        state = prefill_slice(target, drafter, state, bitmask, next(slices), admitted)
+        stops: Any = store.snapshot_points(state) if store else -1
+        state = prefill_slice(target, drafter, state, bitmask, next(slices), stops, admitted)
+        if store:
+            store.save_prompts(state, stops)
     if not admitted and _may_share(target, drafter, state):
         return _prefill_and_fork(target, drafter, state, bitmask)
     return _program(target, drafter, state, admitted)(target, drafter, state, bitmask)
@@ -53,17 +63,26 @@ def waiting_rows(state: State) -> np.ndarray:
 
 
 def prefill_slice(
-    target: Target, drafter: Drafter | None, state: State, bitmask: Any, chunks: int, admitted: bool
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    bitmask: Any,
+    chunks: int,
+    stops: Any,
+    admitted: bool,
 ) -> State:
-    """At most `chunks` passes for each prompt. What forks need is compiled once there is one."""
+    """At most `chunks` passes for each prompt, up to its entry of `stops` [B] unless that is -1.
+
+    What forks need is compiled once there is one.
+    """
     program = _program(target, drafter, state, admitted)
+    ends = np.where(stops < 0, to_host(state.requests.prompt_lengths), stops).astype(np.int32)
     if _may_share(target, drafter, state) and waiting_rows(state).sum() > 1:
         forks, by_row = to_host(_plan(target, drafter, state))
         if (forks.parents >= 0).any():
             program = prefill_by_row if by_row.any() else program
-            state = program(target, drafter, state, bitmask, chunks, forks.ends)
+            state = program(target, drafter, state, bitmask, chunks, np.minimum(ends, forks.ends))
             return fork(target, drafter, state, forks)
-    ends = np.array(to_host(state.requests.prompt_lengths))
     return program(target, drafter, state, bitmask, chunks, ends)
 
 

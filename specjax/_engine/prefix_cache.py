@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -26,11 +26,15 @@ from specjax._round.prefix_sharing import (
 from specjax._round.rules import parse_rule
 from specjax._sharding.mesh import PerDevice, local_batch, mesh_of, to_host
 from specjax._state.state import State
-from specjax._util.checks import INT32, is_traced, static_int
+from specjax._util.checks import is_traced, static_int
 from specjax._util.padding import bucket
 from specjax._util.records import copy_tree
 
 _SMALLEST_SNAPSHOT = 64  # slots
+# A cache that cannot be cut back is copied so many tokens before a prompt's end. The copy then also
+# serves the same prompt again, and a chat whose template opens an answer with `<think>` and drops
+# that from the next turn.
+_PROMPT_TAIL = 8
 _DEFAULT_SNAPSHOTS, _DEFAULT_MEMORY_SHARE = 64, 0.25
 
 
@@ -154,14 +158,21 @@ class PrefixStore:
         kv = pool.kv if ended else copy_tree(pool.kv)  # The last call may yet go on.
         return kv if mesh is None else PerDevice.of(kv, mesh), updated_index(state).parts
 
-    def save_prompts(self, state: State) -> None:
-        """After prefill, where the snapshot of a whole answer would not serve its prompt too."""
-        if cache_rows.rewind_limit(row_caches(state)) < INT32.max:
-            self.save_snapshots(state, range(len(state.status)))
+    def snapshot_points(self, state: State) -> np.ndarray:
+        """int32 [B]: the length at which a waiting prompt is still to get its snapshot, or -1."""
+        committed, lengths = to_host((state.progress.committed, state.requests.prompt_lengths))
+        is_early = lengths > max(cache_rows.rewind_limit(row_caches(state)), _PROMPT_TAIL)
+        points = np.where(is_early, lengths - _PROMPT_TAIL, lengths)
+        return np.where((committed < points) & (self._max_snapshots > 0), points, -1)
 
-    def save_snapshots(self, state: State, rows: Iterable[int]) -> None:
+    def save_prompts(self, state: State, points: np.ndarray) -> None:
+        """Those whose prefill has now reached their `snapshot_points`."""
+        reached = to_host(state.progress.committed) == points
+        self.save_snapshots(state, np.flatnonzero(reached).tolist())
+
+    def save_snapshots(self, state: State, rows: Collection[int]) -> None:
         caches, progress = row_caches(state), state.progress
-        if not (self._max_snapshots and cache_rows.needs_copies(caches)):
+        if not (rows and self._max_snapshots and cache_rows.needs_copies(caches)):
             return
         text, committed, resident = to_host((state.text, progress.committed, progress.resident))
         distinct = {
@@ -182,15 +193,11 @@ class PrefixStore:
             fitting = max(2, int((totals <= self._memory_share * _nbytes(caches)).sum()))
             self._snapshots = snapshots[-min(fitting, self._max_snapshots) :]
 
-    def compile_snapshots(self, target: Target, drafter: Drafter | None, state: State) -> State:
-        """Copies and loads a snapshot of each size, for no row. It donates the state."""
+    def snapshot_sizes(self, state: State) -> list[int]:
+        """The slots that its snapshots can have. Each size has programs of its own."""
         if not (self._max_snapshots and cache_rows.needs_copies(row_caches(state))):
-            return state
-        (rows, capacity), no_row = state.text.shape, -1
-        for slots in {bucket(length, _SMALLEST_SNAPSHOT) for length in range(1, capacity + 1)}:
-            copies = copy_row(state, np.arange(rows) == no_row, slots)
-            state = load_hit(target, drafter, state, no_row, Hit(1, True, copies))
-        return state
+            return []
+        return sorted({bucket(n + 1, _SMALLEST_SNAPSHOT) for n in range(state.text.shape[1])})
 
     def find(self, state: State, row: int, prompt: np.ndarray) -> Hit:
         most = len(prompt) - 1  # The last token is run for its logits.
@@ -203,6 +210,11 @@ class PrefixStore:
         best = own[int(np.argmax(lengths))]
         self._snapshots = [*(old for old in self._snapshots if old is not best), best]
         return Hit(max(lengths), best.rewinds, best.copies)
+
+
+def rewinds_fully(state: State) -> bool:
+    """Whether the snapshot of a whole answer serves its prompt too."""
+    return cache_rows.rewind_limit(row_caches(state)) >= state.text.shape[1]
 
 
 def load_prompts(

@@ -42,6 +42,12 @@ def load_hit(target: Target, drafter: Drafter | None, state: State, row: int, hi
     return _load(target, drafter, state, which, hit) if hit.length else state
 
 
+def compile_snapshot(target: Target, drafter: Drafter | None, state: State, slots: int) -> State:
+    """Copies and loads a snapshot of so many slots, for no row. It donates the state."""
+    no_row = np.zeros(len(state.status), bool)
+    return _load(target, drafter, state, no_row, Hit(1, True, copy_row(state, no_row, slots)))
+
+
 def cached_prefix(state: State, text: jax.Array, hit: Hit) -> tuple[Any, jax.Array]:
     """The pages that hold the usable prefix of `text` [C], if there is a pool, and its length."""
     pool = cache_rows.shared_pool(state.cache)

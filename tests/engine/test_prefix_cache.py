@@ -107,16 +107,25 @@ def test_a_call_that_was_left_unfinished_gives_its_prompt_and_can_go_on():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("name", "head"), [("gemma3", None), ("qwen3_5", "mtp")])
-def test_windows_recurrent_layers_and_heads_reuse_the_end_of_a_prompt_or_turn(name, head):
+def test_windows_recurrent_layers_and_heads_reuse_a_turn_or_most_of_a_prompt(name, head):
     first, target = random_text(0, 40), load(name).paged(pages=64, page_size=PAGE_SIZE)
-    retried = first + alone(tuple(first), 5, name)[0][:1] + [1, 2]
-    prompts = [first, next_turn(first, 1, name), retried, first[:30]]
-    assert one_by_one(prompts, name=name, target=target, drafter=head and load(head)) == [
-        0,
-        44,
-        40,
-        0,
-    ]
+    # As where a template drops the `<think>` that opened the last answer.
+    rewritten = first[:-4] + random_text(2, 9)
+    prompts = [first, next_turn(first, 1, name), rewritten, first, first[:30]]
+    cached = one_by_one(prompts, name=name, target=target, drafter=head and load(head))
+    assert cached == [0, 44, 32, 32, 0]
+
+
+@pytest.mark.thorough
+def test_generate_too_copies_a_recurrent_state_before_the_end_of_the_prompt():
+    first, cache, cached = random_text(0, 40), PrefixCache(), []
+    options = {"max_new_tokens": 5, "eos_token_ids": (), "sampling": Sampling(1.0), "key": KEY}
+    options |= {"capacity": CAPACITY, "prefix_cache": cache}
+    for prompt in first, first[:-4] + random_text(2, 9):
+        result = specjax.generate(load("qwen3_5"), None, [prompt] * 2, **options)
+        assert result.tokens[0].tolist() == alone(tuple(prompt), 5, "qwen3_5")[0]
+        cached.append(int(result.cached_tokens[0]))
+    assert cached == [0, 32]
 
 
 @pytest.mark.thorough
