@@ -96,7 +96,7 @@ def continuous(arguments: argparse.Namespace) -> None:
 
     print(f"{count} requests in {rows} rows, {'Recycle' if drafter else 'no drafter'}")
     ways = {"fixed": fixed, "continuous": refilled}
-    compare(ways, BUDGETS[arguments.budgets](count), np.full(rows, 2), arguments.turns)
+    compare(ways, BUDGETS[arguments.budgets](count), arguments.turns)
 
 
 def speculation(arguments: argparse.Namespace) -> None:
@@ -115,18 +115,15 @@ def speculation(arguments: argparse.Namespace) -> None:
 
     print(f"{count} requests in {rows} rows")
     ways = {"plain": with_drafter(None), "Recycle": with_drafter(drafters.Recycle())}
-    compare(ways, BUDGETS[arguments.budgets](count), np.full(1, 2), arguments.turns)
+    compare(ways, BUDGETS[arguments.budgets](count), arguments.turns)
 
 
 def compare(
-    ways: dict[str, Callable[[np.ndarray], Outputs]],
-    budgets: np.ndarray,
-    warm_up: np.ndarray,
-    turns: int,
+    ways: dict[str, Callable[[np.ndarray], Outputs]], budgets: np.ndarray, turns: int
 ) -> None:
     budgets = np.random.default_rng(0).permutation(budgets)
     for way in ways.values():
-        way(warm_up)
+        way(np.full_like(budgets, 2))  # Every prompt, since only some share a prefix.
     seconds, outputs = dict.fromkeys(ways, 0.0), []
     with compilations() as compiled:
         for turn in range(turns):
