@@ -76,8 +76,8 @@ def _check_start(path: Path) -> None:
 class _Reader(gguf.GGUFReader):
     """Checks each read against the file's size, and reads an array in one piece.
 
-    The base class makes NumPy views of every element, which took 4.0 s for SmolLM2's 49,152 tokens
-    where this takes 0.1 s (gguf 0.19, one Zen 5 core). It also loops over any count that it finds.
+    The base class makes NumPy views of every element, which takes seconds for a vocabulary. It also
+    loops over any count that it finds.
     """
 
     def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
