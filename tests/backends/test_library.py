@@ -42,6 +42,7 @@ def test_import_starts_no_backend(after_import):
     assert not after_import["started"]
 
 
+@pytest.mark.long
 def test_models_and_drafters_import_without_the_extras():
     extras = "gguf", "huggingface_hub", "jinja2", "llguidance", "safetensors", "tokenizers"
     code = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"

@@ -39,6 +39,7 @@ def test_threads_change_nothing():
 
 
 @pytest.mark.skipif(shutil.which("taskset") is None, reason="needs taskset")
+@pytest.mark.long
 def test_one_core_does_not_starve():
     core = str(min(os.sched_getaffinity(0)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

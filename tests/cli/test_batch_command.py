@@ -49,6 +49,7 @@ def forbid_loading(monkeypatch):
     monkeypatch.setattr(models, "from_pretrained", lambda *_: pytest.fail("loaded the weights"))
 
 
+@pytest.mark.long
 def test_each_line_gets_what_its_prompt_gets_alone(command, batch, files):
     assert batch().status == 0
     answers = read(files[1])
@@ -219,6 +220,7 @@ def test_a_line_that_does_not_fit_in_memory_costs_only_itself(batch, files, monk
     assert [r["index"] for r in read(files[1])] == [1]
 
 
+@pytest.mark.long
 def test_each_line_may_have_its_own_schema(batch, files):
     def line(schema):
         return {"prompt": "hi", "response_format": {"type": "json_object", "schema": schema}}

@@ -27,6 +27,7 @@ def test_the_table_has_each_category_and_a_total(bench):
     assert [(row[0], row[-1]) for row in rows] == [("chat", "1/1"), ("qa", "1/1"), ("total", "2/2")]
 
 
+@pytest.mark.long
 def test_tables_are_carried_unless_fresh_and_never_warmed_by_the_prompt_itself(bench):
     twice = [{"prompt": "hi", "category": name} for name in ("first", "second")]
     recycle = "--drafter", "recycle", "--fixed", "--nodes", 4

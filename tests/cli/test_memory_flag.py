@@ -3,6 +3,7 @@ import re
 import pytest
 
 
+@pytest.mark.long
 def test_a_later_run_needs_fewer_rounds(command, tmp_path):
     words = "generate", "hi", "--max-new-tokens", 24, "--drafter", "recycle"
     command(*words)

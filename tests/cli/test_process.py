@@ -38,6 +38,7 @@ def test_quick_answers_import_no_jax(start, model, words):
     assert "jax" not in [line.split("|")[-1].strip() for line in err.splitlines()]
 
 
+@pytest.mark.long
 def test_a_closed_pipe_ends_it_quietly(start, model):
     reader, writer = os.pipe()
     os.close(reader)
@@ -78,6 +79,7 @@ def test_the_users_own_cache_is_respected(start, tmp_path):
     assert not (tmp_path / "specjax").exists()
 
 
+@pytest.mark.long
 def test_an_unwritable_cache_folder_is_no_failure(start, tmp_path):
     (tmp_path / "specjax").touch()
     process = start("-c", WITH_CACHE)

@@ -83,6 +83,7 @@ def test_a_finished_request_teaches_recycle_nothing():
     chex.assert_trees_all_equal(state.result().memory, after.result().memory)
 
 
+@pytest.mark.long
 def test_recycle_ranks_under_the_targets_noise():
     # Four equally likely tokens follow each, so a blind guess is right one time in four.
     target = Bigram(jnp.where(jnp.eye(3).repeat(4, 0).repeat(4, 1) > 0, 0, -30.0))
@@ -121,6 +122,7 @@ def test_merge_shares_prefixes_and_ranks_by_chance():
     assert proposal.parents[0, :6].tolist() == [-1, 0, 1, 1, 0, 3]
 
 
+@pytest.mark.long
 def test_merge_runs_any_drafters_and_carries_their_memory():
     target = Bigram(CYCLE.table * 10)
     merge = drafters.Merge(

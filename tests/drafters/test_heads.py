@@ -97,6 +97,7 @@ def observe_and_propose(head, state, seen, noise=None):
     ("case", "implementation"),
     [(case, "ffi") for case in KINDS] + [("specforge", "xla"), ("dflash_options", "xla")],
 )
+@pytest.mark.long
 def test_drafts_equal_the_references_round_after_round(case, implementation, monkeypatch):
     # Under this noise the chain follows the text in `seeds`, if positions and ids are right.
     def scripted(noise, positions, tokens):

@@ -45,6 +45,7 @@ def serve(requests):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("interrupt", [press_ctrl_c, raise_at_once])
+@pytest.mark.long
 def test_every_request_completes_once_wherever_generate_many_is_interrupted(interrupt):
     """A signal can be held back. An exception cannot, and may cost the whole state."""
     is_signal, seen = interrupt is press_ctrl_c, {}

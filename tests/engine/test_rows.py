@@ -117,6 +117,7 @@ def test_what_recycle_has_learned_survives_unless_it_could_change_an_output(isol
     assert request.tolist() == logits.tolist() == [1, 0]
 
 
+@pytest.mark.long
 def test_the_batch_does_not_cut_the_prompt_where_drafts_decide_the_tokens():
     @record
     class Counter:

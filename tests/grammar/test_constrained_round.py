@@ -78,7 +78,10 @@ def generate(drafter, target=TOY, **options):
     return specjax.generate(target, drafter, PROMPTS, **options)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("none", "tree") else pytest.param(x, marks=pytest.mark.long) for x in DRAFTERS],
+)
 def test_greedy_and_sampled(name):
     # With a key, a temperature of 0 is greedy in the same program.
     for sampled in False, True:
@@ -92,6 +95,7 @@ def test_greedy_and_sampled(name):
         assert (result.proposed[GRAMMARS.index(None)] > 0) == (name != "none")
 
 
+@pytest.mark.long
 def test_a_target_that_takes_only_chains():
     expected = masked_decoding(sampled=False)
     result = generate(knowing(expected), Toy.make(chains_only=True, max_block=6))
@@ -113,6 +117,7 @@ def test_grafts_need_no_drafter():
         assert result.rounds.tolist() == [rounds]
 
 
+@pytest.mark.long
 def test_only_forcing_overrules_the_targets_spelling():
     # The target counts, so it spells the fixed text 1 2 3 where the graft is 1 7 3.
     free = Automaton.from_transitions({0: {1: 1}, 1: {2: 2, 7: 2}, 2: {3: 3}}, [3])

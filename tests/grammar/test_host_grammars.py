@@ -149,6 +149,7 @@ def test_any_json_can_be_pickled_with_its_grammar(tmp_path):
     ("rules", "expected"),
     [({"maxLength": 9}, "a" * 9), ({"maxLength": 9, "pattern": "^a*bc$"}, "aaaaaaabc")],
 )
+@pytest.mark.long
 def test_the_round_counts_a_strings_characters(model, rules, expected):
     constraint = constraints.json_schema(rules, model)
     assert constraint.counter is not None

@@ -51,6 +51,7 @@ class Counting:
         return jnp.where((tokens == block.tokens).all(), values, 0), passes
 
 
+@pytest.mark.long
 def test_only_the_targets_pass_is_compiled_for_each_width():
     observed = []
 
@@ -116,6 +117,7 @@ def test_a_loop_of_fixed_length_gives_the_same_drafts():
     assert result.accepted.sum() > 8
 
 
+@pytest.mark.long
 def test_the_engine_tests_for_the_end_once_in_four_rounds():
     target = Counting(Toy.make())
     with tracing_for("gpu"):

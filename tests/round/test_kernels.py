@@ -91,6 +91,7 @@ def poisoned(row, emitted):
     ],
     ids=["endings", "NaN"],
 )
+@pytest.mark.long
 def test_every_ending(target, options, statuses):
     state, infos = rounds(target, 0, 4, **ENDLESS | options)
     assert state.status.tolist() == statuses

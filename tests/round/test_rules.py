@@ -99,6 +99,7 @@ def test_under_a_rule_batch_mates_change_nothing_even_with_recycle():
     assert generate([0, 1], [[0], [1, 0, 1, 1]])[0] == generate([2, 0], [[0, 0, 0], [0]])[1]
 
 
+@pytest.mark.long
 def test_a_wrapper_runs_its_rule_and_traced_thresholds_are_checked():
     @jax.jit
     def generate(threshold):
@@ -113,6 +114,7 @@ def test_a_wrapper_runs_its_rule_and_traced_thresholds_are_checked():
     assert result.status[1] == Status.INVALID_INPUT
 
 
+@pytest.mark.long
 def test_penalties_truncation_and_greedy_rows_under_a_rule():
     def next_probs(prefix):
         weights = (
@@ -134,6 +136,7 @@ class ArgmaxJudgedBySoftmax(Fixed):
         return None, dataclasses.replace(super().propose(state, context)[1], probs=probs)
 
 
+@pytest.mark.long
 def test_the_test_has_teeth():
     assert_differs(
         sample(ArgmaxJudgedBySoftmax(TREE.tokens, TREE.parents), rules.Rejection()).tokens, EXPECTED

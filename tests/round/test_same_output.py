@@ -110,6 +110,7 @@ def test_long_prompts_run_in_chunks():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_with_x64_and_no_rank_promotion():
     parts = drafters.Recycle(8), drafters.DraftModel(TOY, width=2, depth=2), drafters.Lookup(4)
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):

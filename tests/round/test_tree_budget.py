@@ -83,6 +83,7 @@ def test_tune_gives_a_cost_that_generate_takes():
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("pallas", marks=SLOW_PALLAS)])
+@pytest.mark.long
 def test_a_compute_bound_batch_drafts_once_most_have_ended(implementation):
     drafter, knee = Scripted.knowing([TEXT] * 8, **CHAIN), specjax.Cost([1, 8, 9], [1, 1, 2])
     options = {"cost": knee, "implementation": implementation}
@@ -95,6 +96,7 @@ def test_a_compute_bound_batch_drafts_once_most_have_ended(implementation):
     assert outputs(state.result()) == [TEXT[1:12]] * 7 + [TEXT[1:20]]
 
 
+@pytest.mark.long
 def test_each_request_is_calibrated_apart_and_a_new_one_starts_afresh():
     drafter, knee = (
         Scripted.knowing([TEXT, [0] * 400], **CHAIN),
@@ -148,6 +150,7 @@ def heavy(toy, megabytes):
 @pytest.mark.parametrize(
     ("right", "megabytes", "last"), [(True, 4, 5), (True, 40, 1), (False, 16, 1)], ids=str
 )
+@pytest.mark.long
 def test_a_draft_model_runs_only_where_it_pays_for_its_own_time(right, megabytes, last):
     model = TOY if right else dataclasses.replace(TOY, table=TOY.table[::-1])
     target, drafter = heavy(TOY, 40), drafters.DraftModel(heavy(model, megabytes))

@@ -48,6 +48,7 @@ def test_recycle(plain):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_draft_model_ranks_under_the_same_noise(plain):
     result = generate(drafters.DraftModel(TOY, depth=2))
     assert outputs(result) == plain
@@ -73,6 +74,7 @@ def test_x64_changes_no_token(plain):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("processed", [False, True])
+@pytest.mark.long
 def test_a_large_vocabulary_is_sampled_request_by_request_to_the_same_effect(processed):
     toy, keys, budgets = Toy.make(8200), jax.random.split(KEY, 4), [9, 12, 2, 7]
     each = {name: x for name, x in vars(MIXED).items() if isinstance(x, list)}

@@ -87,6 +87,7 @@ def test_a_linen_module_in_bfloat16_that_has_a_cache_of_flaxs(variables):
     testing.check_target(target)
 
 
+@pytest.mark.long
 def test_an_nnx_module_is_left_as_it_was_and_followed_through_updates():
     model = jax.jit(lambda: NnxModel(nnx.Rngs(0)))()
     target = models.from_nnx(model, cache=True, max_context=CONTEXT)
@@ -116,6 +117,7 @@ def test_nnxs_rotary_embedding():
     assert_computes(target, jax.jit(NnxModel.__call__)(model, TEXT, POSITIONS))
 
 
+@pytest.mark.long
 def test_a_function_with_its_own_attention_and_a_window():
     def apply(params, tokens, positions):
         x = (params[tokens] * jnp.cos(positions)[..., None])[:, :, None]
@@ -179,6 +181,7 @@ def test_numpy_weights_go_to_the_device_once(variables):
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(cached(LinenModel(), variables)))
 
 
+@pytest.mark.long
 def test_generation_without_a_cache_and_with_new_weights_traces_once(variables):
     class Traces:
         count = 0
