@@ -138,7 +138,7 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--fixed", action="store_true", help="run the whole tree in every round")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
-    command("tune", "Measure what a pass costs on this machine, for generate and bench to use.")
+    command("tune", "Measure what a pass costs on this machine, for the other commands to use.")
     summary = "Show the versions, the devices, and the default implementation."
     commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
     return root

@@ -21,4 +21,4 @@ def run(arguments: argparse.Namespace) -> None:
         path = cost_file.save(_costs.setup(arguments.model, target), cost)
     except OSError as error:
         raise OSError(f"cannot save the costs ({error}); set XDG_CACHE_HOME") from error
-    _terminal.note(f"Saved to {path}; generate and bench will use it.")
+    _terminal.note(f"Saved to {path}; the other commands will use it.")
