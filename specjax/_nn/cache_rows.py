@@ -19,6 +19,7 @@ from specjax._nn.block_table import SLOT_AXIS
 from specjax._nn.delta_net import DeltaCache
 from specjax._nn.kv_cache import KvCache
 from specjax._util.checks import INT32
+from specjax._util.indexing import slice_row
 
 Tree = TypeVar("Tree")
 
@@ -65,14 +66,14 @@ def read_row(cache: Any, row: jax.Array, most_slots: int = INT32.max) -> list[An
     pool = shared_pool(cache)
 
     def read_dense(kv: jax.Array) -> jax.Array:
-        return _resize(_row_of(kv, row), min(most_slots, kv.shape[SLOT_AXIS]))
+        return _resize(slice_row(kv, row), min(most_slots, kv.shape[SLOT_AXIS]))
 
     def read(part: Any) -> Any:
         if not _is_kv(part):
-            return _row_of(part, row)
+            return slice_row(part, row)
         if part.table is None:
             return jax.tree.map(read_dense, part.kv)
-        table = _row_of(part.table, row)[:, : -(-most_slots // part.page_size)]
+        table = slice_row(part.table, row)[:, : -(-most_slots // part.page_size)]
         slots = jnp.arange(table.size * part.page_size, dtype=jnp.int32)[None]
         slots = block_table.slot_mapping(part.kv, table, part.page_size, slots[:, 0], slots)
         layers = jnp.arange(part.kv.shape[1], dtype=jnp.int32)
@@ -145,10 +146,6 @@ def _write_page(part: KvCache, kv: jax.Array, page: jax.Array, entries: jax.Arra
     """A `page` of -1 writes nothing."""
     start, how = page[None] * part.page_size, _ffi_or_xla(part.implementation)
     return ops.write_kv(kv, entries, start, axis=SLOT_AXIS, implementation=how)
-
-
-def _row_of(array: jax.Array, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, row, 1)
 
 
 def _set_row(

@@ -17,7 +17,7 @@ from specjax._sampling.user_processor import apply_processor
 from specjax._state.state import State
 from specjax._targets import logits_at
 from specjax._util.control_flow import map_rows
-from specjax._util.indexing import first_true, read_row, take
+from specjax._util.indexing import first_true, slice_row, take
 
 # Error codes, in place of a token where none could be chosen.
 NON_FINITE, DEAD_END, NO_PATH = -1, -2, -3
@@ -67,8 +67,8 @@ class NodeLogits:
         def one(row: jax.Array) -> T:
             own = copy.copy(self)
             names = "block", "raw", "bitmask", "noise", "text", "prompt_lengths", "eos_token_ids"
-            vars(own).update(read_row({name: vars(self)[name] for name in names}, row))
-            return function(own, *read_row((nodes, *rows), row))
+            vars(own).update(slice_row({name: vars(self)[name] for name in names}, row))
+            return function(own, *slice_row((nodes, *rows), row))
 
         return map_rows(one, nodes[:, 0] >= 0, blank)
 

@@ -18,6 +18,7 @@ from specjax._sharding.mesh import has_rows, per_shard
 from specjax._state.state import State
 from specjax._targets import Chunk, chain, chunk_width, feed_text, is_paged, whole_path
 from specjax._util.devices import on_cpu
+from specjax._util.indexing import slice_row
 
 # Every request's cache ends in a chunk's worth of spare slots: at most this part of its capacity.
 _CAPACITY_PER_ROW_CHUNK = 4
@@ -66,13 +67,10 @@ def prefill_by_row(
         row, (leaves, structure) = jnp.argmax(ready), jax.tree.flatten(state)
         pairs = zip(leaves, has_rows(state), strict=True)
         parts = [(leaf, has_own and leaf.shape[0] == batch) for leaf, has_own in pairs]
-
-        def take(leaf: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(leaf, row, 1)
-
-        alone = jax.tree.unflatten(structure, [take(x) if split else x for x, split in parts])
-        own_bitmask = jax.tree.map(take, bitmask)
-        alone = _feed_prompts(target, drafter, own_bitmask, width, chunks, alone, take(ends))
+        own_leaves = [slice_row(leaf, row) if split else leaf for leaf, split in parts]
+        alone = jax.tree.unflatten(structure, own_leaves)
+        own_bitmask, own_end = slice_row((bitmask, ends), row)
+        alone = _feed_prompts(target, drafter, own_bitmask, width, chunks, alone, own_end)
         leaves = [
             jax.lax.dynamic_update_slice_in_dim(leaf, own, row, 0) if split else own
             for (leaf, split), own in zip(parts, jax.tree.leaves(alone), strict=True)

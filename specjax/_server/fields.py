@@ -140,7 +140,7 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
-    add_generation_prompt: bool | None = None  # vLLM's clients send it beside the last
+    add_generation_prompt: bool | None = None  # vLLM's clients send it with the field above
 
     @property
     def callable_tools(self) -> tuple[list[dict[str, Any]], bool]:

@@ -61,6 +61,6 @@ def follow(successor: jax.Array, length: int) -> jax.Array:
     return path[:, :length]
 
 
-def read_row(tree: Any, row: jax.Array) -> Any:
+def slice_row(tree: Any, row: jax.Array) -> Any:
     """A batch of one, from a pytree of arrays [B, ...]. An array [1, ...] is every row's."""
     return jax.tree.map(lambda rows: jax.lax.dynamic_slice_in_dim(rows, row, 1), tree)
